@@ -1,0 +1,99 @@
+"""``find_batch_size``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from batchfit.errors import InputError
+from batchfit.result import Result
+from batchfit.search.space import Space
+from batchfit.settings import Settings
+
+
+def find_batch_size(
+    model: Any,
+    data: Any,
+    step: Callable[[Any, Any], Any] | None = None,
+    optimizer: Any = None,
+    val_data: Any = None,
+    task: str = "train",
+    device: Any = None,
+    precision: str | int | None = None,
+    memory_limit: int | str | None = None,
+    mode: str = "auto",
+    margin: float = 0.05,
+    target_batch_size: int | None = None,
+    world_size: int = 1,
+    min_size: int = 1,
+    max_size: int | None = None,
+    multiple_of: int = 1,
+    steps: int = 3,
+    max_trials: int = 25,
+    timeout: float | None = None,
+    isolation: str = "auto",
+    progress: bool = True,
+    *,
+    validation_steps: int | None = None,
+    scan_seconds: float = 20.0,
+) -> Result:
+    """Find a per-device batch size that survives the whole run, and is close to the largest that would.
+
+    Args:
+        model: An ``nn.Module`` or LightningModule, or a function ``() -> model``. It is left as it was.
+        data: A Dataset, DataLoader or LightningDataModule, or a function ``(batch_size) -> loader``.
+        step: ``(model, batch) -> loss``, with the batch already on the device. Inferred by default.
+        optimizer: An instance, or ``(parameters) -> optimizer``. By default the module's own, else AdamW.
+        val_data: Validation data, in any form of ``data``. It runs at the same size.
+        task: ``"train"`` or ``"eval"``.
+        device: By default the model's accelerator, else the best one, else the CPU.
+        precision: ``"32-true"``, ``"16-mixed"``, ``"bf16-mixed"``, ``"bf16-true"``, ``"16-true"`` or ``"64-true"``.
+        memory_limit: Bytes or ``"8GiB"``: reserved memory on an accelerator, the whole process on the CPU.
+        mode: ``"auto"`` predicts, ``"power"`` doubles, ``"binsearch"`` doubles and bisects.
+        margin: The share of the memory to leave unused.
+        target_batch_size: The global batch wanted. The search stops there, and the plan reaches it.
+        world_size: The number of ranks. Under torchrun it is the job's.
+        min_size, max_size, multiple_of: Limits on the per-device size.
+        steps: Optimizer steps in each trial; at least 3 run.
+        max_trials: Trials in all. The search goes past it only to get a size validated.
+        timeout: Seconds for one trial. By default it adapts to the steps seen.
+        isolation: ``"process"`` insists on worker processes, ``"none"`` avoids them, ``"auto"`` prefers them.
+        progress: Whether to show progress and warnings on standard error.
+        validation_steps: A longer validation run, for faults that show late.
+        scan_seconds: How long to look through each dataset for its heaviest samples.
+
+    Raises:
+        DoesNotFitError: Even the smallest size runs out of memory.
+        WorkloadError: Your code failed for a reason that no batch size cures.
+        ValueError: An argument is wrong.
+    """
+    settings = Settings(
+        memory_limit=memory_limit,
+        mode=mode,
+        margin=margin,
+        target_batch_size=target_batch_size,
+        world_size=world_size,
+        min_size=min_size,
+        max_size=max_size,
+        multiple_of=multiple_of,
+        steps=steps,
+        max_trials=max_trials,
+        timeout=timeout,
+        isolation=isolation,
+        progress=progress,
+        validation_steps=validation_steps,
+        scan_seconds=scan_seconds,
+    )
+    from batchfit.devices import resolve_device
+    from batchfit.finder import search
+    from batchfit.isolation.peers import Peers
+    from batchfit.workloads.user import UserWorkload
+
+    if (launched := Peers.world_size()) > 1:
+        if settings.world_size not in (1, launched):
+            raise InputError(f"world_size={world_size}, but this job was launched with {launched} ranks.")
+        settings = replace(settings, world_size=launched)
+    space = Space.of(settings)
+    workload = UserWorkload(model, data, step, optimizer, val_data, task, precision)
+    return search(workload, space, resolve_device(workload.accelerator() if device is None else device))

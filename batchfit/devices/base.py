@@ -1,0 +1,106 @@
+"""The device interface: measure, cap and release memory."""
+
+from __future__ import annotations
+
+import gc
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Caller:
+    """What the calling process knows about a device that a worker cannot see."""
+
+    free_bytes: int | None = None  # measured only if the caller already has a context there
+    held_bytes: int = 0
+    memory_fraction: float = 1.0
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    name: str
+    memory_limit: int | None = None
+    caller: Caller = Caller()
+    sharers: int = 1  # ranks on this machine; they divide the host's memory
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Peak:
+    reserved_bytes: int | None  # what counts against the budget
+    tensor_bytes: int | None  # what was really in use
+
+
+class Device(ABC):
+    """One device, as the process that runs trials sees it. A figure that a backend cannot give is None."""
+
+    # Growth below this, per step, is noise.
+    growth_noise_bytes = 4096
+    distributed_backend = "gloo"
+
+    def __init__(self, spec: DeviceSpec) -> None:
+        self.spec = spec
+        self.torch_device = torch.device(spec.name)
+        self.baseline_bytes: int | None = None
+
+    @classmethod
+    @abstractmethod
+    def count(cls) -> int:
+        """How many such devices there are, found without creating a context."""
+
+    @classmethod
+    def caller_view(cls, name: str) -> Caller:
+        return Caller()
+
+    @abstractmethod
+    def budget_bytes(self) -> int | None:
+        """What the real run could use."""
+
+    @abstractmethod
+    def cap(self, limit_bytes: int | None) -> None:
+        """Make allocations past the limit fail, where the backend can. None lifts the cap."""
+
+    @abstractmethod
+    def reserved_bytes(self) -> int | None: ...
+
+    @abstractmethod
+    def tensor_bytes(self) -> int | None: ...
+
+    @abstractmethod
+    def take_peak(self) -> Peak:
+        """The peak since the last call."""
+
+    def release(self) -> None:
+        gc.collect()
+
+    def set_baseline(self) -> None:
+        self.release()
+        self.baseline_bytes = self.reserved_bytes()
+
+    def leaked_bytes(self) -> int:
+        """What is held beyond the baseline, after ``release``."""
+        now = self.reserved_bytes()
+        return 0 if now is None or self.baseline_bytes is None else max(0, now - self.baseline_bytes)
+
+    def is_reusable(self) -> bool:
+        """Whether another trial would start as the first did, leaks apart."""
+        return True
+
+    def prefer_repeatable(self) -> None:  # noqa: B027
+        """Trade the real run's allocator for one whose fit is monotonic. Lasts for the life of the process."""
+
+    def finish_step(self) -> None:  # noqa: B027
+        """Make lazy or asynchronous work run, so that its errors and its memory belong to this step."""
+
+    def retry_count(self) -> int:
+        """How often the allocator has had to flush its cache to serve a request."""
+        return 0
+
+    def taken_note(self) -> str | None:
+        """A sentence on memory that was in use before any trial, if that is much."""
+        return None

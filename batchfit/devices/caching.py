@@ -1,0 +1,101 @@
+"""Backends with PyTorch's caching allocator, whose ``torch.<backend>`` modules share one API."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from batchfit.devices.base import Caller, Device, DeviceSpec, Peak
+from batchfit.units import GIB, MIB, format_bytes
+
+# A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
+LARGEST_CONTEXT_BYTES = 640 * MIB
+
+
+class CachingDevice(Device):
+    api: ClassVar[Any]
+
+    def __init__(self, spec: DeviceSpec) -> None:
+        super().__init__(spec)
+        self.index = self.torch_device.index or 0
+        self.api.set_device(self.index)
+        free, self.total_bytes = self.api.mem_get_info(self.index)
+        room = free + self.api.memory_reserved(self.index)
+        # The real run has one context. While the caller holds one too, the worker's is an extra that it will not pay.
+        caller_free = spec.caller.free_bytes
+        self._extra_context_bytes = 0 if caller_free is None else min(max(0, caller_free - room), GIB)
+        self._outside_bytes = self.total_bytes - room - self._extra_context_bytes - spec.caller.held_bytes
+
+    @classmethod
+    def count(cls) -> int:
+        return int(cls.api.device_count())
+
+    @classmethod
+    def has_context(cls, index: int) -> bool:
+        return bool(cls.api.is_initialized())
+
+    @classmethod
+    def caller_view(cls, name: str) -> Caller:
+        index = int(name.partition(":")[2] or 0)
+        if not cls.api.is_initialized():
+            return Caller()
+        get_fraction = getattr(cls.api, "get_per_process_memory_fraction", lambda _: 1.0)
+        if not cls.has_context(index):
+            return Caller(memory_fraction=get_fraction(index))
+        cls.empty_cache()
+        return Caller(cls.api.mem_get_info(index)[0], cls.api.memory_reserved(index), get_fraction(index))
+
+    @classmethod
+    def empty_cache(cls) -> None:
+        cls.api.empty_cache()
+
+    def budget_bytes(self) -> int:
+        caller = self.spec.caller
+        limits = [
+            self.api.mem_get_info(self.index)[0] + self.reserved_bytes() + self._extra_context_bytes,
+            int(caller.memory_fraction * self.total_bytes) - caller.held_bytes,
+        ]
+        if self.spec.memory_limit is not None:
+            limits.append(self.spec.memory_limit - caller.held_bytes)
+        return max(0, min(limits))
+
+    def cap(self, limit_bytes: int | None) -> None:
+        # Capping also turns a driver's spill into host RAM (Windows, WSL2) into an error.
+        fraction = self.spec.caller.memory_fraction if limit_bytes is None else limit_bytes / self.total_bytes
+        if hasattr(self.api, "set_per_process_memory_fraction"):
+            self.api.set_per_process_memory_fraction(float(min(1.0, max(fraction, 1e-9))), self.index)
+
+    def reserved_bytes(self) -> int:
+        return int(self.api.memory_reserved(self.index))
+
+    def tensor_bytes(self) -> int:
+        return self._tensor_stat(self.api.memory_stats_as_nested_dict(self.index), "current")
+
+    def take_peak(self) -> Peak:
+        stats = self.api.memory_stats_as_nested_dict(self.index)
+        self.api.reset_peak_memory_stats(self.index)
+        return Peak(stats["reserved_bytes"]["all"]["peak"], self._tensor_stat(stats, "peak"))
+
+    def release(self) -> None:
+        super().release()
+        self.empty_cache()
+
+    def finish_step(self) -> None:
+        self.api.synchronize(self.index)
+
+    def retry_count(self) -> int:
+        return int(self.api.memory_stats_as_nested_dict(self.index).get("num_alloc_retries", 0))
+
+    def taken_note(self) -> str | None:
+        holders = []
+        if (held := self.spec.caller.held_bytes) > 0.02 * self.total_bytes:
+            holders.append(f"{format_bytes(held)} by this process (tensors that an earlier run or cell left alive)")
+        if self._outside_bytes > LARGEST_CONTEXT_BYTES + 0.005 * self.total_bytes:
+            holders.append(f"{format_bytes(self._outside_bytes)} by another process and the driver's contexts")
+        if not holders:
+            return None
+        return f"Memory on {self.spec.name} was already taken before the first trial: {', and '.join(holders)}."
+
+    @staticmethod
+    def _tensor_stat(stats: dict[str, Any], which: str) -> int:
+        # Requested bytes carry no block rounding, so they are linear in the size. cudaMallocAsync leaves them at 0.
+        return int(stats["requested_bytes"]["all"][which] or stats["allocated_bytes"]["all"][which])

@@ -1,0 +1,35 @@
+"""glibc's malloc, where it is the allocator. Elsewhere these do nothing."""
+
+from __future__ import annotations
+
+import ctypes
+import platform
+
+_M_MMAP_THRESHOLD = -3
+_libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+class _Mallinfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost".split()  # noqa: SIM905
+    )
+
+
+def in_use_bytes() -> int | None:
+    if _libc is None or not hasattr(_libc, "mallinfo2"):
+        return None
+    _libc.mallinfo2.restype = _Mallinfo
+    info = _libc.mallinfo2()
+    return int(info.uordblks + info.hblkhd)
+
+
+def trim() -> None:
+    if _libc is not None:
+        _libc.malloc_trim(0)
+
+
+def fix_mmap_threshold() -> None:
+    """Under the default, moving threshold, the heap fragments and a size can fail where a larger one passes."""
+    if _libc is not None:
+        _libc.mallopt(_M_MMAP_THRESHOLD, 65536)

@@ -1,0 +1,109 @@
+"""Tell what a failure says about the batch size."""
+
+from __future__ import annotations
+
+import re
+import signal
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from batchfit.errors import InputError
+from batchfit.failures import messages
+from batchfit.records import Outcome
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Text only: a live exception would keep its frames and their tensors."""
+
+    outcome: Outcome
+    message: str
+    traceback: str = ""
+    ambiguous: bool = False
+    ruins_process: bool = False
+    remedy: str = ""
+    bad_input: bool = False
+    symptom: bool = False  # caused by another rank's failure
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.outcome is Outcome.ERROR and not self.ambiguous
+
+
+def classify(error: BaseException, on_cpu: bool) -> Failure:
+    chain = list(_chain(error))
+    text = "\n".join(map(_summary, chain))
+    base = Failure(
+        Outcome.ERROR,
+        str(error) if isinstance(error, InputError) else _summary(error),
+        "".join(traceback.format_exception(error)),
+        ruins_process=bool(re.search(messages.RUINS_CONTEXT, text)),
+        bad_input=isinstance(error, InputError),
+    )
+    for pattern, remedy in messages.INCURABLE.items():
+        if re.search(pattern, text):
+            return replace(base, remedy=remedy)
+    for link in chain:
+        if outcome := _certain_outcome(link, on_cpu):
+            return replace(base, outcome=outcome, message=_summary(link))
+    if re.search(messages.HOST_ALLOCATOR_PERHAPS, text):
+        return replace(base, outcome=_own_memory(on_cpu), ambiguous=True, ruins_process=True)
+    for pattern, outcome in messages.AMBIGUOUS.items():
+        if re.search(pattern, text):
+            return replace(base, outcome=outcome, ambiguous=True, ruins_process=True)
+    if "device-side assert" in text:
+        # Nearly always an index out of range in the data, which larger batches merely reach sooner.
+        return replace(base, remedy="Run one step on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to see which index is bad.")
+    return replace(base, symptom=bool(re.search(messages.PEER_FAILED, text)))
+
+
+def classify_death(exit_code: int, output: str, on_cpu: bool) -> Failure:
+    """A worker that ended without an answer. ``output`` is the end of what it printed."""
+    died = Failure(Outcome.ERROR, f"The worker {_describe_exit(exit_code)}.", output, ambiguous=True, ruins_process=True)
+    if re.search(f"{messages.HOST_ALLOCATOR}|{messages.HOST_ALLOCATOR_PERHAPS}|MemoryError", output):
+        return replace(died, outcome=_own_memory(on_cpu))
+    if -exit_code in (getattr(signal, "SIGKILL", None), getattr(signal, "SIGBUS", None)):
+        return replace(died, outcome=Outcome.HOST_OUT_OF_MEMORY)
+    return died
+
+
+def _describe_exit(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
+
+
+def _certain_outcome(error: BaseException, on_cpu: bool) -> Outcome | None:
+    text = str(error)
+    for pattern, outcome in messages.CERTAIN.items():
+        if re.search(pattern, text):
+            return outcome
+    if isinstance(error, MemoryError) or re.search(messages.HOST_ALLOCATOR, text):
+        return _own_memory(on_cpu)
+    if any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__):
+        return Outcome.OUT_OF_MEMORY
+    return None
+
+
+def _own_memory(on_cpu: bool) -> Outcome:
+    return Outcome.OUT_OF_MEMORY if on_cpu else Outcome.HOST_OUT_OF_MEMORY
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """The error and all that it wraps. Dynamo keeps the cause in ``inner_exception``."""
+    seen: set[int] = set()
+    pending: list[object] = [error]
+    while pending:
+        link = pending.pop(0)
+        if isinstance(link, BaseException) and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            members = getattr(link, "exceptions", ())
+            pending += [link.__cause__, getattr(link, "inner_exception", None), link.__context__]
+            pending += members if isinstance(members, tuple) else ()

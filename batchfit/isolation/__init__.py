@@ -1,0 +1,1 @@
+"""Keep trials away from the caller: shipping, worker processes, and the in-process fallback."""

@@ -1,0 +1,125 @@
+"""How to pickle the objects that plain cloudpickle refuses, or silently changes."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import io
+import mmap
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from batchfit.isolation.compiled import Compiled, recompile
+from batchfit.workloads.loaders import lightning_instance
+from batchfit.workloads.optimizers import stateless_attributes
+
+_TENSOR_HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
+
+
+def reduce_special(obj: Any) -> Any:
+    """A ``__reduce__`` value, or None where the object's own will do."""
+    if isinstance(obj, torch.Tensor):
+        return _reduce_tensor(obj)
+    if isinstance(obj, nn.Module):
+        return _reduce_module(obj)
+    if isinstance(obj, types.ModuleType):
+        # torch.backends.cudnn and the config modules are instances of module subclasses.
+        return (importlib.import_module, (obj.__name__,)) if type(obj) is not types.ModuleType else None
+    if inspect.isfunction(obj):
+        compiled = Compiled.of(obj)
+        return (recompile, (compiled.original, compiled.options)) if compiled and not _is_importable(obj) else None
+    if isinstance(obj, Optimizer):
+        return _by_attributes(obj, stateless_attributes(obj), _set_optimizer)
+    if isinstance(obj, DataLoader):
+        return _by_attributes(obj, {**vars(obj), "_iterator": None})
+    if isinstance(obj, np.memmap):
+        return _reduce_memmap(obj)
+    if lightning_instance(obj, "Trainer"):
+        # A whole Trainer would write into the user's folders. Trials attach their own.
+        return type(None), ()
+    return None
+
+
+def _by_attributes(obj: Any, attributes: dict[str, Any], setter: Callable[[Any, Any], None] | None = None) -> Any:
+    return _blank, (type(obj),), attributes, None, None, setter or _set_attributes
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
+    vars(obj).update(attributes)
+
+
+def _set_optimizer(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
+    vars(optimizer).update(attributes)
+    optimizer._patch_step_function()
+
+
+def _reduce_tensor(tensor: torch.Tensor) -> Any:
+    if tensor.grad_fn is not None:
+        return tensor.detach().__reduce_ex__(5)
+    hooks = {add: list(found.values()) for name, add in _TENSOR_HOOKS.items() if (found := getattr(tensor, name, None))}
+    if not hooks or not isinstance(tensor, nn.Parameter):
+        return None
+    reduced = tensor.__reduce_ex__(5)
+    return reduced[0], reduced[1], hooks, None, None, _register_hooks
+
+
+def _register_hooks(tensor: torch.Tensor, hooks: dict[str, list[Any]]) -> None:
+    for add, functions in hooks.items():
+        for function in functions:
+            getattr(tensor, add)(function)
+
+
+def _reduce_module(module: nn.Module) -> Any:
+    if compiled := Compiled.of(module):
+        return recompile, (compiled.original, compiled.options)
+    if isinstance(module, torch.jit.ScriptModule):
+        return _load_script, (module.save_to_buffer(),)
+    in_place = Compiled.of(vars(module).get("_compiled_call_impl"))
+    if not in_place and not nn.utils.parametrize.is_parametrized(module):
+        return None
+    attributes = {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+    return _blank, (type(module),), (attributes, in_place and in_place.options), None, None, _set_module
+
+
+def _set_module(module: nn.Module, state: tuple[dict[str, Any], dict[str, Any] | None]) -> None:
+    attributes, compile_options = state
+    vars(module).update(attributes)
+    if compile_options:
+        module.compile(**compile_options)
+
+
+def _load_script(saved: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(saved))
+
+
+def _reduce_memmap(array: np.memmap) -> Any:
+    """Reopen by path rather than copy. Writes stay private, so that the user's file never changes."""
+    root: Any = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root.base, mmap.mmap) or array.filename is None or array.mode == "c" or array.size == 0:
+        return np.asarray(array).__reduce_ex__(5)
+    offset = root.offset + array.ctypes.data - root.ctypes.data
+    return _open_memmap, (str(array.filename), array.mode, offset, array.shape, array.dtype, array.strides)
+
+
+def _open_memmap(path: str, mode: str, offset: int, shape: Any, dtype: Any, strides: Any) -> np.ndarray:
+    whole = np.memmap(path, mode="r" if mode == "r" else "c")
+    return np.ndarray(shape, dtype, whole, offset, strides)
+
+
+def _is_importable(function: Any) -> bool:
+    module = sys.modules.get(function.__module__)
+    return function.__module__ != "__main__" and getattr(module, function.__qualname__, None) is function

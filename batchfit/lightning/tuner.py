@@ -1,0 +1,112 @@
+"""``Tuner``."""
+
+from __future__ import annotations
+
+import importlib
+import warnings
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import lightning.pytorch.tuner
+
+from batchfit.errors import InputError
+from batchfit.lightning.request import Request, package_of
+from batchfit.result import Result
+from batchfit.workloads.lightning.data import Nest, resized_nest
+from batchfit.workloads.lightning.recipe import is_a
+from batchfit.workloads.loaders import lightning_instance
+
+
+class Tuner(lightning.pytorch.tuner.Tuner):
+    """Lightning's Tuner, with batchfit's search behind ``scale_batch_size``."""
+
+    def __init__(self, trainer: Any) -> None:
+        super().__init__(trainer)
+        self._package = package_of(trainer)
+        self.result: Result | None = None
+
+    def scale_batch_size(
+        self,
+        model: Any,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        dataloaders: Any = None,
+        datamodule: Any = None,
+        method: Literal["fit", "validate", "test", "predict"] = "fit",
+        mode: str = "power",
+        steps_per_trial: int = 3,
+        init_val: int = 2,
+        max_trials: int = 25,
+        batch_arg_name: str = "batch_size",
+        margin: float = 0.05,
+        max_val: int = 8192,
+        target_batch_size: int | None = None,
+        memory_limit: int | str | None = None,
+        include_frozen: bool = True,
+    ) -> int | None:
+        """Find the per-device batch size, set it, and return it. The options are those of ``BatchSizeFinder``."""
+        trainer = self._trainer
+        self._tuning()._check_tuner_configuration(train_dataloaders, val_dataloaders, dataloaders, method)
+        if any(is_a(callback, "BatchSizeFinder") for callback in trainer.callbacks):
+            raise InputError(
+                "Trainer is already configured with a `BatchSizeFinder` callback. Remove it to use the Tuner."
+            )
+        shared = (mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val)
+        request = Request(*shared, target_batch_size, memory_limit, include_frozen)
+        if trainer.fast_dev_run:
+            warnings.warn("Skipping batch size scaler since `fast_dev_run` is enabled.", stacklevel=2)
+            return None
+        if not lightning_instance(getattr(model, "_orig_mod", model), "LightningModule"):
+            raise InputError(f"model must be a LightningModule, not a {type(model).__name__}.")
+
+        given = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "dataloaders": dataloaders}
+        passed = {name: value for name, value in given.items() if value is not None}
+        for name in list(passed):
+            if lightning_instance(passed[name], "LightningDataModule"):
+                datamodule = passed.pop(name)
+        if passed and datamodule is not None:
+            misconfigured = importlib.import_module(f"{self._package}.utilities.exceptions").MisconfigurationException
+            raise misconfigured(f"You cannot pass both `{next(iter(passed))}` and a datamodule.")
+        request.check(trainer, model, datamodule, passed, method)
+
+        if is_a(trainer.strategy.launcher, "_SubprocessScriptLauncher"):
+            # Start or join the other ranks as ``fit`` would; they run this script too, and arrive here.
+            trainer.strategy.launcher.launch(trainer.strategy.setup_environment, trainer=trainer)
+        self.result = request.search(trainer, model, datamodule, passed, method, running=False)
+        if passed:
+            connector = trainer._data_connector
+            earlier = getattr(connector.attach_dataloaders, "sizes", [])
+            sizes = [*((value, self.result.batch_size) for value in passed.values()), *earlier]
+            connector.attach_dataloaders = _Resizing(connector, self._package, sizes)
+        return self.result.batch_size
+
+    def lr_find(self, *args: Any, **kwargs: Any) -> Any:
+        """Lightning's own, from the Trainer's package."""
+        return self._tuning().Tuner(self._trainer).lr_find(*args, **kwargs)
+
+    def _tuning(self) -> Any:
+        return importlib.import_module(f"{self._package}.tuner.tuning")
+
+
+@dataclass
+class _Resizing:
+    """When the tuned loaders are passed to this Trainer again, it uses rebuilt ones. The originals stay as they are."""
+
+    connector: Any
+    package: str
+    sizes: list[tuple[Any, int]]
+
+    def __call__(self, model: Any, **given: Any) -> None:
+        rebuilt = {name: self._rebuilt(value) for name, value in given.items()}
+        type(self.connector).attach_dataloaders(self.connector, model, **rebuilt)
+
+    def _rebuilt(self, value: Any) -> Any:
+        if value is None:
+            return None
+        # The same loaders may come back in a new list or dict.
+        loaders = Nest.of(value, self.package, training=False).loaders
+        for tuned, size in self.sizes:
+            known = Nest.of(tuned, self.package, training=False).loaders
+            if loaders and all(any(loader is other for other in known) for loader in loaders):
+                return resized_nest(value, self.package, size)
+        return value

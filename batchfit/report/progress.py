@@ -1,0 +1,39 @@
+"""Show what a search is doing, on standard error."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from batchfit.records import Trial
+from batchfit.units import format_bytes
+
+
+class Progress:
+    """A spinner on a terminal; one line for each finished trial everywhere."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._console = None
+        if enabled:
+            from rich.console import Console
+
+            self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    @contextlib.contextmanager
+    def doing(self, activity: str) -> Iterator[None]:
+        if self._console is None or not self._console.is_terminal:
+            yield
+            return
+        from rich.text import Text
+
+        with self._console.status(Text(f"batchfit: {activity}")):
+            yield
+
+    def say(self, text: str, style: str | None = None) -> None:
+        if self._console is not None:
+            self._console.print(f"batchfit: {text}", style=style)
+
+    def trial_done(self, trial: Trial) -> None:
+        kind = "validation at" if trial.validation else "size"
+        peak = f", peak {format_bytes(trial.peak_bytes)}" if trial.fits and trial.peak_bytes else ""
+        self.say(f"{kind} {trial.batch_size}: {trial.outcome}{peak} ({trial.seconds:.1f} s)", None if trial.fits else "dim")

@@ -1,0 +1,81 @@
+"""The short report that ``print(result)`` gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from batchfit.records import Limit, MemoryUse, Plan, Trial
+from batchfit.units import MIB, format_bytes
+
+if TYPE_CHECKING:
+    from batchfit.result import Result
+
+_LIMITS = {
+    Limit.MEMORY: "the device's memory",
+    Limit.HOST_MEMORY: "the host's memory",
+    Limit.KERNEL: "a failure other than lack of memory",
+    Limit.DATASET: "the size of the data",
+    Limit.MAX_SIZE: "max_size",
+    Limit.TARGET: "the target, which fits",
+    Limit.MAX_TRIALS: "max_trials",
+}
+
+
+def describe_result(result: Result) -> str:
+    check = "validated in a fresh process" if result.validated else "NOT validated in a fresh process"
+    peak = f"{format_bytes(result.peak_bytes)} of {format_bytes(result.budget_bytes)}"
+    if result.peak_bytes and result.budget_bytes:
+        peak += f" ({result.peak_bytes / result.budget_bytes:.0%})"
+    rows = [
+        ("Limited by", f"{_LIMITS[result.limited_by]}; the largest size seen to fit is {result.max_batch_size}"),
+        ("Plan", describe_plan(result.plan)),
+        ("Peak", peak),
+    ]
+    final = next((t for t in reversed(result.trials) if t.fits and t.batch_size == result.batch_size), None)
+    if final and len(final.rank_peak_bytes) > 1:
+        peaks = (f"rank {rank} {format_bytes(peak)}" for rank, peak in enumerate(final.rank_peak_bytes))
+        rows.append(("Each rank", ", ".join(peaks)))
+    rows.append(("Memory", describe_memory(result.memory)))
+    rows += [("" if index else "Assumed", text) for index, text in enumerate(result.assumptions)]
+    lines = [*table([_TRIAL_HEADER, *map(_trial_row, result.trials)]), ""]
+    lines += [f"Batch size {result.batch_size} per device on {result.device}, {check}.", *table(rows)]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in result.warnings)])
+
+
+def describe_plan(plan: Plan) -> str:
+    ranks = f" x {plan.world_size} ranks" if plan.world_size > 1 else ""
+    return (
+        f"{plan.micro_batch_size} per device x {plan.accumulation_steps} accumulation step(s){ranks} "
+        f"= {plan.effective_batch_size} global"
+    )
+
+
+def describe_memory(memory: MemoryUse) -> str:
+    parts = {
+        "weights": memory.weights_bytes,
+        "gradients": memory.gradients_bytes,
+        "optimizer state": memory.optimizer_bytes,
+        "activations and temporaries": memory.activations_bytes,
+        "libraries and data": memory.runtime_bytes if (memory.runtime_bytes or 0) >= MIB else None,
+    }
+    return ", ".join(f"{name} {format_bytes(count)}" for name, count in parts.items() if count)
+
+
+def first_line(message: str) -> str:
+    line = message.strip().partition("\n")[0]
+    return line if len(line) <= 200 else f"{line[:197]}..."
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+_TRIAL_HEADER = ("size", "outcome", "peak", "steps", "seconds", "")
+
+
+def _trial_row(trial: Trial) -> tuple[str, ...]:
+    notes = ["validation"] * trial.validation + [f"leaked {format_bytes(trial.leaked_bytes)}"] * bool(trial.leaked_bytes)
+    figures = (trial.batch_size, trial.outcome, format_bytes(trial.peak_bytes), trial.steps, f"{trial.seconds:.1f}")
+    return (*map(str, figures), ", ".join(notes))

@@ -1,0 +1,51 @@
+"""What the user should know about a finished search."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from batchfit.job import Report
+from batchfit.records import Limit, Outcome, Plan
+from batchfit.report.errors import HOST_ADVICE
+from batchfit.report.text import first_line
+from batchfit.search.bracket import Bracket
+from batchfit.search.space import Space
+from batchfit.units import format_bytes
+
+
+def search_warnings(
+    reports: Sequence[Report], final: Report, plan: Plan, limit: Limit, space: Space, isolated: bool
+) -> Iterator[str]:
+    trials = [report.trial for report in reports]
+    if final.memory_taken:
+        yield f"{final.memory_taken} The size allows for that."
+    if leaks := [trial for trial in trials if trial.leaked_bytes]:
+        after = "The worker was replaced each time." if isolated else "That memory is still held by this process."
+        yield (
+            f"{len(leaks)} trial(s) leaked memory: up to {format_bytes(max(t.leaked_bytes for t in leaks))} stayed "
+            f"reserved after the model was dropped, probably in a global or a cache. {after}"
+        )
+    if failure := Bracket.of(trials).failure:
+        said = f"Batch size {failure.batch_size} failed ({first_line(failure.message)})"
+        if failure.ambiguous:
+            yield f"{said}. That has other possible causes; it was taken as a limit because smaller sizes pass."
+        if failure.outcome is Outcome.HOST_OUT_OF_MEMORY:
+            yield f"Host memory limits the size, and the margin does not cover it. {HOST_ADVICE}"
+        elif failure.outcome is Outcome.KERNEL_LIMIT:
+            yield f"{said}. That is a kernel's limit: more memory will not help, but accumulation will."
+    if limit is Limit.MAX_TRIALS:
+        yield "The search stopped at max_trials; a larger size may fit."
+
+    target = space.settings.target_batch_size
+    if target is not None and plan.effective_batch_size != target:
+        yield (
+            f"target_batch_size={target} has no efficient exact split, so the plan's effective batch is "
+            f"{plan.effective_batch_size}, within 1%."
+        )
+    if final.has_batch_norm and plan.accumulation_steps > 1:
+        yield (
+            f"BatchNorm sees the micro-batch of {plan.micro_batch_size}, not the effective batch of "
+            f"{plan.effective_batch_size}, so its statistics differ from those of one large batch."
+        )
+    if space.leaves_lone_sample(plan.micro_batch_size):
+        yield "Each epoch's last batch would hold one sample, which BatchNorm1d refuses. Set drop_last=True."

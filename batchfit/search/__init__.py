@@ -1,0 +1,63 @@
+"""Which size to try next, and what the trials add up to. Pure functions of the history."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from batchfit.records import Limit, Outcome, Trial
+from batchfit.search.bracket import Bracket, best_validation, narrowed
+from batchfit.search.confirm import confirm
+from batchfit.search.predictive import predict
+from batchfit.search.scalers import binsearch, power
+from batchfit.search.space import Attempt, Space
+
+_SCALERS = {"power": power, "binsearch": binsearch}
+# A bracket this narrow has found its limit, even if the trials ran out before it closed.
+_NARROW = 1.02
+
+
+def next_attempt(trials: Sequence[Trial], space: Space) -> Attempt | None:
+    space = narrowed(space, trials)
+    if space.stored_size and (stored := space.usable(space.stored_size)):
+        if not trials or trials[0].fits:
+            return None if trials else Attempt.validating(stored)
+        trials, space = trials[1:], space.below(max(space.floor, stored - 1), Limit.MEMORY)
+    if space.floor > space.ceiling:
+        return None
+    if space.settings.mode == "auto":
+        return predict(trials, space)
+    if not any(trial.validation for trial in trials):
+        size = _SCALERS[space.settings.mode](trials, space)
+        if size is not None and not _out_of_trials(trials, space):
+            return Attempt(size)
+    size = confirm(trials, space)
+    return Attempt.validating(size) if size else None
+
+
+def limited_by(trials: Sequence[Trial], space: Space) -> Limit:
+    """What kept the validated size from being larger."""
+    space = narrowed(space, trials)
+    bracket, validated = Bracket.of(trials), best_validation(trials)
+    if space.stored_size and trials[0].fits:
+        return space.ceiling_reason if trials[0].batch_size == space.ceiling else Limit.MAX_SIZE
+    largest = (bracket.fit or validated or trials[-1]).batch_size
+    if _cut_short(trials, space) and not (bracket.failure and bracket.failure.batch_size <= largest * _NARROW):
+        return Limit.MAX_TRIALS
+    if bracket.failure:
+        causes = {Outcome.OUT_OF_MEMORY: Limit.MEMORY, Outcome.HOST_OUT_OF_MEMORY: Limit.HOST_MEMORY}
+        return causes.get(bracket.failure.outcome, Limit.KERNEL)
+    top = space.usable(space.most_to_recommend(space.ceiling))
+    return space.ceiling_reason if validated and validated.batch_size >= (top or 0) else Limit.MEMORY
+
+
+def _out_of_trials(trials: Sequence[Trial], space: Space) -> bool:
+    """One trial is kept for validation. A search that has no fit yet goes on regardless."""
+    fits = sum(trial.fits for trial in trials)
+    spent = len(trials) >= space.settings.max_trials - 1 or (space.max_fits is not None and fits >= space.max_fits)
+    return spent and Bracket.of(trials).fit is not None
+
+
+def _cut_short(trials: Sequence[Trial], space: Space) -> bool:
+    if space.settings.mode == "auto":
+        return len(trials) >= space.settings.max_trials and predict(trials, space.with_trials(len(trials) + 2)) is not None
+    return _SCALERS[space.settings.mode]([trial for trial in trials if not trial.validation], space) is not None

@@ -1,0 +1,55 @@
+"""After a scaler: choose the size to validate, and step down while validation fails."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from batchfit.records import Outcome, Trial
+from batchfit.search.bracket import Bracket, bounds_from_above
+from batchfit.search.estimate import Estimate
+from batchfit.search.space import Space
+
+# The first step down, as a share of the size. It doubles with each failure, up to a half.
+FIRST_STEP_DOWN = 0.02
+# A step down of more than this share is worth one more validation halfway back.
+WORTH_REFINING = 0.06
+
+
+def confirm(trials: Sequence[Trial], space: Space) -> int | None:
+    searched = Bracket.of([trial for trial in trials if not trial.validation])
+    if searched.fit is None:
+        return None
+    validations = [trial for trial in trials if trial.validation]
+    passed = max((trial.batch_size for trial in validations if trial.fits), default=None)
+    failed = [trial.batch_size for trial in validations if bounds_from_above(trial)]
+    if passed is not None:
+        return _halfway_back(passed, min(failed), space) if failed and space.settings.mode != "power" else None
+    if not failed:
+        return _first_candidate(searched.fit, searched.failure, Estimate.of(trials), space)
+    share = 0.5 if space.settings.mode == "power" else FIRST_STEP_DOWN * 2 ** (len(failed) - 1)
+    return step_down(min(failed), share, space)
+
+
+def step_down(failed: int, share: float, space: Space) -> int | None:
+    """A usable size below ``failed``, or None if there is none."""
+    below = failed - space.step
+    return space.usable(min(below, max(space.floor, failed * (1 - min(share, 0.5))))) or space.usable(below)
+
+
+def _first_candidate(fit: Trial, failure: Trial | None, estimate: Estimate | None, space: Space) -> int | None:
+    largest = space.most_to_recommend(fit.batch_size)
+    limit = float(largest)
+    if estimate and fit.budget_bytes and space.settings.mode != "power":
+        full_bytes = float(fit.budget_bytes)
+        if failure and failure.outcome is Outcome.OUT_OF_MEMORY:
+            # The allocator wastes some memory; the size that failed shows how much it can really hold.
+            full_bytes = min(full_bytes, estimate.bytes_at(failure.batch_size) - 1)
+        limit = min(limit, estimate.size_for(full_bytes - space.settings.margin * fit.budget_bytes))
+    # An estimate far below a size that ran says more about the estimate than about the size.
+    limit = max(limit, min(largest, fit.batch_size * 0.5 * (1 - space.settings.margin)), space.floor)
+    return space.usable(limit) or space.usable(fit.batch_size)
+
+
+def _halfway_back(passed: int, failed: int, space: Space) -> int | None:
+    middle = space.usable((passed + failed) / 2)
+    return middle if middle and middle > passed and failed > passed * (1 + WORTH_REFINING) else None

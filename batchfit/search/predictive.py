@@ -1,0 +1,116 @@
+"""``auto``: predict the size from small probes, and let validation confirm it.
+
+Every trial runs under the margin, so that probes and validations share one bracket.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from batchfit.records import Limit, Outcome, Trial
+from batchfit.search.bracket import Bracket, best_validation, bounds_from_above
+from batchfit.search.confirm import step_down
+from batchfit.search.estimate import Estimate
+from batchfit.search.scalers import power
+from batchfit.search.space import Attempt, Space
+
+PROBE_SHARE = 0.15  # of the predicted size: cheap, yet large enough to show the slope
+LONGEST_REACH = 24  # times the largest size measured; beyond it, probe first
+EXPECTED_FILL = 0.97  # the share of its cap that the allocator can usually fill with tensors
+FIRST_STEP_DOWN = 0.05  # of the size; doubles with each miss
+CLOSE_ENOUGH = 0.06  # stop when no more than this share could be gained
+MAX_PREDICTIONS = 4  # after that many misses the estimate is plainly wrong, and bisection takes over
+GRID_LIMIT = 65535  # CUDA's grid size in y and z, the usual kernel limit on a batch
+
+
+def predict(trials: Sequence[Trial], space: Space) -> Attempt | None:
+    bracket, validated = Bracket.of(trials), best_validation(trials)
+    last_trial = len(trials) >= space.settings.max_trials - 1
+    if bracket.fit is None:
+        return None if validated else _first_fit(trials, bracket, space, last_trial)
+    if validated and len(trials) >= space.settings.max_trials:
+        return None
+    if not last_trial and (attempt := _larger(trials, bracket.fit, bracket.failure, space)):
+        return attempt
+    size = space.usable(bracket.fit.batch_size)
+    if size is None:
+        # No plan uses sizes this small.
+        size = space.usable(bracket.failure.batch_size - space.step if bracket.failure else space.ceiling)
+    return Attempt.validating(size) if size and (validated is None or size > validated.batch_size) else None
+
+
+def _probe(size: int) -> Attempt:
+    return Attempt(size, with_margin=True)
+
+
+def _first_fit(trials: Sequence[Trial], bracket: Bracket, space: Space, last_trial: bool) -> Attempt | None:
+    if not trials and space.ceiling_reason is Limit.TARGET:
+        return Attempt.validating(space.ceiling)
+    size = power(trials, space)
+    if size is None:
+        return None
+    size = min(size, space.clip(space.first))
+    is_final = last_trial or size == space.ceiling
+    return Attempt.validating(size) if is_final and space.usable(size) == size else _probe(size)
+
+
+def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: Space) -> Attempt | None:
+    """A trial above the largest fit, unless that is close enough to the limit."""
+    low = fit.batch_size
+    high = min(space.ceiling, failure.batch_size - space.step) if failure else space.ceiling
+    if (space.usable(high) or 0) <= low:
+        return None
+    estimate = Estimate.of(trials)
+    misses = sum(map(bounds_from_above, trials))
+    if failure and (failure.outcome is not Outcome.OUT_OF_MEMORY or failure.ambiguous or misses > MAX_PREDICTIONS):
+        return _bisect(low, high, failure, space)
+    if fit.cap_bytes is None or not fit.phase_bytes:
+        return _bisect(low, high, failure, space)
+    if estimate is None:
+        return _second_trial(fit, fit.cap_bytes, high, failure, space)
+
+    possible = min(high, estimate.size_for(fit.cap_bytes))
+    # Small gains are not worth a trial, except the one that reaches what the user asked for.
+    if possible < space.ceiling and possible <= low * (1 + CLOSE_ENOUGH):
+        return None
+    guess = estimate.size_for(fit.cap_bytes * EXPECTED_FILL)
+    if min(guess, high) > LONGEST_REACH * low:
+        return _probe(space.clip(min(guess, high) * PROBE_SHARE))
+    if failure and guess > failure.batch_size * (1 - FIRST_STEP_DOWN):
+        guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (misses - 1), space) or low
+    if fit.validation or guess <= low:
+        guess = max(guess if failure is None else low, (low + possible) / 2, low + space.step)
+    if possible >= space.ceiling and guess >= space.ceiling * (1 - CLOSE_ENOUGH):
+        guess = space.ceiling
+    for size in (space.usable(min(guess, possible)), space.usable(possible)):
+        if size and size > low:
+            return Attempt.validating(size)
+    return None
+
+
+def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, space: Space) -> Attempt:
+    """From one size alone: charge all that the forward pass added to the samples, which errs on the low side."""
+    phases = fit.phase_bytes
+    added = max(phases.get("forward", 0), phases.get("validation", 0)) - phases.get("resident", 0)
+    guess = fit.batch_size * (cap_bytes - phases.get("resident", 0)) / max(added, 1)
+    if failure is None and guess * PROBE_SHARE >= high and (size := space.usable(high)):
+        return Attempt.validating(size)
+    size = min(high, space.clip(max(2 * fit.batch_size, min(guess, high) * PROBE_SHARE)))
+    return Attempt.validating(size) if size == high == space.usable(size) else _probe(size)
+
+
+def _bisect(low: int, high: int, failure: Trial | None, space: Space) -> Attempt | None:
+    """For limits that memory does not predict."""
+    if failure is None:
+        return _probe(space.clip(4 * low))
+    if failure.outcome is Outcome.KERNEL_LIMIT:
+        at_limit = space.usable(GRID_LIMIT)
+        if at_limit and low < at_limit <= high:
+            return Attempt.validating(at_limit)
+        if low == at_limit and (past_limit := space.snap(GRID_LIMIT) + space.step) < failure.batch_size:
+            return _probe(past_limit)
+    if high <= low * (1 + CLOSE_ENOUGH / 2):
+        return None
+    middle = math.sqrt(low * high) if high > 4 * low else (low + high + space.step) / 2
+    return _probe(min(high, max(space.clip(middle), low + space.step)))

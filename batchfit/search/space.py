@@ -1,0 +1,111 @@
+"""The sizes that a search may try."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from batchfit.errors import InputError
+from batchfit.plan import best_plan
+from batchfit.records import Limit, Plan
+from batchfit.settings import Settings
+
+# Data without a length and a model whose memory ignores the batch would otherwise have no end.
+LARGEST_SIZE = 1 << 30
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """The next trial. A validation runs the exact plan in a fresh process."""
+
+    size: int
+    validation: bool = False
+    with_margin: bool = False
+
+    @classmethod
+    def validating(cls, size: int) -> Attempt:
+        return cls(size, validation=True, with_margin=True)
+
+
+@dataclass(frozen=True)
+class Space:
+    settings: Settings
+    floor: int
+    first: int
+    ceiling: int
+    ceiling_reason: Limit
+    max_fits: int | None = None  # stop the scaler after this many fits
+    recommend_at_most: Callable[[int, Space], int] | None = None  # given the largest size that fitted
+    stored_size: int | None = None  # from an earlier run: validated first, and kept if it passes
+    lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
+
+    @classmethod
+    def of(cls, settings: Settings) -> Space:
+        floor = settings.smallest_size
+        # One sample is a special case to BatchNorm, squeeze() and torch.compile, so it is a last resort.
+        space = cls(settings, floor, max(floor, 2), LARGEST_SIZE // floor * floor, Limit.MAX_SIZE)
+        if settings.max_size is not None:
+            space = space.below(settings.max_size, Limit.MAX_SIZE)
+        if (target := settings.target_batch_size) is not None:
+            whole = replace(space, ceiling=LARGEST_SIZE).plan(math.ceil(target * 1.01))
+            if whole is None or space.plan(space.ceiling) is None:
+                raise InputError(
+                    f"target_batch_size={target} cannot be reached, even within 1%, with "
+                    f"world_size={settings.world_size}, min_size={settings.min_size}, "
+                    f"max_size={settings.max_size} and multiple_of={settings.multiple_of}."
+                )
+            space = space.below(whole.micro_batch_size, Limit.TARGET)
+        return space
+
+    @property
+    def step(self) -> int:
+        return self.settings.multiple_of
+
+    def below(self, ceiling: int, reason: Limit) -> Space:
+        ceiling = self.snap(ceiling)
+        if ceiling > self.ceiling or (ceiling == self.ceiling and self.ceiling_reason is Limit.TARGET):
+            return self
+        return replace(self, ceiling=ceiling, ceiling_reason=reason)
+
+    def with_trials(self, max_trials: int) -> Space:
+        return replace(self, settings=replace(self.settings, max_trials=max_trials))
+
+    def snap(self, size: float) -> int:
+        return int(size) // self.step * self.step
+
+    def clip(self, size: float) -> int:
+        return max(self.floor, self.snap(min(size, self.ceiling)))
+
+    def most_to_recommend(self, largest: int) -> int:
+        return min(largest, self.recommend_at_most(largest, self)) if self.recommend_at_most else largest
+
+    def plan(self, size: int) -> Plan | None:
+        """The plan that a limit of ``size`` per device leads to."""
+        settings = self.settings
+        if size < self.floor:
+            return None
+        if settings.target_batch_size is None:
+            return Plan(size, settings.accumulation_steps, settings.world_size)
+        return best_plan(settings.target_batch_size, size, settings.world_size, self.floor, self.step)
+
+    def usable(self, limit: float) -> int | None:
+        """The size to recommend when nothing above ``limit`` may be."""
+        size = self.snap(min(limit, self.ceiling))
+        if self.settings.target_batch_size is None and self.settings.mode != "power":
+            while size - self.step >= max(self.floor, 2) and self.leaves_lone_sample(size):
+                size -= self.step
+        plan = self.plan(size)
+        return plan.micro_batch_size if plan else None
+
+    def leaves_lone_sample(self, size: int) -> bool:
+        return self.lone_sample_length is not None and self.lone_sample_length % size == 1
+
+    def accumulation_for(self, attempt: Attempt) -> int:
+        settings = self.settings
+        steps = settings.accumulation_steps
+        if settings.target_batch_size is not None:
+            plan = self.plan(attempt.size)
+            steps = plan.accumulation_steps if plan else 2
+        # Memory is the same from the second micro-batch on, so only validation runs them all.
+        return steps if attempt.validation else min(steps, 2)

@@ -1,0 +1,119 @@
+"""One size in, one record out."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from batchfit.devices.base import Device
+from batchfit.failures import Failure, classify
+from batchfit.findings import findings
+from batchfit.isolation.compiled import watching_compilation
+from batchfit.job import Job, Report
+from batchfit.meter import Meter
+from batchfit.records import MemoryUse, Outcome, Trial
+from batchfit.settings import MIN_STEPS
+from batchfit.units import format_bytes
+from batchfit.workloads.base import Survey, Workload
+from batchfit.workloads.feed import ShortBatchError
+
+
+@dataclass
+class Bench:
+    """Where trials run: a device at its baseline, and a way to get an untouched workload."""
+
+    device: Device
+    survey: Survey
+    borrow_workload: Callable[[], contextlib.AbstractContextManager[Workload]]
+    heartbeat: Callable[[Meter, bool], None] = lambda meter, compiling: None
+    world_size: int = 1
+    any_rank: Callable[[bool], bool] = bool
+
+    def run_trial(self, job: Job) -> Report:
+        device, started = self.device, time.monotonic()
+        meter: Meter = Meter(device, job, lambda: self.heartbeat(meter, False), self.world_size, self.any_rank)
+        failure, available_size = self._execute(meter)
+        memory, leaked = MemoryUse(), 0
+        if failure is None or not failure.ruins_process:
+            memory = meter.finish()
+            device.release()
+            leaked = device.leaked_bytes()
+            failure = failure or _rejection(meter)
+
+        trial = Trial(
+            batch_size=job.size,
+            outcome=failure.outcome if failure else Outcome.FIT,
+            steps=len(meter.steps),
+            peak_bytes=meter.peak_bytes,
+            baseline_restored=leaked == 0,
+            pid=os.getpid(),
+            seconds=time.monotonic() - started,
+            validation=job.validation,
+            accumulation_steps=job.accumulation_steps,
+            samples=meter.samples,
+            budget_bytes=meter.budget_bytes,
+            cap_bytes=meter.cap_bytes,
+            leaked_bytes=leaked,
+            phase_bytes=meter.phase_bytes,
+            rank_peak_bytes=(meter.peak_bytes,),
+            ambiguous=bool(failure and failure.ambiguous),
+            available_size=available_size,
+            message=failure.message if failure else "",
+        )
+        return Report(
+            trial,
+            failure if available_size is None else None,
+            memory,
+            tuple(meter.assumptions),
+            (*meter.warnings, *(findings(meter, memory) if job.validation and not failure else ())),
+            device.taken_note(),
+            meter.has_batch_norm,
+            meter.needs_two_samples,
+            reusable=not leaked and not (failure and failure.ruins_process) and device.is_reusable(),
+        )
+
+    def _execute(self, meter: Meter) -> tuple[Failure | None, int | None]:
+        def on_compile() -> None:
+            meter.compilations += 1
+            self.heartbeat(meter, True)
+
+        device = self.device
+        try:
+            device.take_peak()
+            meter.apply_cap()
+            self.heartbeat(meter, False)
+            with watching_compilation(on_compile), torch.enable_grad(), self.borrow_workload() as workload:
+                try:
+                    workload.run(meter.job, self.survey, meter)
+                    device.finish_step()
+                finally:
+                    # Cleaning up, and describing an error, need memory too.
+                    with contextlib.suppress(RuntimeError):
+                        device.cap(None)
+        except ShortBatchError as short:
+            return Failure(Outcome.ERROR, str(short)), short.available
+        except (Exception, SystemExit) as error:
+            with contextlib.suppress(RuntimeError):
+                device.cap(None)
+            failure = classify(error, on_cpu=device.spec.kind == "cpu")
+            return replace(failure, remedy=failure.remedy or meter.advice), None
+        return None, None
+
+
+def _rejection(meter: Meter) -> Failure | None:
+    """Why a trial that raised nothing is still no fit."""
+    if len(meter.steps) < MIN_STEPS:
+        return Failure(Outcome.ERROR, f"The loop ended after {len(meter.steps)} of {MIN_STEPS} steps, so nothing is proved.")
+    if meter.job.validation and meter.retries_constantly():
+        return Failure(Outcome.OUT_OF_MEMORY, "It fits only through allocator retries at every step, which is slow.")
+    if meter.peak_bytes and meter.cap_bytes and meter.peak_bytes > meter.cap_bytes:
+        return Failure(
+            Outcome.OUT_OF_MEMORY,
+            f"The peak of {format_bytes(meter.peak_bytes)} is over the limit of {format_bytes(meter.cap_bytes)}.",
+        )
+    return None

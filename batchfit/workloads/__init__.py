@@ -1,0 +1,1 @@
+"""A workload builds a loader and runs steps. One input kind a file."""

@@ -1,0 +1,106 @@
+"""Look at a workload's loaders before the first trial."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch.distributed
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from batchfit.errors import InputError
+from batchfit.job import DataFacts
+from batchfit.settings import Settings
+from batchfit.workloads import batches, loaders
+from batchfit.workloads.base import Survey
+from batchfit.workloads.scan import Scan, scan_samples
+
+Source = Callable[[int], Sequence[Any]]  # a size in, a stage's loaders out
+
+
+def survey_sources(sources: dict[str, Source], settings: Settings, exact: bool = True) -> Survey:
+    """The first source is the one whose size is searched. Unless ``exact``, its size need only follow the request."""
+    small = max(settings.smallest_size, 2, 1 if exact else settings.world_size)
+    large = 3 * small
+    scans: dict[str, list[Scan]] = {}
+    warnings: list[str] = []
+    main = next(iter(sources))
+    pairs = {stage: list(zip(source(small), source(large), strict=True)) for stage, source in sources.items()}
+    for stage, stage_pairs in pairs.items():
+        seconds = settings.scan_seconds / max(1, len(stage_pairs))
+        scans[stage] = [_scan(*pair, small, large, seconds) for pair in stage_pairs]
+        warnings += [_partial_warning(stage, scan, seconds) for scan in scans[stage] if not scan.complete]
+
+    if not pairs[main] or any(scan.length == 0 for scan in scans[main]):
+        raise InputError(f"{main} is empty.")
+    searched = longest(scans[main])
+    loader, scan = pairs[main][searched][0], scans[main][searched]
+    warnings += _check_size_is_followed(main, pairs[main], scans[main], small, large, exact)
+    champions = scan.heaviest.distinct_champions() if scan.heaviest and len(scan.weights) else []
+    return Survey(
+        DataFacts(
+            length=_length_per_rank(loader, scan.length, settings.world_size),
+            keeps_last_batch=loaders.is_resizable(loader) and not loader.batch_sampler.drop_last,
+            warnings=tuple(warnings),
+            heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
+        ),
+        scans,
+    )
+
+
+def longest(scans: Sequence[Scan]) -> int:
+    """Of a stage's loaders, the one that must fill its batches."""
+    return max(range(len(scans)), key=lambda index: scans[index].length or float("inf"))
+
+
+def _scan(loader: Any, larger_loader: Any, small: int, large: int, seconds: float) -> Scan:
+    scan = scan_samples(loader, seconds) if loaders.collates_samples(loader) else Scan(seconds=seconds / 4)
+    if scan.length != 0 and not loaders.is_plain(loader):
+        first, larger = _first_extents(loader), _first_extents(larger_loader)
+        if first is None or larger is None:
+            scan.length = 0 if first is None else scan.length
+        else:
+            shows_size = (axis for axis, length in first.items() if length == small and larger.get(axis) == large)
+            scan.size_axis = next((axis for axis in shows_size if axis[1] >= 0), None)
+    return scan
+
+
+def _first_extents(loader: Any) -> dict[tuple[str, int], int] | None:
+    return next((batches.extents(batch)[0] for batch in loader), None)
+
+
+def _check_size_is_followed(
+    stage: str, pairs: list[tuple[Any, Any]], scans: list[Scan], small: int, large: int, exact: bool
+) -> list[str]:
+    complaint = ""
+    for (loader, larger_loader), scan in zip(pairs, scans, strict=True):
+        if scan.size_axis is not None:
+            return []
+        sizes = loaders.batch_size_of(loader), loaders.batch_size_of(larger_loader)
+        if loaders.is_plain(loader):
+            if sizes == (small, large):
+                return []
+            complaint = f"asked for {small} and {large}, it made batches of {sizes[0]} and {sizes[1]}"
+            if not exact and sizes[0] != sizes[1]:
+                return [f"The {stage} loader derives its own size from the one searched: {complaint}."]
+        elif _first_extents(loader) != _first_extents(larger_loader) or (scan.length or large) <= small:
+            return []
+        else:
+            complaint = f"asked for {small} and {large}, it made the same batch shapes"
+    raise InputError(f"The {stage} loader does not follow the batch size: {complaint}.")
+
+
+def _length_per_rank(loader: Any, length: int | None, world_size: int) -> int | None:
+    if length is None or not isinstance(loader, DataLoader):
+        return length
+    if isinstance(loader.dataset, IterableDataset) and torch.distributed.is_initialized():
+        return length  # a stream shards itself
+    return length if isinstance(loaders.sampler_of(loader), DistributedSampler) else max(1, length // world_size)
+
+
+def _partial_warning(stage: str, scan: Scan, seconds: float) -> str:
+    whole = f"{scan.length:,}" if scan.length else "an unknown number of"
+    return (
+        f"The scan of {stage} was partial: it read {scan.samples_read:,} of {whole} samples in {seconds:g} s. "
+        "If the others can be larger, the size may not survive them; raise scan_seconds."
+    )

@@ -1,0 +1,69 @@
+"""Seeded random models, data and budgets."""
+
+import math
+import random
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from benchmarks import models
+from benchmarks.data import Fixed, Sequences, lengths, pad
+from benchmarks.judge import Judge
+from benchmarks.workload import MIB, Workload
+
+_OPTIMIZERS = [
+    torch.optim.AdamW,
+    partial(torch.optim.AdamW, fused=True),
+    partial(torch.optim.Adam, foreach=False),
+    partial(torch.optim.SGD, lr=0.01, momentum=0.9),
+    torch.optim.RMSprop,
+]
+_BATCHES_IN_AN_EPOCH = 10
+
+
+def generate(seed: int, processes) -> Workload:
+    """The budget is drawn first, and the dataset then made long enough for an epoch of about ten batches."""
+    small, large = (Judge(processes, _workload(seed, 64)).peak_bytes(size) for size in (16, 48))
+    per_sample = max((large - small) / 32, MIB / 4)
+    generator = random.Random(f"budget {seed}")
+    memory = MIB * 2 ** generator.uniform(10, 13.5)
+    memory = min(max(memory, small + 16 * per_sample), small + 1500 * per_sample + 256 * MIB)
+    count = _BATCHES_IN_AN_EPOCH * math.ceil((memory - small) / per_sample + 16) + generator.randrange(16)
+    return replace(_workload(seed, count), memory_mib=int(memory / MIB) + 400)
+
+
+def _workload(seed: int, count: int) -> Workload:
+    generator = random.Random(seed)
+    family = generator.choice(["mlp", "convolutional", "tagger", "translator"])
+    width, depth = generator.choice([128, 192, 256, 384, 512]), generator.randint(1, 4)
+    vocabulary = generator.choice([100, 2000, 16000])
+    options = {
+        "optimizer": generator.choice(_OPTIMIZERS),
+        "precision": generator.choice(["32-true", "32-true", "bf16-mixed", "16-mixed"]),
+        "shuffle": generator.random() < 0.6,
+    }
+
+    def field(count):
+        longest = generator.choice([32, 64, 128, 256])
+        shortest = generator.choice([4, longest // 2, longest])
+        outlier = generator.choice([None, None, 2 * longest, 4 * longest])
+        return lengths(count, shortest, longest, outlier, seed=generator.random())
+
+    if family == "mlp":
+        model = partial(models.token_mlp, 16, width * generator.choice([1, 2, 4]), 2 * depth)
+        data = partial(lambda positions, count: Fixed(count, positions, 16), generator.choice([64, 200, 512]))
+    elif family == "convolutional":
+        model = partial(models.convolutional, width // 4, depth + 2)
+        data = partial(lambda side, count: Fixed(count, 3, side, side), generator.choice([32, 56, 96]))
+    else:
+        fields = 1 if family == "tagger" else 2
+        model = partial(models.Tagger if fields == 1 else models.Translator, width, depth // fields or 1, vocabulary)
+        options["collate"] = pad
+
+        def data(count):
+            return Sequences(*(field(count) for _ in range(fields)))
+
+    validates = generator.random() < 0.4
+    dataset = data(count)
+    return Workload(f"{seed}-{family}", 0, model, dataset, val_dataset=data(count // 4) if validates else None, **options)

@@ -1,0 +1,46 @@
+"""The judge: a full run in a new process. It shares no code with batchfit."""
+
+import torch
+
+from benchmarks.runs import full_run, limit_process
+
+_SIZE_FAILURES = ("out of memory", "can't allocate memory", "MemoryError", "65535", "invalid configuration", "process died")
+
+
+class Judge:
+    def __init__(self, processes, workload):
+        self._processes, self._workload = processes, workload
+        self._verdicts = {}
+
+    def survives(self, size):
+        if size not in self._verdicts:
+            status, detail = self._processes.call(_run, self._workload, size)
+            if status != "ok" and not any(text in detail for text in _SIZE_FAILURES):
+                raise RuntimeError(f"{self._workload.name} failed at size {size} for another reason:\n{detail}")
+            self._verdicts[size] = status == "ok"
+        return self._verdicts[size]
+
+    def true_maximum(self, start, precision=0.0):
+        """Bisected to neighbours, or to within ``precision``, in which case the upper end is returned."""
+        most, growth = len(self._workload.dataset), 1.08
+        low, high = (start, None) if self.survives(start) else (0, start)
+        while high is None and low < most:
+            size = min(most, int(low * growth) + 1)
+            low, high = (size, None) if self.survives(size) else (low, size)
+            growth *= growth
+        while high and high - low > max(1, precision * low):
+            middle = (low + high) // 2
+            low, high = (middle, high) if self.survives(middle) else (low, middle)
+        return high - 1 if high else low
+
+    def peak_bytes(self, size):
+        status, peak = self._processes.call(_run, self._workload, size)
+        if status != "ok":
+            raise RuntimeError(peak)
+        return peak
+
+
+def _run(workload, size):
+    limit_process(workload)
+    full_run(workload, size)
+    return torch.cuda.max_memory_allocated() if workload.device == "cuda" else None

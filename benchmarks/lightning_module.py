@@ -1,0 +1,28 @@
+"""A workload as a LightningModule."""
+
+import lightning
+
+from benchmarks.runs import Counter
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, workload, batch_size):
+        super().__init__()
+        self.workload, self.batch_size = workload, batch_size
+        self.model = workload.model()
+
+    def training_step(self, batch):
+        Counter.samples += len(batch[0])
+        return self.workload.step(self.model, batch)
+
+    def validation_step(self, batch):
+        self.training_step(batch)
+
+    def configure_optimizers(self):
+        return self.workload.optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+
+    def train_dataloader(self):
+        return self.workload.loader(self.batch_size)
+
+    def val_dataloader(self):
+        return self.workload.val_loader(self.batch_size) or []

@@ -1,0 +1,38 @@
+"""A benchmark workload: a model, its data and how it is trained. Nothing here knows batchfit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+MIB = 1 << 20
+
+
+def classify(model, batch):
+    *inputs, labels = batch
+    return functional.cross_entropy(model(*inputs).flatten(0, -2), labels.flatten())
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    memory_mib: int  # what the device has free for the run, its context included; on the CPU, the process's limit
+    model: Callable[[], torch.nn.Module]
+    dataset: Dataset
+    step: Callable[[Any, Any], torch.Tensor] = classify
+    collate: Callable | None = None
+    val_dataset: Dataset | None = None
+    optimizer: Callable = torch.optim.AdamW
+    precision: str = "32-true"
+    shuffle: bool = True
+    device: str = "cuda"
+    trainer_options: Callable[[], dict] | None = None  # set when the real run is a Lightning fit
+
+    def loader(self, size):
+        return DataLoader(self.dataset, size, shuffle=self.shuffle, collate_fn=self.collate)
+
+    def val_loader(self, size):
+        return None if self.val_dataset is None else DataLoader(self.val_dataset, size, collate_fn=self.collate)
