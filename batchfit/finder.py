@@ -62,6 +62,7 @@ def _job(attempt: Attempt, space: Space) -> Job:
         steps=max(settings.steps, settings.validation_steps or 0) if attempt.validation else settings.steps,
         margin=settings.margin if attempt.with_margin else 0.0,
         validation=attempt.validation,
+        forecast_up_to=attempt.forecast_up_to,
     )
 
 

@@ -15,6 +15,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from batchfit.devices.base import Device
+from batchfit.devices.recording import Event, StepKind
 from batchfit.job import Job
 from batchfit.records import MemoryUse
 from batchfit.workloads import batches
@@ -55,6 +56,8 @@ class Meter:
         self.budget_bytes: int | None = None
         self.cap_bytes: int | None = None
         self.phase_bytes: dict[str, int] = {}
+        self.step_starts: dict[int, StepKind] = {}
+        self.events: list[Event] | None = None
         self.assumptions: dict[str, None] = {}
         self.warnings: dict[str, None] = {}
         self.advice = ""
@@ -78,8 +81,8 @@ class Meter:
         """What to add to the error, should this trial fail."""
         self.advice = text
 
-    def count_samples(self, count: int) -> None:
-        self.samples += count
+    def start_step(self, kind: StepKind) -> None:
+        self.step_starts[self.device.recorded_events()] = kind
 
     def note_output(self, output_bytes: int) -> None:
         if self._phase == "forward":
@@ -138,7 +141,10 @@ class Meter:
         """True for the planned steps, and then for as long as the last one leaves a doubt."""
         done = len(self.steps)
         doubt = done >= planned and (self.trend("compilations") > 0 or (self.job.validation and self._unsettled()))
-        return self._any_rank(done < planned or (doubt and done < planned + MOST_EXTRA_STEPS))
+        wanted = self._any_rank(done < planned or (doubt and done < planned + MOST_EXTRA_STEPS))
+        if not wanted:
+            self.events = self.device.stop_recording()
+        return wanted
 
     def trend(self, figure: str, noise: float = 0) -> int:
         """For how many steps in a row, up to the last, the figure has risen."""

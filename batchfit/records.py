@@ -81,6 +81,7 @@ class Trial:
     rank_peak_bytes: tuple[int | None, ...] = ()
     ambiguous: bool = False  # the failure has other possible causes than the size
     available_size: int | None = None  # set when the data could not fill a batch of this size
+    forecast_size: int | None = None  # the size that a replay of this trial's allocations expects to validate
     message: str = ""
 
     @property

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from batchfit.devices.base import Device
+from batchfit.devices.recording import Recording
+from batchfit.devices.rehearsal import Rehearsal
 from batchfit.failures import Failure, classify
 from batchfit.findings import findings
 from batchfit.isolation.compiled import watching_compilation
@@ -21,6 +23,9 @@ from batchfit.settings import MIN_STEPS
 from batchfit.units import format_bytes
 from batchfit.workloads.base import Survey, Workload
 from batchfit.workloads.feed import ShortBatchError
+
+# A validation that reserved this share of its cap leaves too little to gain from a forecast.
+_FULL_SHARE = 0.95
 
 
 @dataclass
@@ -38,12 +43,15 @@ class Bench:
         device, started = self.device, time.monotonic()
         meter: Meter = Meter(device, job, lambda: self.heartbeat(meter, False), self.world_size, self.any_rank)
         failure, available_size = self._execute(meter)
-        memory, leaked = MemoryUse(), 0
+        memory, leaked, forecast = MemoryUse(), 0, None
         if failure is None or not failure.ruins_process:
             memory = meter.finish()
+            device.stop_recording()
             device.release()
             leaked = device.leaked_bytes()
             failure = failure or _rejection(meter)
+            if not failure and not leaked:
+                failure, forecast = self._rehearse(meter)
 
         trial = Trial(
             batch_size=job.size,
@@ -63,6 +71,7 @@ class Bench:
             rank_peak_bytes=(meter.peak_bytes,),
             ambiguous=bool(failure and failure.ambiguous),
             available_size=available_size,
+            forecast_size=forecast,
             message=failure.message if failure else "",
         )
         return Report(
@@ -77,6 +86,23 @@ class Bench:
             reusable=not leaked and not (failure and failure.ruins_process) and device.is_reusable(),
         )
 
+    def _rehearse(self, meter: Meter) -> tuple[Failure | None, int | None]:
+        """A failure that only a longer run would meet, and the size that the replays expect to pass validation."""
+        job, cap, budget = meter.job, meter.cap_bytes, meter.budget_bytes
+        if not (meter.events and cap and budget and meter.peak_bytes) or meter.growth_bytes():
+            return None, None
+        self.heartbeat(meter, True)
+        recording = Recording(meter.events, meter.step_starts, job.size)
+        rehearsal = Rehearsal(recording, self.device.replay, self.survey.facts, cap, budget)
+        if not recording.is_whole() or not rehearsal.is_faithful():
+            return None, None
+        if job.validation and not rehearsal.lasts(job.size):
+            message = "It ran, but replays of its allocations show that fragmentation would end a longer run."
+            return Failure(Outcome.OUT_OF_MEMORY, message), rehearsal.forecast(job.size - 1)
+        if job.validation and meter.peak_bytes > _FULL_SHARE * cap:
+            return None, job.size
+        return None, rehearsal.forecast(job.forecast_up_to) if job.forecast_up_to else None
+
     def _execute(self, meter: Meter) -> tuple[Failure | None, int | None]:
         def on_compile() -> None:
             meter.compilations += 1
@@ -85,6 +111,8 @@ class Bench:
         device = self.device
         try:
             device.take_peak()
+            if meter.job.validation or meter.job.forecast_up_to:
+                device.start_recording()
             meter.apply_cap()
             self.heartbeat(meter, False)
             with watching_compilation(on_compile), torch.enable_grad(), self.borrow_workload() as workload:

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from batchfit.devices.recording import Event
+
 
 @dataclass(frozen=True)
 class Caller:
@@ -100,6 +102,20 @@ class Device(ABC):
     def retry_count(self) -> int:
         """How often the allocator has had to flush its cache to serve a request."""
         return 0
+
+    def start_recording(self) -> None:  # noqa: B027
+        """Record allocations for a rehearsal, where the backend can."""
+
+    def recorded_events(self) -> int:
+        """How many allocations and frees there have been since recording began."""
+        return 0
+
+    def stop_recording(self) -> list[Event] | None:
+        return None
+
+    def replay(self, events: list[Event], cap_bytes: int) -> bool:
+        """Whether recorded allocations fit under the cap. Needed only where recording gives any."""
+        raise NotImplementedError
 
     def taken_note(self) -> str | None:
         """A sentence on memory that was in use before any trial, if that is much."""

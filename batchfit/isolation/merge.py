@@ -36,6 +36,7 @@ def merge_reports(reports: Sequence[Report]) -> Report:
         steps=min(trial.steps for trial in trials),
         baseline_restored=all(trial.baseline_restored for trial in trials),
         leaked_bytes=max(trial.leaked_bytes for trial in trials),
+        forecast_size=min((trial.forecast_size for trial in trials if trial.forecast_size), default=None),
         rank_peak_bytes=tuple(trial.peak_bytes for trial in trials),
         message=failure.message if failure else decider.trial.message,
     )
@@ -52,7 +53,8 @@ def merge_reports(reports: Sequence[Report]) -> Report:
 
 def merge_facts(facts: Sequence[DataFacts]) -> DataFacts:
     shortest = min(facts, key=lambda entry: entry.length or math.inf)
-    return replace(shortest, warnings=tuple(dict.fromkeys(warning for entry in facts for warning in entry.warnings)))
+    warnings = tuple(dict.fromkeys(warning for entry in facts for warning in entry.warnings))
+    return replace(shortest, warnings=warnings, shapes_vary=any(entry.shapes_vary for entry in facts))
 
 
 def _room_bytes(report: Report) -> float:

@@ -23,9 +23,12 @@ def confirm(trials: Sequence[Trial], space: Space) -> int | None:
     passed = max((trial.batch_size for trial in validations if trial.fits), default=None)
     failed = [trial.batch_size for trial in validations if bounds_from_above(trial)]
     if passed is not None:
-        return _halfway_back(passed, min(failed), space) if failed and space.settings.mode != "power" else None
+        is_guess = failed and space.settings.mode != "power" and not validations[-2].forecast_size
+        return _halfway_back(passed, min(failed), space) if is_guess else None
     if not failed:
         return _first_candidate(searched.fit, searched.failure, Estimate.of(trials), space)
+    if space.settings.mode != "power" and (forecast := space.usable(validations[-1].forecast_size or 0)):
+        return forecast
     share = 0.5 if space.settings.mode == "power" else FIRST_STEP_DOWN * 2 ** (len(failed) - 1)
     return step_down(min(failed), share, space)
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from batchfit.records import Limit, Outcome, Trial
 from batchfit.search.bracket import Bracket, best_validation, bounds_from_above
@@ -17,8 +18,8 @@ from batchfit.search.space import Attempt, Space
 
 PROBE_SHARE = 0.15  # of the predicted size: cheap, yet large enough to show the slope
 LONGEST_REACH = 24  # times the largest size measured; beyond it, probe first
-EXPECTED_FILL = 0.97  # the share of its cap that the allocator can usually fill with tensors
-FIRST_STEP_DOWN = 0.05  # of the size; doubles with each miss
+EXPECTED_FILL = 0.95  # the share of its cap that the allocator can usually fill with tensors
+FIRST_STEP_DOWN = 0.04  # of the size; doubles with each miss
 CLOSE_ENOUGH = 0.06  # stop when no more than this share could be gained
 MAX_PREDICTIONS = 4  # after that many misses the estimate is plainly wrong, and bisection takes over
 GRID_LIMIT = 65535  # CUDA's grid size in y and z, the usual kernel limit on a batch
@@ -71,22 +72,42 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         return _second_trial(fit, fit.cap_bytes, high, failure, space)
 
     possible = min(high, estimate.size_for(fit.cap_bytes))
-    # Small gains are not worth a trial, except the one that reaches what the user asked for.
-    if possible < space.ceiling and possible <= low * (1 + CLOSE_ENOUGH):
+    if possible > LONGEST_REACH * low:
+        return _measuring(possible * PROBE_SHARE, high, space)
+    forecast = _forecast(trials, estimate, fit.cap_bytes, space)
+    if forecast and not (failure and failure.batch_size <= forecast):
+        guess = possible = min(high, forecast)
+    else:
+        guess = estimate.size_for(fit.cap_bytes * EXPECTED_FILL)
+        if failure and guess > failure.batch_size * (1 - FIRST_STEP_DOWN):
+            recent = sum(bounds_from_above(trial) and trial.batch_size <= 1.3 * failure.batch_size for trial in trials)
+            guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (recent - 1), space) or low
+        if fit.validation or guess <= low:
+            guess = max(guess if failure is None else low, (low + possible) / 2, low + space.step)
+        if possible >= space.ceiling and guess >= space.ceiling * (1 - CLOSE_ENOUGH):
+            guess = space.ceiling
+    # Small gains are not worth another validation, except the one that reaches what the user asked for.
+    if fit.validation and possible < space.ceiling and possible <= low * (1 + CLOSE_ENOUGH):
         return None
-    guess = estimate.size_for(fit.cap_bytes * EXPECTED_FILL)
-    if min(guess, high) > LONGEST_REACH * low:
-        return _probe(space.clip(min(guess, high) * PROBE_SHARE))
-    if failure and guess > failure.batch_size * (1 - FIRST_STEP_DOWN):
-        guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (misses - 1), space) or low
-    if fit.validation or guess <= low:
-        guess = max(guess if failure is None else low, (low + possible) / 2, low + space.step)
-    if possible >= space.ceiling and guess >= space.ceiling * (1 - CLOSE_ENOUGH):
-        guess = space.ceiling
     for size in (space.usable(min(guess, possible)), space.usable(possible)):
         if size and size > low:
-            return Attempt.validating(size)
+            return replace(Attempt.validating(size), forecast_up_to=high if size < high else None)
     return None
+
+
+def _forecast(trials: Sequence[Trial], estimate: Estimate, cap_bytes: int, space: Space) -> int | None:
+    """The latest replay's answer, if the measured lines bear it out. They do not when samples are packed."""
+    forecast = next((trial.forecast_size for trial in reversed(trials) if trial.forecast_size), None)
+    by_lines = min(estimate.size_for(cap_bytes), space.ceiling)
+    return forecast if forecast and 0.5 * by_lines <= forecast <= 1.25 * by_lines else None
+
+
+def _measuring(size: float, high: int, space: Space) -> Attempt:
+    """A probe to forecast from. At a prime size, the allocations that follow the size are those that it divides."""
+    multiples = range(space.clip(size) // space.step, high // space.step + 1)
+    prime = next((n for n in multiples if n > 3 and all(n % d for d in range(2, math.isqrt(n) + 1))), None)
+    chosen = prime * space.step if prime and prime * space.step <= 2 * size + 3 else min(high, space.clip(size))
+    return Attempt(chosen, with_margin=True, forecast_up_to=high)
 
 
 def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, space: Space) -> Attempt:
@@ -97,7 +118,7 @@ def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, 
     if failure is None and guess * PROBE_SHARE >= high and (size := space.usable(high)):
         return Attempt.validating(size)
     size = min(high, space.clip(max(2 * fit.batch_size, min(guess, high) * PROBE_SHARE)))
-    return Attempt.validating(size) if size == high == space.usable(size) else _probe(size)
+    return Attempt.validating(size) if size == high == space.usable(size) else _measuring(size, high, space)
 
 
 def _bisect(low: int, high: int, failure: Trial | None, space: Space) -> Attempt | None:

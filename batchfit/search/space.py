@@ -22,6 +22,7 @@ class Attempt:
     size: int
     validation: bool = False
     with_margin: bool = False
+    forecast_up_to: int | None = None
 
     @classmethod
     def validating(cls, size: int) -> Attempt:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from batchfit.job import Job
 from batchfit.meter import Meter
 from batchfit.workloads import batches, loaders
 from batchfit.workloads.heaviest import Kept, heaviest_total
@@ -52,6 +51,8 @@ class Feed:
         """A short validation pass: the worst batches between ordinary ones. Empty data gives none."""
         with contextlib.suppress(StopIteration):
             for turn in range(count or self.evaluation_length):
+                self.meter.start_step("validation")
+                self.meter.samples += self.size
                 yield self.heavy(turn - 1) if 0 < turn <= len(self.worst) else self.ordinary()
 
     def _full_batches(self) -> Iterator[Any]:
@@ -144,31 +145,6 @@ class Feed:
                 break
         heavier = [batch for axis, (length, batch) in best.items() if first and length > first.get(axis, 0)]
         return list({id(batch): batch for batch in heavier}.values())
-
-
-def planned_steps(feeds: Sequence[Feed], job: Job, lead: int = 0) -> int:
-    return lead + max(job.steps, _period(feeds))
-
-
-def _period(feeds: Sequence[Feed]) -> int:
-    return max(1, *(len(feed.worst) for feed in feeds)) + 2
-
-
-def schedule(feeds: Sequence[Feed], job: Job, meter: Meter, lead: int = 0) -> Iterator[list[Any]]:
-    """A batch from each feed for every micro-step, for as long as the meter wants steps.
-
-    The worst batches fall between ordinary steps, once the optimizer's state exists, and last in their step,
-    when gradients are alive too. ``lead`` delays them by that many steps.
-    """
-    period, planned = _period(feeds), planned_steps(feeds, job, lead)
-    for step in itertools.count():
-        if not meter.wants_step(planned):
-            return
-        turn = (step - lead) % period - 1
-        for micro_step in range(job.accumulation_steps):
-            is_heavy = lead < step < planned and 0 <= turn < period - 2 and micro_step == job.accumulation_steps - 1
-            meter.count_samples(job.size)
-            yield [feed.heavy(turn) if is_heavy else feed.ordinary() for feed in feeds]
 
 
 def _with_count(collate_fn: Callable[[list[Any]], Any], samples: list[Any]) -> tuple[int, Any]:

@@ -18,8 +18,9 @@ from batchfit.errors import InputError
 from batchfit.job import Job
 from batchfit.meter import Meter
 from batchfit.workloads import batches
-from batchfit.workloads.feed import Feed, schedule
+from batchfit.workloads.feed import Feed
 from batchfit.workloads.optimizers import blank_like
+from batchfit.workloads.schedule import Schedule
 from batchfit.workloads.steps import InferredStep, own_loss
 
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
@@ -51,7 +52,8 @@ class PlainLoop:
         step = self.step or InferredStep(meter, training=True)
         meter.watch_optimizers([optimizer], scaled=scaler.is_enabled())
 
-        for index, (batch,) in enumerate(schedule([feed], job, meter)):
+        schedule = Schedule([feed], job, meter)
+        for index, (batch,) in enumerate(schedule):
             if index % job.accumulation_steps == 0:
                 optimizer.zero_grad()
                 meter.note_early_zero_grad()
@@ -71,23 +73,24 @@ class PlainLoop:
                     scaler.step(optimizer)
                     scaler.update()
                 meter.end_step(batch)
-
-        # The last step's batch and gradients are still alive, as they are in a real loop.
-        model.eval()
-        for validation_feed in validation_feeds():
-            for validation_batch in validation_feed.evaluation_batches():
-                meter.count_samples(job.size)
-                self._evaluate(step, self.model, validation_batch)
+                if schedule.validates_after(len(meter.steps)):
+                    # The last step's batch and gradients are still alive, as they are in a real loop.
+                    model.eval()
+                    self._pass_over(validation_feeds(), step)
+                    model.train()
 
     def evaluate(self, job: Job, feeds: Sequence[Feed]) -> None:
         model = self._placed(training=False).eval()
         step = self.step or InferredStep(self.meter, training=False)
-        for (batch,) in schedule(feeds[:1], job, self.meter):
+        for (batch,) in Schedule(feeds[:1], job, self.meter):
             self._evaluate(step, model, batch)
             self.meter.end_step(batch)
-        for feed in feeds[1:]:
+        self._pass_over(feeds[1:], step)
+
+    def _pass_over(self, feeds: Sequence[Feed], step: Callable[[nn.Module, Any], Any]) -> None:
+        for feed in feeds:
             for batch in feed.evaluation_batches():
-                self._evaluate(step, model, batch)
+                self._evaluate(step, self.model, batch)
 
     def _evaluate(self, step: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any) -> None:
         self.meter.begin("validation")

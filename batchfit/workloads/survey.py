@@ -42,6 +42,7 @@ def survey_sources(sources: dict[str, Source], settings: Settings, exact: bool =
             length=_length_per_rank(loader, scan.length, settings.world_size),
             keeps_last_batch=loaders.is_resizable(loader) and not loader.batch_sampler.drop_last,
             warnings=tuple(warnings),
+            shapes_vary=any(len(one.weights) or one.heaviest is None for stage in scans.values() for one in stage),
             heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
         ),
         scans,

@@ -10,11 +10,12 @@ from typing import Any
 from batchfit.job import Job
 from batchfit.meter import MOST_EXTRA_STEPS, Meter
 from batchfit.workloads import loaders
-from batchfit.workloads.feed import Feed, planned_steps, schedule
+from batchfit.workloads.feed import Feed
 from batchfit.workloads.lightning import growth
 from batchfit.workloads.lightning.data import Nest
 from batchfit.workloads.lightning.recipe import Recipe
 from batchfit.workloads.lightning.session import Finished, loop_of, run_trainer
+from batchfit.workloads.schedule import Schedule
 
 # Given the trial's Trainer and a stage: the stage's loaders and a feed for each, or None if it has none.
 FeedsFor = Callable[[Any, str], "tuple[Nest, list[Feed]] | None"]
@@ -51,7 +52,7 @@ class Drive:
 
     def run(self, stage: str, data: dict[str, Any]) -> None:
         self._stage = stage
-        self._planned = self._lead = self._batches_run = self._backward_passes = 0
+        self._lead = self._batches_run = self._backward_passes = 0
         hooks: dict[str, Callable[..., None]] = {"setup": self._setup}
         options: dict[str, Any] = {}
         if stage == "fit":
@@ -105,8 +106,8 @@ class Drive:
         return dataloader
 
     def _training(self, nest: Nest, feeds: list[Feed]) -> _Served:
-        self._planned = planned_steps(feeds, self.job, self._lead)
-        steps = schedule(feeds, self.job, self.meter, self._lead)
+        self._schedule = Schedule(feeds, self.job, self.meter, self._lead)
+        steps = iter(self._schedule)
 
         def epoch() -> Iterator[Any]:
             if len(self.meter.steps) < self._lead:
@@ -115,18 +116,17 @@ class Drive:
             yield from map(nest.shaped, steps)
             raise Finished
 
-        return _Served(epoch, feeds[0].loader, self._most_steps(self._planned))
+        return _Served(epoch, feeds[0].loader, self._most_steps(self._schedule.planned))
 
     def _evaluation(self, stage: str, nest: Nest, feeds: list[Feed]) -> Any:
         def batches(group: Sequence[Feed]) -> Iterator[list[Any]]:
             if any(feed.must_fill for feed in group):
-                return schedule(group, self.job, self.meter)
+                return iter(Schedule(group, self.job, self.meter))
             is_brief = stage == "val" and len(self.meter.steps) <= self._lead
             count = 1 if is_brief else max(feed.evaluation_length for feed in group)
-            self.meter.count_samples(count * self.job.size)
             return map(list, zip(*(feed.evaluation_batches(count) for feed in group), strict=False))
 
-        length = self._most_steps(planned_steps(feeds, self.job))
+        length = self._most_steps(Schedule(feeds, self.job, self.meter).planned)
         if not nest.is_sequential:
             return _Served(lambda: map(nest.shaped, batches(feeds)), feeds[0].loader, length)
         served = iter(_Served(lambda feed=feed: (one for (one,) in batches([feed])), feed.loader, length) for feed in feeds)  # type: ignore[misc]
@@ -152,7 +152,7 @@ class Drive:
         validate = False
         if self._batches_run % self.job.accumulation_steps == 0:
             self.meter.end_step(batch)
-            validate = len(self.meter.steps) in (self._lead, self._planned)
+            validate = self._schedule.validates_after(len(self.meter.steps))
         # Lightning validates when this divides the count of the epoch's batches.
         trainer.val_check_batch = index + (1 if validate else 2)
 

@@ -1,0 +1,59 @@
+"""Replay a trial's allocations through the real allocator, with no arithmetic.
+
+Rounding and fragmentation are the allocator's own doing, so a replay at another size shows what that size would
+reserve, and replays of longer runs show what the real one would meet. Each takes milliseconds.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from batchfit.devices.recording import Event, Recording
+from batchfit.job import DataFacts
+
+_HISTORIES = 6
+_PRECISION = 0.005
+_STEP_DOWN = 0.015
+_MOST_SECONDS = 20.0
+
+
+@dataclass
+class Rehearsal:
+    recording: Recording
+    replay: Callable[[list[Event], int], bool]  # whether the events fit under a cap
+    facts: DataFacts
+    cap_bytes: int
+    budget_bytes: int
+
+    def __post_init__(self) -> None:
+        self._deadline = time.monotonic() + _MOST_SECONDS
+
+    def is_faithful(self) -> bool:
+        """A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing."""
+        return self.replay(self.recording.events, self.budget_bytes)
+
+    def lasts(self, size: int) -> bool:
+        """Whether longer runs at this size fit. They get the whole budget: this is what the margin is for."""
+        last_batch, vary = self.facts.last_batch(size), self.facts.shapes_vary
+        return all(
+            self.replay(self.recording.longer_run(size, last_batch, vary, seed), self.budget_bytes)
+            for seed in range(_HISTORIES if vary else 1)
+            if time.monotonic() < self._deadline
+        )
+
+    def forecast(self, most: int) -> int | None:
+        """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
+        low, high = 0, min(most, self.recording.tensor_limit(self.cap_bytes)) + 1
+        size = high - 1
+        while high - low > max(1, _PRECISION * low) and time.monotonic() < self._deadline:
+            low, high = (size, high) if self._fits_margin(size) else (low, size)
+            size = min(high - 1, max((low + high) // 2, int(high * 0.9)))
+        for size in range(low, low // 3, -max(1, int(low * _STEP_DOWN))):
+            if time.monotonic() > self._deadline or (self._fits_margin(size) and self.lasts(size)):
+                return size
+        return None
+
+    def _fits_margin(self, size: int) -> bool:
+        return self.replay(self.recording.at_size(size), self.cap_bytes)
