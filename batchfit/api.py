@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from batchfit.errors import InputError
@@ -68,23 +68,12 @@ def find_batch_size(
         WorkloadError: Your code failed for a reason that no batch size cures.
         ValueError: An argument is wrong.
     """
-    settings = Settings(
-        memory_limit=memory_limit,
-        mode=mode,
-        margin=margin,
-        target_batch_size=target_batch_size,
-        world_size=world_size,
-        min_size=min_size,
-        max_size=max_size,
-        multiple_of=multiple_of,
-        steps=steps,
-        max_trials=max_trials,
-        timeout=timeout,
-        isolation=isolation,
-        progress=progress,
-        validation_steps=validation_steps,
-        scan_seconds=scan_seconds,
-    )
+    return search_with(locals())
+
+
+def search_with(arguments: dict[str, Any], **space_options: Any) -> Result:
+    """``find_batch_size`` from a dict of its arguments, with the options that only batchfit's own callers need."""
+    settings = Settings(**{f.name: arguments[f.name] for f in fields(Settings) if f.name in arguments})
     from batchfit.devices import resolve_device
     from batchfit.finder import search
     from batchfit.isolation.peers import Peers
@@ -92,8 +81,9 @@ def find_batch_size(
 
     if (launched := Peers.world_size()) > 1:
         if settings.world_size not in (1, launched):
-            raise InputError(f"world_size={world_size}, but this job was launched with {launched} ranks.")
+            raise InputError(f"world_size={settings.world_size}, but this job was launched with {launched} ranks.")
         settings = replace(settings, world_size=launched)
-    space = Space.of(settings)
-    workload = UserWorkload(model, data, step, optimizer, val_data, task, precision)
+    space = replace(Space.of(settings), **space_options)
+    workload = UserWorkload(**{f.name: arguments[f.name] for f in fields(UserWorkload) if f.name in arguments})
+    device = arguments.get("device")
     return search(workload, space, resolve_device(workload.accelerator() if device is None else device))

@@ -68,7 +68,7 @@ class Meter:
         self._optimizers: list[Any] = []
         self._hooks: list[Any] = []
         self._model: nn.Module | None = None
-        self._scaled = False
+        self._scaled = self._had_lazy_parameters = False
         self._finite_hooks: dict[int, Any] = {}
 
     def assume(self, text: str) -> None:
@@ -101,6 +101,7 @@ class Meter:
     def watch_model(self, model: nn.Module, training: bool) -> None:
         """Call before the model moves, so that its size is known even if the move fails."""
         parameters = [parameter for parameter in model.parameters() if not nn.parameter.is_lazy(parameter)]
+        self._had_lazy_parameters = any(map(nn.parameter.is_lazy, model.parameters()))
         self._weights_bytes = _bytes(parameters) + _bytes(b for b in model.buffers() if not nn.parameter.is_lazy(b))
         if training:
             self._gradients_bytes = _bytes(parameter for parameter in parameters if parameter.requires_grad)
@@ -197,7 +198,8 @@ class Meter:
         self._hooks, self._finite_hooks = [], {}
 
     def _hook_gradients(self, model: nn.Module) -> None:
-        self.watch_model(model, training=True)
+        if self._had_lazy_parameters:
+            self.watch_model(model, training=True)
         trained = [p for p in dict.fromkeys([*model.parameters(), *held_parameters(self._optimizers)]) if p.requires_grad]
         total, passed, slices = _bytes(trained), 0, 0
         for index, parameter in enumerate(reversed(trained)):

@@ -23,7 +23,10 @@ class Answer:
 
 def measure(name, workload):
     started = time.monotonic()
-    answer = FINDERS[name](workload)
+    try:
+        answer = FINDERS[name](workload)
+    except RuntimeError as error:
+        answer = Answer(None, 0, 0, error=str(error).splitlines()[0])
     answer.seconds = time.monotonic() - started
     gc.collect()
     answer.reserved_bytes = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else 0

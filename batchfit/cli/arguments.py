@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 import batchfit
-from batchfit.cli import find
+from batchfit.cli import find, preflight
 from batchfit.settings import MODES
 
 _FACTORY = "module:function or file.py:function"
@@ -33,6 +33,21 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--multiple-of", type=int, metavar="N", help="try only multiples of N")
         command.add_argument("--world-size", type=int, metavar="N", help="the number of ranks")
         command.add_argument("--precision", help="32-true, 16-mixed, bf16-mixed or bf16-true")
+
+    sweep = commands.add_parser("preflight", help="check a sweep before it is launched")
+    sweep.set_defaults(run=preflight.run_preflight)
+    sweep.add_argument("file", metavar="FILE", help="a W&B sweep, or a Hydra config with hydra.sweeper.params")
+    sweep.add_argument("--factory", required=True, help=f"{_FACTORY}; takes the configuration as a dict")
+    _add_shared(sweep)
+    sweep.add_argument("--html", metavar="FILE", help="also write a page with plots")
+    sweep.add_argument("--batch-key", metavar="NAME", help="the parameter that holds the batch size")
+    sweep.add_argument("--batch-size", type=int, metavar="N", help="for a space without one (default: the loader's)")
+    sweep.add_argument("--max-configs", type=int, default=30, metavar="N", help="the most to check (default: 30)")
+    sweep.add_argument("--seed", type=int, default=0, help="of the random sample (default: 0)")
+    sweep.add_argument("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="run on a Ray cluster")
+    sweep.add_argument(
+        "--resume", action=argparse.BooleanOptionalAction, default=True, help="carry on from an interrupted check"
+    )
     return parser
 
 

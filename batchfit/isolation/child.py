@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib.util
+import importlib
 import os
 import pickle
 import queue
@@ -74,21 +74,6 @@ class Link:
             if hasattr(os, "killpg"):
                 os.killpg(0, signal.SIGKILL)
             os._exit(1)
-
-
-class _ByFile:
-    """Finds the modules that the caller loaded from a file outside ``sys.path``."""
-
-    def __init__(self, files: dict[str, str | None]) -> None:
-        self._files = files
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        file = self._files.get(name)
-        return importlib.util.spec_from_file_location(name, file) if file and Path(file).is_file() else None
-
-
-def find_modules_by_file(files: dict[str, str | None]) -> None:
-    sys.meta_path.append(_ByFile(files))
 
 
 @contextlib.contextmanager

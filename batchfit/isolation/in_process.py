@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import gc
+import importlib
 from collections.abc import Iterator
 from dataclasses import replace
+
+import torch
 
 from batchfit.devices import BACKENDS, open_device
 from batchfit.devices.base import Caller, DeviceSpec
@@ -29,11 +33,12 @@ class InProcessRunner:
             raise InputError(f'world_size={settings.world_size} needs worker processes, so isolation cannot be "none".')
         self.device_name, self._workload, self._settings = device_name, workload, settings
         self.warnings: list[str] = []
+        self._exits = exits
+        exits.enter_context(torch.inference_mode(False))  # Lightning calls its evaluation hooks inside it
         self._host_copies = exits.enter_context(parked(training_tensors(workload.owned())))
 
     def survey(self) -> DataFacts:
-        import torch._dynamo  # noqa: F401  Optimizers import it, and that belongs to the baseline.
-
+        importlib.import_module("torch._dynamo")  # optimizers import it, and that belongs to the baseline
         spec = DeviceSpec(self.device_name, self._settings.memory_limit)
         try:
             caller = BACKENDS[spec.kind].caller_view(spec.name)
@@ -42,6 +47,11 @@ class InProcessRunner:
                 survey = workload.survey(self._settings, device.torch_device)
         except Exception as error:
             raise error_for(classify(error, spec.kind == "cpu"), []) from error
+        if gc.get_freeze_count() == 0:
+            # The collection after each trial then walks only what the trial made.
+            gc.collect()
+            gc.freeze()
+            self._exits.callback(gc.unfreeze)
         device.set_baseline()
         self._bench = Bench(device, survey, self._borrow)
         return survey.facts

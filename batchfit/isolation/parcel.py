@@ -28,6 +28,7 @@ from torch.utils.data import Dataset, IterableDataset
 
 from batchfit.errors import CannotSendError
 from batchfit.isolation.culprit import find_culprit
+from batchfit.isolation.modules import CodePickler, ModuleFiles
 from batchfit.isolation.reducers import reduce_special
 from batchfit.workloads.loaders import lightning_instance
 
@@ -50,7 +51,7 @@ class Address:
     file: int | str  # an inherited descriptor; on Windows, a path
     main: Section
     residents: Section
-    module_files: dict[str, str | None]  # what the pickles import
+    module_files: ModuleFiles  # what the pickles import
 
 
 class Parcel:
@@ -59,7 +60,7 @@ class Parcel:
         self._file = tempfile.TemporaryFile(prefix="batchfit-")  # noqa: SIM115
         self.handle: int | str = self._file.name if os.name == "nt" else self._file.fileno()
         self.device_tensors: list[torch.Tensor] = []
-        self._modules: set[str] = set()
+        self._module_files: ModuleFiles = {}
 
     def pack(self, value: Any, names: dict[str, Any]) -> Address:
         """``names`` are the parts of the value, as the user knows them, for naming what cannot be sent."""
@@ -71,8 +72,7 @@ class Parcel:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise CannotSendError(f"{tempfile.gettempdir()} has no room for the workload; set TMPDIR.") from None
             raise CannotSendError(f"{find_culprit(names, _can_send)} cannot be sent to a worker ({error}).") from None
-        files = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(self._modules - {"__main__"})}
-        return Address(self.handle, main, resident, files)
+        return Address(self.handle, main, resident, self._module_files)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -90,19 +90,18 @@ class Parcel:
         file.write(stream.getbuffer())
         file.flush()
         self.device_tensors += pickler.device_tensors
-        self._modules |= pickler.modules
+        self._module_files |= pickler.module_files
         return Section(start, buffer_bytes, stream.tell())
 
 
-class _Writer(cloudpickle.Pickler):
+class _Writer(CodePickler):
     """With no file, a dry run."""
 
     def __init__(self, stream: IO[bytes], file: IO[bytes] | None, start: int = 0) -> None:
-        super().__init__(stream, protocol=5)
+        super().__init__(stream)
         self._file, self._start = file, start
         self._storages: dict[int, _Storage] = {}
         self.device_tensors: list[torch.Tensor] = []
-        self.modules: set[str] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor) and obj.device.type in ("cuda", "xpu"):
@@ -124,9 +123,6 @@ class _Writer(cloudpickle.Pickler):
         if type(obj) is np.ndarray and obj.nbytes >= _MAPPED_FROM_BYTES and not obj.dtype.hasobject:
             data_bytes = np.ascontiguousarray(obj).reshape(-1).view(np.uint8)
             return _load_array, (self._place(data_bytes.data), obj.dtype, obj.shape)
-        if isinstance(obj, (type, types.FunctionType, types.ModuleType)):
-            module = obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__
-            self.modules.add(module or "__main__")
         return reduce_special(obj) or super().reducer_override(obj)
 
     def _place(self, data: memoryview) -> bytes | tuple[int, int]:

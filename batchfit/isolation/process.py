@@ -36,7 +36,6 @@ class Process:
         self,
         entry: str,
         inherit: Sequence[int | str] = (),
-        environment: dict[str, str] | None = None,
         quiet: bool = True,
     ) -> None:
         # Short, because sockets made inside have a limit on their path.
@@ -49,7 +48,7 @@ class Process:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env={**os.environ, "PYTHONFAULTHANDLER": "1", **(environment or {})},
+            env={**os.environ, "PYTHONFAULTHANDLER": "1"},
             pass_fds=[descriptor for descriptor in inherit if isinstance(descriptor, int)],
             start_new_session=True,  # Ctrl-C reaches only the parent, which then ends the whole group
         )

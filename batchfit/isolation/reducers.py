@@ -30,9 +30,6 @@ def reduce_special(obj: Any) -> Any:
         return _reduce_tensor(obj)
     if isinstance(obj, nn.Module):
         return _reduce_module(obj)
-    if isinstance(obj, types.ModuleType):
-        # torch.backends.cudnn and the config modules are instances of module subclasses.
-        return (importlib.import_module, (obj.__name__,)) if type(obj) is not types.ModuleType else None
     if inspect.isfunction(obj):
         compiled = Compiled.of(obj)
         return (recompile, (compiled.original, compiled.options)) if compiled and not _is_importable(obj) else None

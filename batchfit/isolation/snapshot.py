@@ -52,18 +52,22 @@ def _stateful(owned: Iterable[Any]) -> Iterator[Any]:
 def _remember_attributes(item: Any, undo: contextlib.ExitStack) -> None:
     attributes = dict(vars(item))
     undo.callback(_restore_attributes, item, type(item), attributes)
-    # Private containers are the framework's books (parameters, hooks, hyperparameters); the trial gets its own.
+    # Private containers are the framework's books (parameters, hooks, hyperparameters), and change in place.
     for name, value in attributes.items():
         if isinstance(value, (dict, set)) and name.startswith("_"):
-            vars(item)[name] = copy.copy(value)
+            undo.callback(_refill, value, copy.copy(value))
     if isinstance(item, Optimizer):
         item.param_groups = [dict(group) for group in item.param_groups]
 
 
 def _restore_attributes(item: Any, kind: type, attributes: dict[str, Any]) -> None:
     object.__setattr__(item, "__class__", kind)  # lazy modules change theirs
-    vars(item).clear()
-    vars(item).update(attributes)
+    _refill(vars(item), attributes)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    container.clear()
+    container.update(contents)
 
 
 def _swap_in_copy(tensor: torch.Tensor, host_copies: dict[int, Any], undo: contextlib.ExitStack) -> None:
@@ -78,8 +82,9 @@ def _swap_in_copy(tensor: torch.Tensor, host_copies: dict[int, Any], undo: conte
 
 
 def _restore_tensor(tensor: torch.Tensor, kind: type, data: torch.Tensor, grad: Any, requires_grad: bool) -> None:
-    tensor.grad = None
-    tensor.data = data
-    tensor.requires_grad_(requires_grad)
-    tensor.grad = grad
+    with torch._C.DisableTorchFunctionSubclass():  # a lazy parameter refuses all of this
+        tensor.grad = None
+        tensor.data = data
+        tensor.requires_grad_(requires_grad)
+        tensor.grad = grad
     tensor.__class__ = kind

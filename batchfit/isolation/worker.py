@@ -20,7 +20,8 @@ from batchfit.devices import open_device
 from batchfit.devices.base import DeviceSpec
 from batchfit.failures import classify
 from batchfit.isolation import torch_state
-from batchfit.isolation.child import Link, find_modules_by_file, importing
+from batchfit.isolation.child import Link, importing
+from batchfit.isolation.modules import adopt_callers_code
 from batchfit.isolation.parcel import Address, OpenParcel
 from batchfit.isolation.ranks import Group, Seat
 from batchfit.job import Job
@@ -68,8 +69,7 @@ def _prepare(link: Link, preload: Preload) -> None:
     # Workers share the user's compile cache; all other temporary files go with the worker.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache_dir()
     os.environ["TMPDIR"] = tempfile.tempdir = link.scratch
-    ForkingPickler.reducer_override = _by_value  # type: ignore[attr-defined, method-assign, assignment]
-    find_modules_by_file(preload.address.module_files)
+    adopt_callers_code(preload.address.module_files)
     for name in preload.address.module_files:
         with contextlib.suppress(Exception):  # loading the parcel will report it, if it matters
             importlib.import_module(name)
@@ -109,10 +109,3 @@ def _open(link: Link, preload: Preload, request: Open) -> Bench | None:
     if group is None:
         return Bench(device, survey, borrow, heartbeat)
     return Bench(device, survey, borrow, heartbeat, group.size, group.any_rank)
-
-
-def _by_value(pickler: Any, obj: Any) -> Any:
-    """DataLoader workers use plain pickle, which cannot find the classes that the caller's script defined."""
-    if isinstance(obj, (type, types.FunctionType)) and (obj.__module__ == "__main__" or "<" in obj.__qualname__):
-        return pickle.loads, (cloudpickle.dumps(obj),)
-    return NotImplemented

@@ -25,7 +25,10 @@ def next_attempt(trials: Sequence[Trial], space: Space) -> Attempt | None:
     if space.floor > space.ceiling:
         return None
     if space.settings.mode == "auto":
-        return predict(trials, space)
+        attempt = predict(trials, space)
+        if attempt is None and space.needs_slope and len(trials) == 1 and trials[0].batch_size > space.first:
+            return Attempt(space.clip(space.first), with_margin=True)
+        return attempt
     if not any(trial.validation for trial in trials):
         size = _SCALERS[space.settings.mode](trials, space)
         if size is not None and not _out_of_trials(trials, space):

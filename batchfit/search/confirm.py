@@ -46,7 +46,9 @@ def _first_candidate(fit: Trial, failure: Trial | None, estimate: Estimate | Non
         full_bytes = float(fit.budget_bytes)
         if failure and failure.outcome is Outcome.OUT_OF_MEMORY:
             # The allocator wastes some memory; the size that failed shows how much it can really hold.
-            full_bytes = min(full_bytes, estimate.bytes_at(failure.batch_size) - 1)
+            # A failure far below the budget is one jump in memory, and says nothing of the sizes under it.
+            needed_bytes = estimate.bytes_at(failure.batch_size) - 1
+            full_bytes = needed_bytes if 0.5 * full_bytes < needed_bytes < full_bytes else full_bytes
         limit = min(limit, estimate.size_for(full_bytes - space.settings.margin * fit.budget_bytes))
     # An estimate far below a size that ran says more about the estimate than about the size.
     limit = max(limit, min(largest, fit.batch_size * 0.5 * (1 - space.settings.margin)), space.floor)

@@ -36,9 +36,10 @@ class Estimate:
 
     def size_for(self, limit_bytes: float) -> float:
         """Where the first phase that grows with the size reaches the limit; infinite if none grows."""
-        room = [
-            (limit_bytes - self.anchor.phase_bytes[phase]) / slope
-            for phase, slope in self.bytes_per_sample.items()
-            if slope * self.anchor.batch_size > 0.001 * limit_bytes or (slope and self.anchor.phase_bytes[phase] < limit_bytes)
-        ]
-        return self.anchor.batch_size + min(room, default=math.inf)
+        size, room = self.anchor.batch_size, math.inf
+        for phase, slope in self.bytes_per_sample.items():
+            left = limit_bytes - self.anchor.phase_bytes[phase]
+            # No smaller size helps a flat phase that is over the limit, and its slope is only noise.
+            if slope and (left > 0 or slope * size > -left):
+                room = min(room, left / slope)
+        return size + room

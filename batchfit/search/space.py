@@ -39,6 +39,7 @@ class Space:
     max_fits: int | None = None  # stop the scaler after this many fits
     recommend_at_most: Callable[[int, Space], int] | None = None  # given the largest size that fitted
     stored_size: int | None = None  # from an earlier run: validated first, and kept if it passes
+    needs_slope: bool = False  # measure a second size even if the first settles the search
     lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
 
     @classmethod

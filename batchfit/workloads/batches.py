@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 Shape = tuple[int, ...]
+WHOLE = ("", -2)  # stands for all fields together, among the keys that ``extents`` gives
 
 _DEEPEST = 6
 # Items of a longer sequence are instances of one field, not fields of their own.

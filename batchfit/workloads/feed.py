@@ -134,7 +134,7 @@ class Feed:
         first: dict[Any, int] | None = None
         for batch in self.loader:
             lengths, weight = batches.extents(batch)
-            lengths = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {("", -2): weight}
+            lengths = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
             first = first or lengths
             best |= {axis: (length, batch) for axis, length in lengths.items() if length > best.get(axis, (-1,))[0]}
             if time.monotonic() > deadline:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,18 @@ def loader_at(data: Any, size: int, argument: str) -> Any:
     loader = data(size)
     if not isinstance(loader, IterableDataset) and not hasattr(loader, "__iter__"):
         raise InputError(f"The {argument} function must return a loader, but it returned a {type(loader).__name__}.")
-    return loader
+    return _Restarting(data, size) if isinstance(loader, Iterator) else loader
+
+
+@dataclass
+class _Restarting:
+    """A generator goes through the data once; each further pass asks for a new one."""
+
+    make: Callable[[int], Iterator[Any]]
+    size: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.make(self.size)
 
 
 def is_resizable(loader: Any) -> bool:

@@ -97,6 +97,7 @@ class _Measure:
         for position, sample in enumerate(samples):
             measured = self.collate_fn([shielded(sample)]) if self.collate_fn else sample
             lengths, weight = batches.extents(measured)
+            lengths[batches.WHOLE] = weight
             weights.append(weight)
             # The lambda is called at once, if at all.
             kept = self.seen.offer(

@@ -139,6 +139,7 @@ class Drive:
                     "Frozen parameters were sized as trained, because an optimizer holds them or a fine-tuning "
                     f"callback will release them ({released:,} values). If they stay frozen, pass include_frozen=False."
                 )
+            self.meter.watch_model(module, training=True)  # configure_model and unfreezing have changed it
             scaler = getattr(trainer.precision_plugin, "scaler", None)
             self.meter.watch_optimizers(trainer.optimizers, scaled=scaler is not None)
         self.meter.begin("forward")

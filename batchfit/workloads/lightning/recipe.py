@@ -86,9 +86,8 @@ class Recipe:
             options["strategy"] = self._ddp_strategy(pl, device)
         else:
             options["devices"] = [device.index] if device.type == "cuda" else 1
-        announcements = logging.getLogger(f"{self.package}.utilities.rank_zero")
-        level = announcements.level
-        announcements.setLevel(logging.WARNING)
+        muted = logging.root.manager.disable
+        logging.disable(max(muted, logging.INFO))  # every Trainer announces its hardware
         try:
             trainer = pl.Trainer(
                 accelerator={"xla": "tpu"}.get(device.type, device.type),
@@ -103,7 +102,7 @@ class Recipe:
                 **options,
             )
         finally:
-            announcements.setLevel(level)
+            logging.disable(muted)
         trainer.save_checkpoint = lambda *_, **__: None
         progress = trainer.fit_loop.epoch_progress.current
         progress.processed = progress.completed = self.epoch

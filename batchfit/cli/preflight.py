@@ -1,0 +1,48 @@
+"""``batchfit preflight``."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+from batchfit.errors import InputError
+from batchfit.files import check_writable, write_whole
+
+_PASSED_ON = ("batch_key", "batch_size", "max_configs", "seed", "device", "memory_limit", "margin", "resume", "ray")
+
+
+def run_preflight(arguments: argparse.Namespace) -> bool:
+    from batchfit.sweeps.api import preflight
+
+    for flag, path in (("--json", arguments.json), ("--html", arguments.html)):
+        check_writable(path, flag)
+        if path and Path(path).resolve() == Path(arguments.file).resolve():
+            raise InputError(f"{flag} would overwrite the sweep file {arguments.file}.")
+    journal = arguments.json or _cached_journal(arguments)
+    options = {name: getattr(arguments, name) for name in _PASSED_ON}
+    try:
+        report = preflight(arguments.file, arguments.factory, json_path=journal, progress=not arguments.quiet, **options)
+    except KeyboardInterrupt:
+        if journal and Path(journal).exists():
+            print(f"batchfit: what was measured is in {journal}; the same command resumes.", file=sys.stderr)
+        raise
+    if journal and not arguments.json:
+        Path(journal).unlink()
+    print(report)
+    if arguments.html:
+        write_whole(arguments.html, report.to_html())
+    return report.verdict == "fits"
+
+
+def _cached_journal(arguments: argparse.Namespace) -> Path | None:
+    """Where progress is kept when there is no --json; None if the cache cannot be written."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchfit")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    name = hashlib.sha256(os.fsencode(f"{Path(arguments.file).resolve()} {arguments.factory}")).hexdigest()[:16]
+    return folder / f"preflight-{name}.json" if os.access(folder, os.W_OK) else None

@@ -1,0 +1,134 @@
+"""Check one configuration. This runs in a process of its own, so that nothing it leaves can reach the next."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from batchfit.api import search_with
+from batchfit.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
+from batchfit.factory import call_factory, load_factory
+from batchfit.failures import classify
+from batchfit.records import Limit, Outcome
+from batchfit.report.text import first_line
+from batchfit.result import Result
+from batchfit.search.estimate import Estimate
+from batchfit.settings import positive_int
+from batchfit.sweeps.report import Checked, Verdict, value_of
+
+# A configuration that builds but does not run costs a worker to find out.
+_MOST_FAILED_SEARCHES = 4
+
+
+@dataclass(frozen=True)
+class Checker:
+    factory: Any  # a function, or the FACTORY text that names one
+    batch_key: str | None
+    batch_size: int | None
+    options: dict[str, Any]  # find_batch_size arguments that win over the factory's
+    folder: str = field(default_factory=os.getcwd)
+
+    def first_valid(self, candidates: list[dict[str, Any]], device: str | None) -> list[tuple[int, Checked]]:
+        """The first candidate's verdict and, if it is invalid, that of the first valid one after it, by position."""
+        factory = self._loaded_factory(device)
+        answers, searches = [], 0
+        for position, config in enumerate(candidates):
+            checked, searched = self._check(factory, config, device)
+            if position == 0 or checked.verdict is not Verdict.INVALID:
+                answers.append((position, checked))
+            searches += searched
+            if checked.verdict is not Verdict.INVALID or searches >= _MOST_FAILED_SEARCHES:
+                break
+            gc.collect()
+        return answers
+
+    def largest_micro_batch(self, config: dict[str, Any], most: int, expect_fit: bool, device: str | None) -> Result:
+        """With accumulation, which keeps the gradients alive, because runs will use the size that way."""
+        arguments = self._arguments(self._loaded_factory(device), config, device)
+        limits = {"target_batch_size": None, "max_size": min(most, arguments.get("max_size") or most)}
+        return search_with(arguments | limits | {"accumulation_steps": 2}, stored_size=most if expect_fit else None)
+
+    def _loaded_factory(self, device: str | None) -> Any:
+        if os.path.isdir(self.folder):  # on another machine it may not be
+            os.chdir(self.folder)
+        if device and device.startswith("cuda:"):
+            import torch
+
+            # So that a factory's .cuda() means this check's GPU, without making a context for one that has none.
+            torch.cuda._lazy_call(lambda: torch.cuda.set_device(device))
+        return load_factory(self.factory) if isinstance(self.factory, str) else self.factory
+
+    def _arguments(self, factory: Any, config: dict[str, Any], device: str | None) -> dict[str, Any]:
+        arguments = call_factory(factory, copy.deepcopy(config))
+        if device and str(arguments.get("device") or "cuda").startswith(("cuda", "gpu")):
+            arguments["device"] = device
+        return arguments | self.options | {"progress": False}
+
+    def _check(self, factory: Any, config: dict[str, Any], device: str | None) -> tuple[Checked, bool]:
+        """The verdict, and whether a search was started to reach it."""
+        checked, searched = Checked(config, Verdict.INVALID), False
+        try:
+            if self.batch_key:
+                checked = replace(checked, batch_size=_whole(value_of(config, self.batch_key), self.batch_key))
+            arguments = self._arguments(factory, config, device)
+            size = checked.batch_size or self._size_without_key(arguments)
+            checked, searched = replace(checked, batch_size=size), True
+            result = search_with(arguments | {"target_batch_size": size}, needs_slope=True)
+        except NoBatchSizeError:
+            raise
+        except BatchFitError as error:
+            cause = classify(error.__cause__, on_cpu=False).outcome if error.__cause__ else None
+            too_large = isinstance(error, DoesNotFitError) or cause in (Outcome.OUT_OF_MEMORY, Outcome.HOST_OUT_OF_MEMORY)
+            message = first_line(str(error)) if isinstance(error, WorkloadError) else str(error)
+            return replace(checked, verdict=Verdict.DOES_NOT_FIT if too_large else Verdict.INVALID, message=message), searched
+        return _from_result(checked, result), True
+
+    def _size_without_key(self, arguments: dict[str, Any]) -> int:
+        size = self.batch_size or arguments.get("target_batch_size") or getattr(arguments["data"], "batch_size", None)
+        if size is None:
+            raise NoBatchSizeError(
+                "The space has no batch size, and the factory's data has none either. "
+                "Name the parameter with --batch-key (batch_key=), or give a size with --batch-size (batch_size=)."
+            )
+        return _whole(size, "The loader's batch size")
+
+
+class NoBatchSizeError(InputError):
+    """True of the whole sweep, not of one configuration."""
+
+
+def _whole(value: Any, name: str) -> int:
+    return positive_int(int(value) if isinstance(value, float) and value.is_integer() else value, name)
+
+
+def _from_result(checked: Checked, result: Result) -> Checked:
+    # A batch larger than the data is simply all of it.
+    whole_data = result.limited_by is Limit.DATASET and all(trial.fits or trial.available_size for trial in result.trials)
+    fits = result.plan.accumulation_steps == 1 or whole_data
+    lines = []
+    if estimate := Estimate.of(result.trials):
+        at_anchor, size = estimate.anchor.phase_bytes, estimate.anchor.batch_size
+        lines = [[at_anchor[phase] - slope * size, slope] for phase, slope in estimate.bytes_per_sample.items()]
+    elif peak := next((trial.tensor_peak_bytes for trial in result.trials if trial.fits), None):
+        lines = [[peak, 0.0]]
+    return replace(
+        checked,
+        verdict=Verdict.FITS if fits else Verdict.NEEDS_PLAN,
+        plan=result.plan,
+        device=result.device,
+        peak_bytes=result.peak_bytes,
+        budget_bytes=result.budget_bytes,
+        memory_lines=_undominated([[round(fixed), round(slope)] for fixed, slope in lines]),
+        warnings=result.warnings,
+    )
+
+
+def _undominated(lines: list[list[float]]) -> list[list[float]]:
+    kept: list[list[float]] = []
+    for line in sorted(lines, reverse=True):
+        if not kept or line[1] > kept[-1][1]:
+            kept.append(line)
+    return kept

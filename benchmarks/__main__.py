@@ -1,0 +1,47 @@
+"""python -m benchmarks: run the finders on the workloads, and write the tables and the plot."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+PARTS = ("named", "generated", "cpu", "scaling", "accumulator")
+ROOT = Path(__file__).parents[1]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}, report (default: all)")
+    parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
+    parser.add_argument("--only", nargs="+", help="names of workloads")
+    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 200), metavar=("FIRST", "END"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - {*PARTS, "report"}:
+        parser.error(f"unknown part: {', '.join(unknown)}")
+    parts = arguments.parts or PARTS
+
+    if {"named", "generated"} & set(parts) and not _has_gpu():
+        emulator = [ROOT / "tests/emulated_gpu/run", "--memory", "24000", "--"]
+        environment = {**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        sys.exit(subprocess.call([*emulator, sys.executable, "-m", "benchmarks", *sys.argv[1:]], env=environment))
+
+    from benchmarks import parts as measure
+    from benchmarks.report import write_report
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for part in (part for part in parts if part != "report"):
+        for row in getattr(measure, part)(arguments):
+            print(json.dumps(row), flush=True)
+            with open(arguments.out / f"{part}.jsonl", "a") as file:
+                print(json.dumps(row), file=file)
+    print(write_report(arguments.out))
+
+
+def _has_gpu():
+    return subprocess.call([sys.executable, "-W", "ignore", "-c", "import torch; exit(not torch.cuda.is_available())"]) == 0
+
+
+if __name__ == "__main__":
+    main()

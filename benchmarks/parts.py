@@ -1,0 +1,67 @@
+"""The parts of the benchmark. Each yields rows."""
+
+from dataclasses import asdict
+
+import torch
+
+from benchmarks import overheads
+from benchmarks.finders import FINDERS, measure
+from benchmarks.generated import generate
+from benchmarks.judge import Judge
+from benchmarks.named import named_workloads
+from benchmarks.processes import Processes
+
+_LIBRARIES = ("lightning", "accelerate", "torchvision", "transformers.models.gpt2.modeling_gpt2")
+
+
+def named(arguments):
+    processes = Processes(*_LIBRARIES)
+    for workload in named_workloads().values():
+        if workload.device == "cuda" and (not arguments.only or workload.name in arguments.only):
+            # Above a thousand, neighbouring sizes differ by less than the table shows.
+            yield from _compare(processes, workload, FINDERS, precision=0.001)
+
+
+def generated(arguments):
+    processes = Processes()
+    for seed in range(*arguments.seeds):
+        yield from _compare(processes, generate(seed, processes), ["batchfit auto"], precision=0.01)
+
+
+def cpu(arguments):
+    finders = ["batchfit auto", "Lightning binsearch"]
+    yield from _compare(Processes(), named_workloads()["cpu-mlp"], finders, precision=0.02)
+
+
+def scaling(arguments):
+    for count in (10**6, 10**7):
+        yield _value(Processes().call(overheads.search_large_dataset, count))
+
+
+def accumulator(arguments):
+    yield _value(Processes().call(overheads.time_accumulator))
+
+
+def _compare(processes, workload, finders, precision):
+    device = _value(processes.call(_device_name)) if workload.device == "cuda" else "CPU"
+    with processes.device_left_with(workload):
+        judge = Judge(processes, workload)
+        answers = {name: _value(processes.call(measure, name, workload)) for name in finders}
+        survived = {name: bool(answer.size) and judge.survives(answer.size) for name, answer in answers.items()}
+        # Survival is not monotonic, so bisection starts from the largest size that any finder got through.
+        start = max((answers[name].size for name in finders if survived[name]), default=2)
+        maximum = judge.true_maximum(start, precision)
+    for name, answer in answers.items():
+        row = {"workload": workload.name, "device": device, "finder": name, "maximum": maximum}
+        yield row | {"survived": survived[name]} | asdict(answer)
+
+
+def _device_name():
+    return torch.cuda.get_device_name()
+
+
+def _value(answer):
+    status, value = answer
+    if status != "ok":
+        raise RuntimeError(value)
+    return value

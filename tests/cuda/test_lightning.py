@@ -1,0 +1,45 @@
+"""The set-ups in which Lightning's own finder fails, each followed by a real two-epoch fit."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from batchfit.lightning import BatchSizeFinder
+from benchmarks import models
+from benchmarks.data import Sequences, lengths, pad
+from benchmarks.named import named_workloads
+from benchmarks.runs import full_run, lightning_module, trainer_for
+from benchmarks.workload import Workload
+
+NAMED = named_workloads()
+LATE = Workload("late", 8192, partial(models.Tagger, 256, 4, 8000), Sequences(lengths(2000, 16, 48, 200)), collate=pad, shuffle=False)
+WORKLOADS = [LATE] + [NAMED[name] for name in ("heavy-validation", "unfreezing", "kernel-limit", "accumulation", "weight-averaging")]
+
+
+def find_and_fit(workload):
+    reserved = []
+
+    class Finder(BatchSizeFinder):
+        def scale_batch_size(self, trainer, pl_module):
+            reserved.append(torch.cuda.memory_reserved())
+            super().scale_batch_size(trainer, pl_module)
+            reserved.append(torch.cuda.memory_reserved())
+
+    finder = Finder(mode="binsearch", init_val=32, max_val=len(workload.dataset))
+    trainer = trainer_for(workload, finder)
+    trainer.fit(lightning_module(workload, 2))
+    assert trainer.current_epoch == 2
+    assert reserved[1] <= reserved[0]
+    return finder.result
+
+
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+def test_the_fit_survives_at_85_percent_of_the_most(gpu, workload):
+    workload = replace(workload, trainer_options=workload.trainer_options or dict)
+    result = gpu.run(workload.memory_mib, find_and_fit, workload)
+    assert result.validated
+    assert all(trial.baseline_restored for trial in result.trials)
+    assert not gpu.survives(workload.memory_mib, full_run, workload, math.floor(result.batch_size / 0.85) + 1)

@@ -1,0 +1,204 @@
+"""PyTorch's CUDA allocator, for real. Each function without ``test_`` runs in a new process on the GPU."""
+
+import math
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import batchfit
+from benchmarks import models
+from benchmarks.data import Fixed
+from benchmarks.named import named_workloads
+from benchmarks.runs import full_run
+from tests.support.gpu import MIB, another_process_holding
+from tests.support.small import loss
+
+
+def search(workload, **options):
+    return batchfit.find_batch_size(
+        workload.model(),
+        workload.loader(2),
+        step=workload.step,
+        val_data=workload.val_loader(2),
+        precision=workload.precision,
+        progress=False,
+        **options,
+    )
+
+
+def search_without_touching_cuda(workload, **options):
+    result = search(workload, **options)
+    assert not torch.cuda.is_initialized()
+    return result
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("resnet50", "binsearch"), ("gpt2", "binsearch"), ("heavy-validation", "auto"), ("dlrm", "auto"), ("kernel-limit", "auto")],
+)
+def test_the_size_survives_a_full_run_and_is_85_percent_of_the_most(gpu, name, mode):
+    workload = named_workloads()[name]
+    if name == "resnet50":
+        pytest.importorskip("torchvision")
+    result = gpu.run(workload.memory_mib, search_without_touching_cuda, workload, mode=mode)
+    assert result.validated
+    assert result.limited_by == ("kernel" if name == "kernel-limit" else "memory")
+    assert result.peak_bytes <= 0.95 * result.budget_bytes
+    assert all(trial.baseline_restored for trial in result.trials)
+    assert mode != "auto" or len(result.trials) <= 6
+    assert gpu.survives(workload.memory_mib, full_run, workload, result.batch_size)
+    assert not gpu.survives(workload.memory_mib, full_run, workload, math.floor(result.batch_size / 0.85) + 1)
+
+
+def test_fragmentation_that_shows_only_in_the_second_epoch_is_caught(gpu):
+    if not gpu.is_emulated:
+        pytest.skip("the size at which this happens was found on the emulated GPU")
+    workload = named_workloads()["heavy-validation"]
+    assert not gpu.survives(8192, full_run, workload, 144)
+    result = gpu.run(8192, search, workload, target_batch_size=144, isolation="none")
+    assert "fragmentation" in result.trials[0].message
+    assert result.batch_size == 72
+
+
+WIDE = replace(named_workloads()["accumulation"], trainer_options=None)
+
+
+def search_with_the_model_on_the_gpu(isolation):
+    model = WIDE.model().cuda()
+    model.register_buffer("marker", torch.arange(1000.0).cuda())
+    optimizer = torch.optim.AdamW(model.parameters())
+    loss(model, [tensor.cuda() for tensor in next(iter(WIDE.loader(2)))]).backward()
+    optimizer.step()
+    torch._C._cuda_clearCublasWorkspaces()
+    parameters, allocated = list(model.parameters()), torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = batchfit.find_batch_size(model, WIDE.dataset, optimizer=optimizer, progress=False, isolation=isolation)
+    assert all(a is b and a.is_cuda and a.grad.is_cuda for a, b in zip(parameters, model.parameters(), strict=True))
+    assert all(state["exp_avg"].is_cuda for state in optimizer.state.values())
+    assert model.marker.cpu().tolist() == list(range(1000))
+    assert torch.cuda.memory_stats()["requested_bytes.all.current"] == allocated
+    return result.batch_size
+
+
+@pytest.mark.parametrize("isolation", ["process", "none"])
+def test_a_model_already_on_the_gpu_is_not_counted_twice_and_comes_back(gpu, isolation):
+    from_the_host = gpu.run(8192, search, WIDE, isolation="none").batch_size
+    assert gpu.run(8192, search_with_the_model_on_the_gpu, isolation) == pytest.approx(from_the_host, rel=0.04)
+
+
+def search_beside_another_process(mib):
+    with another_process_holding(mib):
+        result = search(WIDE, isolation="none")
+        torch.cuda.empty_cache()
+        full_run(WIDE, result.batch_size)
+    return result
+
+
+def test_what_another_process_holds_is_allowed_for_and_named(gpu):
+    result = gpu.run(8192, search_beside_another_process, 4000)
+    assert result.budget_bytes < (8192 - 4000) * MIB
+    assert any("another process" in warning for warning in result.warnings)
+    with pytest.raises(batchfit.DoesNotFitError, match=r"^Memory on cuda:0 was already taken.*another process"):
+        gpu.run(8192, search_beside_another_process, 7000)
+
+
+def search_after_a_leak():
+    leaked = torch.empty(3000 * MIB, dtype=torch.uint8, device="cuda")
+    return search(WIDE, target_batch_size=2), leaked
+
+
+def test_what_this_process_holds_is_named_and_the_model_not_blamed(gpu):
+    with pytest.raises(batchfit.DoesNotFitError, match=r"2\.93 GiB by this process.*Free that memory"):
+        gpu.run(4096, search_after_a_leak)
+
+
+def search_under_a_fraction():
+    torch.cuda.set_per_process_memory_fraction(2048 * MIB / torch.cuda.mem_get_info()[1])
+    return search(WIDE, target_batch_size=2).budget_bytes
+
+
+def test_the_callers_memory_fraction_travels(gpu):
+    assert gpu.run(8192, search_under_a_fraction) == pytest.approx(2048 * MIB, rel=0.001)
+
+
+def test_the_margin_is_a_share_of_memory_not_of_samples(gpu):
+    result = gpu.run(8192, search, WIDE, memory_limit="2GiB", margin=0.2, mode="binsearch", isolation="none")
+    assert 0.75 * 2048 * MIB <= result.peak_bytes <= 0.8 * 2048 * MIB
+    assert result.batch_size < 0.75 * result.max_batch_size
+
+
+def keeping(model, batch):
+    model.history = [*getattr(model, "history", []), torch.empty(4 * MIB, dtype=torch.uint8, device="cuda")]
+    return loss(model, batch)
+
+
+def steps_until_memory_runs_out(size):
+    steps = []
+    with pytest.raises(torch.OutOfMemoryError):
+        full_run(replace(WIDE, dataset=Fixed(10**6, 64, 32), step=lambda *both: steps.append(1) or keeping(*both)), size)
+    return len(steps)
+
+
+def test_growth_is_warned_of_with_the_step_at_which_it_runs_out(gpu):
+    result = gpu.run(2048, search, replace(WIDE, step=keeping), target_batch_size=8, isolation="none")
+    (step,) = re.findall(r"grows by 4 MiB with every step.* step (\d+)", " ".join(result.warnings))
+    assert int(step) == pytest.approx(gpu.run(2048, steps_until_memory_runs_out, 8), rel=0.15)
+
+
+def leaking(model, batch):
+    if len(batch[0]) == 2:
+        torch.kept_by_the_user = torch.empty(100 * MIB, dtype=torch.uint8, device="cuda")
+    return loss(model, batch)
+
+
+def test_no_later_trial_inherits_a_leak(gpu):
+    first, second, _ = gpu.run(4096, search, replace(WIDE, step=leaking), mode="power", max_size=4).trials
+    assert (first.baseline_restored, second.baseline_restored) == (False, True)
+    assert first.leaked_bytes >= 100 * MIB
+    assert second.pid != first.pid
+
+
+def churning(model, batch):
+    """Above size 8, needs one large block and then many small ones, which fit only by flushing the cache."""
+    if len(batch[0]) > 8:
+        torch.empty(600 * MIB, dtype=torch.uint8, device="cuda")
+        [torch.empty(MIB, dtype=torch.uint8, device="cuda") for _ in range(600)]
+    return loss(model, batch)
+
+
+def test_a_size_that_fits_only_through_constant_retries_is_not_recommended(gpu):
+    small = replace(WIDE, model=tiny_model, step=churning)
+    result = gpu.run(4096, search, small, memory_limit="1GiB", mode="power", max_size=16, isolation="none")
+    assert (result.max_batch_size, result.batch_size) == (16, 8)
+    assert "retries" in result.trials[-2].message
+
+
+def tiny_model():
+    return models.token_mlp(32, 16, 1)
+
+
+def heavy_model():
+    return nn.Sequential(nn.Linear(32, 8192), nn.Linear(8192, 8192), models.MeanOverPositions())
+
+
+def test_the_optimizers_temporaries_are_named_when_they_set_the_peak(gpu):
+    result = gpu.run(2048, search, replace(WIDE, model=heavy_model), target_batch_size=2, isolation="none")
+    assert any("optimizer's temporaries set the peak" in warning for warning in result.warnings)
+    assert result.memory.optimizer_bytes == pytest.approx(2 * result.memory.weights_bytes, rel=0.01)
+
+
+def two_sizes_of_block(model, batch):
+    """A small tensor that stays pins each large block in turn."""
+    model.pins = getattr(model, "pins", [])
+    if len(model.pins) < 2:
+        torch.empty((400 + 20 * len(model.pins)) * MIB, dtype=torch.uint8, device="cuda")
+        model.pins.append(torch.empty(30 * MIB, dtype=torch.uint8, device="cuda"))
+    return loss(model, batch)
+
+
+def test_reserved_memory_far_above_allocated_is_named(gpu):
+    workload = replace(WIDE, model=tiny_model, step=two_sizes_of_block)
+    result = gpu.run(4096, search, workload, memory_limit="1GiB", target_batch_size=2, isolation="none")
+    assert any("far exceeds allocated" in warning and "expandable_segments" in warning for warning in result.warnings)

@@ -1,0 +1,94 @@
+"""How messages are classified. That these errors really occur is shown by the tests beside this one."""
+
+import pytest
+import torch
+
+from batchfit.failures import classify, classify_death
+from batchfit.isolation.merge import root_cause
+from batchfit.isolation.watch import Patience
+
+KINDS = {
+    ("out_of_memory", False): [
+        "CUDA error: out of memory",
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "CUDNN_STATUS_ALLOC_FAILED",
+        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUFFT_ALLOC_FAILED",
+        "ncclUnhandledCudaError: Cuda failure 'out of memory'",
+        "Failed to CUDA calloc 10 bytes",
+        "HIP out of memory",
+        "HIPBLAS_STATUS_ALLOC_FAILED",
+        "XPU out of memory",
+        "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
+        "UR_RESULT_ERROR_OUT_OF_RESOURCES",
+        "MPS backend out of memory",
+        "Invalid buffer size: 20 GB",
+        "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm",
+    ],
+    ("out_of_memory", True): [
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
+        "CUDNN_STATUS_NOT_SUPPORTED",
+        "GET was unable to find an engine",
+        "CUSOLVER_STATUS_INTERNAL_ERROR",
+        "CUDA driver error: device not ready",
+        'INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"',
+    ],
+    ("host_out_of_memory", False): [
+        "DefaultCPUAllocator: can't allocate memory",
+        "DefaultCPUAllocator: not enough memory",
+        "DataLoader worker is killed by signal: Bus error. It is possible that the workers are out of shared memory",
+        "Unexpected bus error encountered in worker",
+        "unable to allocate shared memory(shm)",
+    ],
+    ("host_out_of_memory", True): [
+        "could not create a primitive",
+        "can't start new thread",
+        "DataLoader worker (pid 1) is killed by signal: Killed",
+        "DataLoader worker (pid(s) 1) exited unexpectedly",
+    ],
+    ("kernel_limit", False): [
+        "Expected canUse32BitIndexMath(input) to be true",
+        "input tensor must fit into 32-bit index math",
+        "only supports output tensors with less than INT_MAX elements",
+        "CUDA error: invalid configuration argument",
+        "Efficient attention cannot produce valid seed and offset outputs",
+        "Storage size calculation overflowed",
+    ],
+    ("kernel_limit", True): ["CUDA error: an illegal memory access was encountered"],
+    ("too_small", False): ["Expected more than 1 value per channel when training"],
+    ("error", False): ["mat1 and mat2 shapes cannot be multiplied", "replay buffer is out of memory slots", "device-side assert triggered"],
+}
+
+
+@pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind, texts in KINDS.items() for text in texts])
+def test_messages(kind, text):
+    failure = classify(RuntimeError(text), on_cpu=False)
+    assert (failure.outcome, failure.ambiguous) == kind
+
+
+@pytest.mark.parametrize("link", ["__cause__", "__context__", "inner_exception"])
+def test_wrapped_errors_are_seen_through(link):
+    outer = ValueError("compilation failed")
+    setattr(outer, link, torch.OutOfMemoryError("no text to match"))
+    assert classify(outer, on_cpu=False).outcome == "out_of_memory"
+
+
+def test_the_processs_own_memory_is_the_devices_only_on_the_cpu():
+    assert [classify(MemoryError(), on_cpu).outcome for on_cpu in (True, False)] == ["out_of_memory", "host_out_of_memory"]
+    assert classify_death(1, "libgomp: Thread creation failed", on_cpu=True).outcome == "out_of_memory"
+
+
+def test_a_lost_connection_is_only_a_symptom():
+    lost = classify(RuntimeError("Connection closed by peer"), on_cpu=False)
+    cause = root_cause([lost, None, classify(torch.OutOfMemoryError("full"), on_cpu=False)])
+    assert (cause.outcome, cause.message) == ("out_of_memory", "Rank 2: OutOfMemoryError: full")
+
+
+def test_the_default_timeout_follows_the_steps_seen_and_allows_for_compilation():
+    patience = Patience()
+    assert patience.silence_allowed(8, compiling=False) == 900
+    patience.learn(8, 0.01)
+    assert patience.silence_allowed(16, compiling=False) == 30
+    patience.learn(16, 5.0)
+    assert patience.silence_allowed(64, compiling=False) == 200
+    assert patience.silence_allowed(64, compiling=True) == 3600

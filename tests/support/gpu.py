@@ -1,0 +1,132 @@
+"""Run functions on a GPU with a given amount of memory, each in a new process.
+
+The processes are forks of a server that has done the slow imports and has never touched CUDA.
+"""
+
+import contextlib
+import fcntl
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import traceback
+from functools import cache
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+MIB = 1 << 20
+
+
+@cache
+def has_real_gpu():
+    return subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode == 0
+
+
+def why_no_gpu():
+    has_headers = Path(sysconfig.get_path("purelib"), "nvidia/cu13/include/driver_types.h").exists()
+    if (has_headers and shutil.which("g++") and sys.platform == "linux") or has_real_gpu():
+        return None
+    return "there is no GPU, and the emulated one needs Linux, g++ and a CUDA 13 build of torch"
+
+
+class Gpu:
+    def __enter__(self):
+        emulator = [] if has_real_gpu() else [str(ROOT / "tests/emulated_gpu/run"), "--count", "2", "--"]
+        self._server = subprocess.Popen(
+            [*emulator, sys.executable, "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            cwd=ROOT,
+            env={**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+        )
+        self.is_emulated = bool(emulator)
+        return self
+
+    def __exit__(self, *_):
+        self._server.stdin.close()
+        self._server.wait()
+        self._server.stdout.close()
+
+    def run(self, memory_mib, function, *arguments, **named):
+        pickle.dump((memory_mib, pickle.dumps((function, arguments, named))), self._server.stdin)
+        self._server.stdin.flush()
+        value, error, text = pickle.loads(pickle.load(self._server.stdout))
+        if error:
+            raise error from RuntimeError(text)
+        return value
+
+    def survives(self, memory_mib, function, *arguments):
+        try:
+            self.run(memory_mib, function, *arguments)
+        except RuntimeError as error:
+            if "out of memory" not in str(error) and "65535" not in str(error):
+                raise
+            return False
+        return True
+
+
+@contextlib.contextmanager
+def another_process_holding(mib=None, leaving_mib=None, device=0):
+    """Holds that much and a context, or all but that much."""
+    code = (
+        f"import sys, torch; torch.cuda.set_device({device}); "
+        f"count = {mib} << 20 if {mib} is not None else max(0, torch.cuda.mem_get_info()[0] - ({leaving_mib} << 20)); "
+        "held = torch.empty(count, dtype=torch.uint8, device='cuda'); print(flush=True); sys.stdin.read()"
+    )
+    with subprocess.Popen([sys.executable, "-W", "ignore", "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline()
+        yield
+
+
+@contextlib.contextmanager
+def _device_with(memory_mib):
+    if "EMULATED_GPU_BYTES" in os.environ:
+        os.environ["EMULATED_GPU_BYTES"] = str(memory_mib * MIB)
+        yield
+        return
+    import torch
+
+    # Tests take turns on a real GPU.
+    with open(Path(tempfile.gettempdir(), "batchfit-tests.lock"), "w") as lock, contextlib.ExitStack() as holders:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for index in range(min(2, torch.cuda.device_count())):
+            holders.enter_context(another_process_holding(leaving_mib=memory_mib, device=index))
+        yield
+
+
+def _answer(memory_mib, call):
+    try:
+        function, arguments, named = pickle.loads(call)
+        with _device_with(memory_mib), tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            return pickle.dumps((function(*arguments, **named), None, ""))
+    except BaseException as error:
+        return pickle.dumps((None, error, traceback.format_exc()))
+
+
+def _serve():
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    import lightning  # noqa: F401
+    import torch._dynamo  # noqa: F401
+
+    while sys.stdin.buffer.peek(1):
+        memory_mib, call = pickle.load(sys.stdin.buffer)
+        reading, writing = os.pipe()
+        if (child := os.fork()) == 0:
+            with os.fdopen(writing, "wb") as pipe:
+                pickle.dump(_answer(memory_mib, call), pipe)
+            os._exit(0)
+        os.close(writing)
+        with os.fdopen(reading, "rb") as pipe:
+            died = pickle.dumps((None, RuntimeError("the process died"), ""))
+            pickle.dump(pickle.load(pipe) if pipe.peek(1) else died, answers)
+        os.waitpid(child, 0)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    _serve()

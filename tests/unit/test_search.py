@@ -1,0 +1,143 @@
+"""The search as a pure function, against simulated devices."""
+
+import math
+import random
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from batchfit.errors import InputError
+from batchfit.records import Limit, Outcome, Trial
+from batchfit.search import limited_by, next_attempt
+from batchfit.search.bracket import best_validation
+from batchfit.search.space import Space
+from batchfit.settings import MODES, Settings
+
+BUDGET = 10**9
+seeded = settings(derandomize=True, max_examples=600, deadline=None)
+
+
+def device(per_sample, fixed=10**8, optimizer=0, waste=lambda size: 1.0, outcome=lambda size: None):
+    def run(attempt, margin):
+        size, cap = attempt.size, int(BUDGET * (1 - margin * attempt.with_margin))
+        phases = {"resident": fixed, "forward": int(fixed + per_sample * size), "optimizer": fixed + optimizer}
+        peak = int(max(phases.values()) * waste(size))
+        result = outcome(size) or (Outcome.FIT if peak <= cap else Outcome.OUT_OF_MEMORY)
+        figures = {"budget_bytes": BUDGET, "cap_bytes": cap, "phase_bytes": phases, "validation": attempt.validation}
+        return Trial(size, result, 3, peak, **figures)
+
+    return run
+
+
+def simulate(run, length=None, **options):
+    space = Space.of(Settings(**options))
+    space = space.below(length, Limit.DATASET) if length else space
+    trials = []
+    while attempt := next_attempt(trials, space):
+        trials.append(run(attempt, space.settings.margin))
+        assert len(trials) < 80
+    best = best_validation(trials)
+    return best and best.batch_size, best and limited_by(trials, space), trials
+
+
+def bumpy(seed):
+    return lambda size: 1 + 0.15 * random.Random(f"{seed} {size}").random()
+
+
+@seeded
+@given(
+    mode=st.sampled_from(MODES),
+    per_sample=st.integers(10**4, 10**9),
+    seed=st.none() | st.integers(0, 99),
+    min_size=st.sampled_from([1, 1, 3, 16]),
+    max_size=st.none() | st.integers(1, 3000),
+    multiple_of=st.sampled_from([1, 1, 3, 8]),
+    length=st.none() | st.integers(24, 10**5),
+    target=st.none() | st.integers(1, 5000),
+    max_trials=st.sampled_from([1, 3, 25, 25]),
+)
+def test_the_answer_ran_under_the_margin_and_every_trial_respects_the_limits(
+    mode, per_sample, seed, min_size, max_size, multiple_of, length, target, max_trials
+):
+    run = device(per_sample, waste=bumpy(seed)) if seed else device(per_sample)
+    limits = {"min_size": min_size, "max_size": max_size, "multiple_of": multiple_of, "max_trials": max_trials}
+    try:
+        size, _, trials = simulate(run, length, mode=mode, target_batch_size=target, **limits)
+    except InputError:
+        assume(False)
+    ceiling = min(filter(None, [max_size, length, target and target * 1.01]), default=math.inf)
+    assert all(min_size <= t.batch_size <= ceiling and t.batch_size % multiple_of == 0 for t in trials)
+    if size is None:
+        smallest = math.ceil(min_size / multiple_of) * multiple_of
+        assert target or (10**8 + per_sample * smallest) * 1.15 > 0.95 * BUDGET
+    else:
+        assert any(t.batch_size == size and t.fits and t.validation and t.peak_bytes <= 0.95 * BUDGET for t in trials)
+
+
+@seeded
+@given(st.integers(10**5, 10**8))
+def test_binsearch_finds_the_exact_maximum_and_power_the_power_of_two_below(per_sample):
+    largest, with_margin = 9 * 10**8 // per_sample, 85 * 10**7 // per_sample
+    size, limit, trials = simulate(device(per_sample), mode="binsearch", max_trials=40)
+    assert max(t.batch_size for t in trials if t.fits) == largest
+    assert with_margin - 1 <= size <= with_margin
+    assert limit == "memory"
+    assert simulate(device(per_sample), mode="power")[:2] == (2 ** int(math.log2(with_margin)), "memory")
+
+
+@seeded
+@given(st.integers(10**4, 10**7), st.integers(0, 7 * 10**8), st.floats(1.0, 1.1))
+def test_auto_needs_few_trials_where_memory_is_linear_even_if_the_optimizer_dominates(per_sample, optimizer, waste):
+    size, limit, trials = simulate(device(per_sample, optimizer=optimizer, waste=lambda size: waste))
+    assert size >= 0.93 * (0.95 * BUDGET / waste - 10**8) / per_sample
+    assert len(trials) <= 6
+    assert limit == "memory"
+
+
+@seeded
+@given(st.integers(3, 5000))
+def test_auto_is_not_much_worse_than_bisection_when_prediction_misleads(cliff):
+    run = device(10**5, outcome=lambda size: Outcome.OUT_OF_MEMORY if size > cliff else None)
+    size, _, trials = simulate(run, max_trials=60)
+    assert 0.9 * cliff <= size <= cliff
+    assert len(trials) <= max(14, len(simulate(run, mode="binsearch", max_trials=60)[2]) + 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"max_size": 100}, (100, "max_size")),
+        ({"length": 77}, (77, "dataset")),
+        ({"target_batch_size": 96}, (96, "target")),
+        ({"target_batch_size": 96, "world_size": 4}, (24, "target")),
+        ({"target_batch_size": 2048}, (512, "memory")),
+        ({"max_size": 100, "multiple_of": 16}, (96, "max_size")),
+        ({"max_size": 1}, (1, "max_size")),
+    ],
+)
+def test_limited_by_names_what_stopped_the_search(mode, options, expected):
+    assert simulate(device(10**6), mode=mode, **options)[:2] == expected
+
+
+@pytest.mark.parametrize("mode", ["power", "binsearch"])
+def test_max_trials_counts_the_validation(mode):
+    size, limit, trials = simulate(device(10**3), mode=mode, max_trials=4)
+    assert (size, limit, len(trials)) == (8, "max_trials", 4)
+
+
+def test_a_target_that_fits_takes_one_trial():
+    assert len(simulate(device(10**6), target_batch_size=512)[2]) == 1
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_sizes_that_are_too_small_move_the_search_up(mode):
+    run = device(10**6, outcome=lambda size: Outcome.TOO_SMALL if size < 7 else None)
+    assert simulate(run, mode=mode)[0] >= 512
+
+
+def test_auto_finds_the_grid_limit_without_bisecting():
+    size, limit, trials = simulate(device(10**3, outcome=lambda size: Outcome.KERNEL_LIMIT if size > 65535 else None))
+    assert (size, limit) == (65535, "kernel")
+    assert len(trials) <= 6
