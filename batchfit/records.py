@@ -76,6 +76,7 @@ class Trial:
     samples: int = 0
     budget_bytes: int | None = None  # what the real run has
     cap_bytes: int | None = None  # what this trial was allowed
+    extra_context_bytes: int = 0  # of the budget, what the worker's own context took beside the caller's
     leaked_bytes: int = 0
     phase_bytes: dict[str, int] = field(default_factory=dict)  # the peak of live tensors in each part of a step
     rank_peak_bytes: tuple[int | None, ...] = ()

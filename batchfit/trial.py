@@ -66,6 +66,7 @@ class Bench:
             samples=meter.samples,
             budget_bytes=meter.budget_bytes,
             cap_bytes=meter.cap_bytes,
+            extra_context_bytes=device.extra_context_bytes,
             leaked_bytes=leaked,
             phase_bytes=meter.phase_bytes,
             rank_peak_bytes=(meter.peak_bytes,),

@@ -21,10 +21,10 @@ class Answer:
     error: str = ""
 
 
-def measure(name, workload):
+def measure(name, workload, options):
     started = time.monotonic()
     try:
-        answer = FINDERS[name](workload)
+        answer = FINDERS[name](workload, **options)
     except RuntimeError as error:
         answer = Answer(None, 0, 0, error=str(error).splitlines()[0])
     answer.seconds = time.monotonic() - started

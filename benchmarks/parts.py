@@ -18,14 +18,14 @@ def named(arguments):
     processes = Processes(*_LIBRARIES)
     for workload in named_workloads().values():
         if workload.device == "cuda" and (not arguments.only or workload.name in arguments.only):
-            # Above a thousand, neighbouring sizes differ by less than the table shows.
-            yield from _compare(processes, workload, FINDERS, precision=0.001)
+            yield from _compare(processes, workload, FINDERS, precision=0.005)
 
 
 def generated(arguments):
-    processes = Processes()
+    """The search has a new process to itself, so it runs there: the trials are the same, without two start-ups."""
+    processes = Processes("batchfit.finder")
     for seed in range(*arguments.seeds):
-        yield from _compare(processes, generate(seed, processes), ["batchfit auto"], precision=0.01)
+        yield from _compare(processes, generate(seed, processes), ["batchfit auto"], precision=0.02, isolation="none")
 
 
 def cpu(arguments):
@@ -42,11 +42,11 @@ def accumulator(arguments):
     yield _value(Processes().call(overheads.time_accumulator))
 
 
-def _compare(processes, workload, finders, precision):
+def _compare(processes, workload, finders, precision, **options):
     device = _value(processes.call(_device_name)) if workload.device == "cuda" else "CPU"
     with processes.device_left_with(workload):
         judge = Judge(processes, workload)
-        answers = {name: _value(processes.call(measure, name, workload)) for name in finders}
+        answers = {name: _value(processes.call(measure, name, workload, options)) for name in finders}
         survived = {name: bool(answer.size) and judge.survives(answer.size) for name, answer in answers.items()}
         # Survival is not monotonic, so bisection starts from the largest size that any finder got through.
         start = max((answers[name].size for name in finders if survived[name]), default=2)

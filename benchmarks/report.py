@@ -1,1 +1,110 @@
-def write_report(folder): return ""
+"""Tables and a plot from the rows that the parts wrote."""
+
+import json
+from statistics import median
+
+from benchmarks.workload import MIB
+
+
+def write_report(folder):
+    sections = []
+    for part, describe in _PARTS.items():
+        if (file := folder / f"{part}.jsonl").exists():
+            rows = [json.loads(line) for line in file.read_text().splitlines()]
+            # A part that was run again replaces its earlier rows.
+            latest = {(row.get("workload"), row.get("finder"), "finder" in row or row.get("samples")): row for row in rows}
+            sections.append(f"## {part}\n\n{describe(list(latest.values()), folder)}")
+    text = "\n\n".join(sections)
+    (folder / "report.md").write_text(text + "\n", encoding="utf-8")
+    return text
+
+
+def _share(row):
+    return (row["size"] or 0) / row["maximum"]
+
+
+def _table(header, rows):
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _named(rows, folder):
+    finders, workloads = (list(dict.fromkeys(row[key] for row in rows)) for key in ("finder", "workload"))
+    cell = {(row["finder"], row["workload"]): row for row in rows}
+    summary = []
+    for finder in finders:
+        own = [row for row in rows if row["finder"] == finder]
+        shares = [_share(row) for row in own if row["survived"]]
+        samples = median(row["samples"] / cell["Lightning binsearch", row["workload"]]["samples"] for row in own)
+        summary.append(
+            [
+                finder,
+                f"{len(shares)} of {len(own)}",
+                f"{median(shares):.0%} / {min(shares):.0%}" if shares else "",
+                f"{median(row['trials'] for row in own):g} / {max(row['trials'] for row in own)}",
+                f"{samples:.2f}",
+                sum(row["restarts"] for row in own),
+                f"{max(row['reserved_bytes'] for row in own) // MIB} MiB",
+            ]
+        )
+
+    def answer(row):
+        return "crashed" if not row["size"] else f"{row['size']} ({_share(row):.0%})" if row["survived"] else f"{row['size']} fails"
+
+    each = [[name, cell[finders[0], name]["maximum"], *(answer(cell[finder, name]) for finder in finders)] for name in workloads]
+    _plot(rows, finders, folder / "benchmark.png")
+    header = ["Finder", "Survives", "Share, median / least", "Trials, median / most", "Samples", "Restarts", "Left reserved"]
+    return f"{rows[0]['device']}\n\n{_table(header, summary)}\n\n{_table(['Workload', 'Maximum', *finders], each)}"
+
+
+def _plot(rows, finders, path):
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    figure, (shares, trials) = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+    for survived, style in ((True, {"color": "#1b6ca8", "alpha": 0.6}), (False, {"color": "#b3261e", "marker": "x"})):
+        chosen = [row for row in rows if row["survived"] == survived]
+        levels = [finders.index(row["finder"]) for row in chosen]
+        label = "survives the full run" if survived else "fails or crashes"
+        shares.scatter([min(100 * _share(row), 150) for row in chosen], levels, label=label, **style)
+        trials.scatter([row["trials"] for row in chosen], levels, **style)
+    shares.axvline(100, color="grey", linewidth=1)
+    shares.set(yticks=range(len(finders)), yticklabels=finders, xlabel="% of the true maximum (cut at 150)")
+    shares.invert_yaxis()
+    trials.set(xlabel="trials", xlim=(0, None))
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    figure.suptitle(f"One mark for each workload ({rows[0]['device']})", x=0.01, ha="left", fontsize=10)
+    figure.savefig(path, dpi=110)
+
+
+def _generated(rows, folder):
+    shares = sorted(_share(row) for row in rows if row["survived"])
+    trials = [row["trials"] for row in rows]
+    figures = [
+        ["Survives", f"{len(shares)} of {len(rows)}"],
+        ["Share: median, tenth percentile, least", f"{median(shares):.1%}, {shares[len(shares) // 10]:.1%}, {shares[0]:.1%}"],
+        ["Trials: median, most, searches over 6", f"{median(trials):g}, {max(trials)}, {sum(n > 6 for n in trials)}"],
+    ]
+    return _table(["batchfit auto", rows[0]["device"]], figures)
+
+
+def _cpu(rows, folder):
+    body = [
+        [row["finder"], row["size"], row["maximum"], row["survived"], row["trials"], row["samples"], f"{row['seconds']:.0f}"]
+        for row in rows
+    ]
+    return _table(["Finder", "Size", "Maximum", "Survives", "Trials", "Samples", "Seconds"], body)
+
+
+def _scaling(rows, folder):
+    body = [[f"{row['samples']:,}", row["dataset_mib"], f"{row['seconds']:.1f}", row["worker_mib"]] for row in rows]
+    return _table(["Samples", "Dataset, MiB", "Seconds", "A worker's own memory, MiB"], body)
+
+
+def _accumulator(rows, folder):
+    by_hand, ours = rows[-1]["by_hand_seconds"], rows[-1]["accumulator_seconds"]
+    return f"By hand {by_hand * 1000:.1f} ms a batch, Accumulator {ours * 1000:.1f} ms: {ours / by_hand - 1:+.1%}."
+
+
+_PARTS = {"named": _named, "generated": _generated, "cpu": _cpu, "scaling": _scaling, "accumulator": _accumulator}

@@ -44,6 +44,7 @@ class Device(ABC):
     # Growth below this, per step, is noise.
     growth_noise_bytes = 4096
     distributed_backend = "gloo"
+    extra_context_bytes = 0
 
     def __init__(self, spec: DeviceSpec) -> None:
         self.spec = spec

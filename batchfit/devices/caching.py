@@ -22,8 +22,8 @@ class CachingDevice(Device):
         room = free + self.api.memory_reserved(self.index)
         # The real run has one context. While the caller holds one too, the worker's is an extra that it will not pay.
         caller_free = spec.caller.free_bytes
-        self._extra_context_bytes = 0 if caller_free is None else min(max(0, caller_free - room), GIB)
-        self._outside_bytes = self.total_bytes - room - self._extra_context_bytes - spec.caller.held_bytes
+        self.extra_context_bytes = 0 if caller_free is None else min(max(0, caller_free - room), GIB)
+        self._outside_bytes = self.total_bytes - room - self.extra_context_bytes - spec.caller.held_bytes
 
     @classmethod
     def count(cls) -> int:
@@ -51,7 +51,7 @@ class CachingDevice(Device):
     def budget_bytes(self) -> int:
         caller = self.spec.caller
         limits = [
-            self.api.mem_get_info(self.index)[0] + self.reserved_bytes() + self._extra_context_bytes,
+            self.api.mem_get_info(self.index)[0] + self.reserved_bytes() + self.extra_context_bytes,
             int(caller.memory_fraction * self.total_bytes) - caller.held_bytes,
         ]
         if self.spec.memory_limit is not None:

@@ -11,7 +11,6 @@ import queue
 import shutil
 import signal
 import struct
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path

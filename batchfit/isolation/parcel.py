@@ -14,14 +14,11 @@ import io
 import mmap
 import os
 import pickle
-import sys
 import tempfile
-import types
 import warnings
 from dataclasses import dataclass
 from typing import IO, Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 import io
 import mmap
 import sys
-import types
 from collections.abc import Callable
 from typing import Any
 

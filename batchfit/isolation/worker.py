@@ -6,15 +6,10 @@ import contextlib
 import gc
 import importlib
 import os
-import pickle
 import tempfile
-import types
 from collections.abc import Iterator
 from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
-
-import cloudpickle
 
 from batchfit.devices import open_device
 from batchfit.devices.base import DeviceSpec

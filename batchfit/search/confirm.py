@@ -40,18 +40,20 @@ def step_down(failed: int, share: float, space: Space) -> int | None:
 
 
 def _first_candidate(fit: Trial, failure: Trial | None, estimate: Estimate | None, space: Space) -> int | None:
-    largest = space.most_to_recommend(fit.batch_size)
-    limit = float(largest)
+    most = limit = float(space.most_to_recommend(fit.batch_size))
     if estimate and fit.budget_bytes and space.settings.mode != "power":
         full_bytes = float(fit.budget_bytes)
-        if failure and failure.outcome is Outcome.OUT_OF_MEMORY:
-            # The allocator wastes some memory; the size that failed shows how much it can really hold.
-            # A failure far below the budget is one jump in memory, and says nothing of the sizes under it.
-            needed_bytes = estimate.bytes_at(failure.batch_size) - 1
-            full_bytes = needed_bytes if 0.5 * full_bytes < needed_bytes < full_bytes else full_bytes
-        limit = min(limit, estimate.size_for(full_bytes - space.settings.margin * fit.budget_bytes))
+        # The allocator wastes some memory; the size that failed shows how much it can really hold.
+        # A failure far below the budget, though, is one jump in memory, and says nothing of the sizes under it.
+        is_memory = failure is not None and failure.outcome is Outcome.OUT_OF_MEMORY
+        if failure and is_memory and 0.5 * full_bytes < (needed := estimate.bytes_at(failure.batch_size)):
+            # The real run also has the room that the worker's context took, which is thus margin already.
+            full_bytes = min(full_bytes, needed - 1 + fit.extra_context_bytes)
+            in_real_run = max(fit.batch_size, int(min(estimate.size_for(full_bytes), space.ceiling)))
+            most = min(fit.batch_size, space.most_to_recommend(in_real_run if fit.extra_context_bytes else fit.batch_size))
+        limit = min(most, estimate.size_for(full_bytes - space.settings.margin * fit.budget_bytes))
     # An estimate far below a size that ran says more about the estimate than about the size.
-    limit = max(limit, min(largest, fit.batch_size * 0.5 * (1 - space.settings.margin)), space.floor)
+    limit = max(limit, min(most, fit.batch_size * 0.5 * (1 - space.settings.margin)), space.floor)
     return space.usable(limit) or space.usable(fit.batch_size)
 
 

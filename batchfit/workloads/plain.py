@@ -110,7 +110,7 @@ class PlainLoop:
         if self.weight_dtype:
             self.model.to(self.weight_dtype)
         self.meter.watch_model(self.model, training)
-        if _is_sharded(self.model) or hasattr(self.model, "hf_device_map"):
+        if is_sharded(self.model) or hasattr(self.model, "hf_device_map"):
             return self.model  # whatever sharded it has placed it
         holder = self.optimizer if isinstance(self.optimizer, Optimizer) else None
         before = list(self.model.parameters())
@@ -124,7 +124,7 @@ class PlainLoop:
     def _distributed(self, model: nn.Module) -> nn.Module:
         if self.meter.world_size == 1 or isinstance(model, DistributedDataParallel):
             return model
-        if _is_sharded(model):
+        if is_sharded(model):
             self.meter.assume(f"ranks: {self.meter.world_size}, sharded by the model function (FSDP2)")
             return model
         self.meter.assume(f"ranks: {self.meter.world_size}, in DistributedDataParallel")
@@ -158,6 +158,6 @@ def _checked_loss(returned: Any) -> torch.Tensor:
     return loss
 
 
-def _is_sharded(model: nn.Module) -> bool:
+def is_sharded(model: nn.Module) -> bool:
     sharded = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     return any(isinstance(module, sharded) for module in model.modules())

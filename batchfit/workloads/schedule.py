@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from batchfit.job import Job
-from batchfit.meter import Meter
+from batchfit.meter import MOST_EXTRA_STEPS, Meter
 from batchfit.workloads.feed import Feed
 
 
@@ -22,6 +22,7 @@ class Schedule:
         self._feeds, self._job, self._meter, self._lead = feeds, job, meter, lead
         self._period = max(1, *(len(feed.worst) for feed in feeds)) + 2
         self.planned = lead + max(job.steps, self._period)
+        self.most_batches = (self.planned + MOST_EXTRA_STEPS + 2) * job.accumulation_steps
 
     def validates_after(self, steps_done: int) -> bool:
         return steps_done in (self._lead, self.planned)

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from batchfit import WorkloadError
-from tests.support.small import classifier, in_workers, loss, run_script
+from tests.support.small import TORCHRUN, classifier, in_workers, loss, run_script
 
 
 def rank_one_runs_out(model, batch):
@@ -56,7 +56,7 @@ LAUNCHED = """
 
 
 def test_under_torchrun_every_rank_gets_the_same_plan(tmp_path):
-    run_script(tmp_path, LAUNCHED, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    run_script(tmp_path, LAUNCHED, *TORCHRUN)
     plans = [json.loads((tmp_path / f"{rank}.json").read_text())["plan"] for rank in (0, 1)]
     assert plans == [{"micro_batch_size": 2, "accumulation_steps": 4, "world_size": 2, "effective_batch_size": 16}] * 2
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from batchfit import WorkloadError
 from batchfit.lightning import BatchSizeFinder, Tuner
 from tests.lightning.modules import Module, trainer
-from tests.support.small import classifier, labelled, loss, run_script
+from tests.support.small import TORCHRUN, classifier, labelled, loss, run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -190,7 +190,7 @@ TWO_RANKS = """
 
 @pytest.mark.parametrize(
     "launcher",
-    [(), ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")],
+    [(), TORCHRUN],
     ids=["tuner under Lightning's launcher", "callback under torchrun"],
 )
 def test_under_ddp_the_rank_with_least_room_decides_and_the_target_is_global(in_tmp_path, launcher):

@@ -12,6 +12,8 @@ from torch.utils.data import TensorDataset
 import batchfit
 from tests.support.gpu import ROOT
 
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+
 
 def classifier():
     return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))

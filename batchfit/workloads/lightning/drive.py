@@ -8,37 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from batchfit.job import Job
-from batchfit.meter import MOST_EXTRA_STEPS, Meter
-from batchfit.workloads import loaders
+from batchfit.meter import Meter
 from batchfit.workloads.feed import Feed
 from batchfit.workloads.lightning import growth
 from batchfit.workloads.lightning.data import Nest
 from batchfit.workloads.lightning.recipe import Recipe
-from batchfit.workloads.lightning.session import Finished, loop_of, run_trainer
+from batchfit.workloads.lightning.session import loop_of, run_trainer
 from batchfit.workloads.schedule import Schedule
+from batchfit.workloads.served import Finished, Served
 
 # Given the trial's Trainer and a stage: the stage's loaders and a feed for each, or None if it has none.
 FeedsFor = Callable[[Any, str], "tuple[Nest, list[Feed]] | None"]
 _HOOK_PREFIXES = {"val": "validation", "validate": "validation", "test": "test", "predict": "predict"}
-
-
-class _Served:
-    """Stands where the user's loader would, and answers for it. Its length is the real one where that is enough."""
-
-    def __init__(self, batches: Callable[[], Iterator[Any]], loader: Any, least_length: int) -> None:
-        self._batches, self._loader = batches, loader
-        self._length = max(loaders.length_of(loader) or 0, least_length)
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._batches()
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("state_dict", "load_state_dict"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
 
 
 @dataclass
@@ -81,11 +62,8 @@ class Drive:
         self._lead = int(self.include_frozen and (max_epochs in (None, -1) or max_epochs > self.recipe.epoch + 1))
         return {
             "accumulate_grad_batches": self.job.accumulation_steps if self.module.automatic_optimization else 1,
-            "max_steps": max_steps if max_steps < 0 else max(max_steps, 100 * self._most_steps(self.job.steps)),
+            "max_steps": max_steps if max_steps < 0 else max(max_steps, 1000 * self.job.steps),
         }
-
-    def _most_steps(self, planned: int) -> int:
-        return (planned + MOST_EXTRA_STEPS + 2) * self.job.accumulation_steps
 
     def _setup(self, trainer: Any, module: Any, stage: str) -> None:
         self.meter.assume(f"step, optimizer and callbacks: the module's own, in a Trainer; precision: {trainer.precision}")
@@ -105,7 +83,7 @@ class Drive:
 
         return dataloader
 
-    def _training(self, nest: Nest, feeds: list[Feed]) -> _Served:
+    def _training(self, nest: Nest, feeds: list[Feed]) -> Served:
         self._schedule = Schedule(feeds, self.job, self.meter, self._lead)
         steps = iter(self._schedule)
 
@@ -116,7 +94,7 @@ class Drive:
             yield from map(nest.shaped, steps)
             raise Finished
 
-        return _Served(epoch, feeds[0].loader, self._most_steps(self._schedule.planned))
+        return Served(epoch, feeds[0].loader, self._schedule.most_batches)
 
     def _evaluation(self, stage: str, nest: Nest, feeds: list[Feed]) -> Any:
         def batches(group: Sequence[Feed]) -> Iterator[list[Any]]:
@@ -126,10 +104,10 @@ class Drive:
             count = 1 if is_brief else max(feed.evaluation_length for feed in group)
             return map(list, zip(*(feed.evaluation_batches(count) for feed in group), strict=False))
 
-        length = self._most_steps(Schedule(feeds, self.job, self.meter).planned)
+        length = Schedule(feeds, self.job, self.meter).most_batches
         if not nest.is_sequential:
-            return _Served(lambda: map(nest.shaped, batches(feeds)), feeds[0].loader, length)
-        served = iter(_Served(lambda feed=feed: (one for (one,) in batches([feed])), feed.loader, length) for feed in feeds)  # type: ignore[misc]
+            return Served(lambda: map(nest.shaped, batches(feeds)), feeds[0].loader, length)
+        served = iter(Served(lambda feed=feed: (one for (one,) in batches([feed])), feed.loader, length) for feed in feeds)  # type: ignore[misc]
         return nest.replaced(lambda _: next(served))
 
     def _start_training_batch(self, trainer: Any, module: Any, batch: Any, index: int) -> None:

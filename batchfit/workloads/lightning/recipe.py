@@ -109,7 +109,9 @@ class Recipe:
         return trainer
 
     def _ddp_strategy(self, pl: Any, device: torch.device) -> Any:
-        class JoinedGroup(pl.plugins.environments.LightningEnvironment):  # type: ignore[name-defined]
+        environments = importlib.import_module(f"{self.package}.plugins.environments")
+
+        class JoinedGroup(environments.LightningEnvironment):  # type: ignore[name-defined]
             """The workers have formed their group already."""
 
             creates_processes_externally = True

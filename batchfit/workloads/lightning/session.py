@@ -11,10 +11,7 @@ from typing import Any
 import torch
 
 from batchfit.workloads.lightning.recipe import Recipe, trial_callbacks
-
-
-class Finished(Exception):
-    """Ends the run early: ``on_train_end``, ``teardown`` and ``on_exception`` are where people save and report."""
+from batchfit.workloads.served import Finished
 
 
 class _Launcher:

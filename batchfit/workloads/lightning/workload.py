@@ -17,7 +17,8 @@ from batchfit.workloads.feed import Feed
 from batchfit.workloads.lightning.data import Nest, resized_nest, set_size
 from batchfit.workloads.lightning.drive import Drive
 from batchfit.workloads.lightning.recipe import Recipe
-from batchfit.workloads.lightning.session import Finished, loop_of, run_trainer
+from batchfit.workloads.lightning.session import loop_of, run_trainer
+from batchfit.workloads.served import Finished
 from batchfit.workloads.survey import longest, survey_sources
 
 _HOOKS = {"fit": "train_dataloader", "val": "val_dataloader", "validate": "val_dataloader"}
