@@ -42,7 +42,8 @@ class Checker:
             searches += searched
             if checked.verdict is not Verdict.INVALID or searches >= _MOST_FAILED_SEARCHES:
                 break
-            gc.collect()
+            if searched:
+                gc.collect()
         return answers
 
     def largest_micro_batch(self, config: dict[str, Any], most: int, expect_fit: bool, device: str | None) -> Result:

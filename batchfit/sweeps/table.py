@@ -46,8 +46,18 @@ def config_rows(report: Preflight) -> list[list[str]]:
     for checked in report.configs:
         values = [show(value_of(checked.config, name)) for name in names]
         peak = format_bytes(checked.peak_bytes) if checked.peak_bytes else ""
-        rows.append([*values, str(checked.batch_size or ""), str(checked.verdict), _plan(checked), peak, checked.role])
+        rows.append([*values, str(checked.batch_size or ""), str(checked.verdict), _plan(checked), peak, _role(checked, report, names)])
     return rows
+
+
+def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
+    """With what it changed, where no column shows that."""
+    corner = next((entry for entry in report.configs if entry.plan), checked)
+    hidden = [effect.parameter for effect in report.effects if effect.parameter not in columns]
+    changed = [name for name in hidden if value_of(checked.config, name) != value_of(corner.config, name)]
+    if checked.role not in ("screen", "neighbour") or not changed:
+        return checked.role
+    return f"{checked.role}: {_printable(changed[0])}={show(value_of(checked.config, changed[0]))}"
 
 
 def summary_rows(report: Preflight) -> list[tuple[str, str]]:

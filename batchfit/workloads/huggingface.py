@@ -108,6 +108,7 @@ class HuggingFaceWorkload(Workload):
         with tempfile.TemporaryDirectory(prefix="batchfit-") as folder:
             sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": size}
             vars(self.args).update(_WRITE_NOTHING, **sizes, gradient_accumulation_steps=accumulation_steps, output_dir=folder)
+            self.args.device  # noqa: B018  Setting up the devices resets accelerate, so it must come first.
             # A subclass's constructor may take anything, so the base one runs, and its additions are copied.
             trainer: Any = object.__new__(self.trainer_class)
             transformers.Trainer.__init__(

@@ -1,0 +1,45 @@
+"""Backends that this machine lacks. XLA runs for real where torch-xla is installed; MPS is checked against a mock."""
+
+import pytest
+import torch
+
+from batchfit.devices import open_device
+from batchfit.devices.base import DeviceSpec
+from tests.support.small import in_workers, loss
+
+
+def test_xla_runs_each_step_and_reports_unknown_figures_as_unknown(monkeypatch):
+    pytest.importorskip("torch_xla")
+    monkeypatch.setenv("PJRT_DEVICE", "CPU")
+
+    def step(model, batch):
+        from torch_xla.debug import metrics
+
+        assert batch[0].device.type == model[0].weight.device.type == "xla"
+        executed = (metrics.metric_data("ExecuteTime") or (0,))[0]
+        assert executed > getattr(model, "executed", -1), "the last step's graph was never run"
+        model.executed = executed
+        # Lazily, this costs nothing; it fails only at the step boundary.
+        model.kept = torch.ones(1 << 20, 1 << 20, device="xla") + batch[0].sum() if len(batch[0]) > 8 else None
+        return loss(model, batch)
+
+    result = in_workers(step=step, device="xla", mode="power")
+    assert (result.batch_size, result.limited_by) == (8, "memory")
+    assert result.peak_bytes is result.budget_bytes is None
+    assert any("margin could not be applied" in warning for warning in result.warnings)
+
+
+def test_mps_is_capped_by_a_share_of_the_recommended_size_and_has_no_peak(monkeypatch):
+    fractions = []
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 1000)
+    monkeypatch.setattr(torch.mps, "set_per_process_memory_fraction", fractions.append)
+    device = open_device(DeviceSpec("mps", memory_limit=800))
+    device.cap(device.budget_bytes())
+    assert fractions == [0.8]
+    assert device.take_peak().reserved_bytes is None
+
+
+@pytest.mark.parametrize("api", [torch.cuda, torch.xpu])
+def test_the_shared_allocator_api_exists(api):
+    used = "set_device mem_get_info memory_reserved memory_stats_as_nested_dict reset_peak_memory_stats empty_cache"
+    assert all(callable(getattr(api, name)) for name in [*used.split(), "synchronize", "is_initialized", "device_count"])
