@@ -50,7 +50,9 @@ def _within_data(space: Space, facts: DataFacts) -> Space:
     if facts.length is None:
         return space
     if facts.length < space.floor:
-        raise InputError(f"data has {facts.length} sample(s), fewer than min_size and multiple_of allow ({space.floor}).")
+        raise InputError(
+            f"data has {facts.length} sample(s), fewer than min_size and multiple_of allow ({space.floor})."
+        )
     return space.below(facts.length, Limit.DATASET)
 
 

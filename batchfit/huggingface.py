@@ -58,7 +58,7 @@ def tune(
     vars(trainer).pop("_eval_dataloaders", None)
     keeps_predictions = trainer.compute_metrics and not (args.eval_accumulation_steps or args.batch_eval_metrics)
     if keeps_predictions and trainer.eval_dataset is not None and args.device.type != "cpu":
-        note = "compute_metrics keeps all predictions on the device, which trials do not cover. Set eval_accumulation_steps."
+        note = "compute_metrics keeps all predictions on the device, unlike the trials. Set eval_accumulation_steps."
         Progress(progress).say(f"warning: {note}", "yellow")
         result = replace(result, warnings=[*result.warnings, note])
     return result

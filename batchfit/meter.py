@@ -200,13 +200,17 @@ class Meter:
     def _hook_gradients(self, model: nn.Module) -> None:
         if self._had_lazy_parameters:
             self.watch_model(model, training=True)
-        trained = [p for p in dict.fromkeys([*model.parameters(), *held_parameters(self._optimizers)]) if p.requires_grad]
+        trained = [
+            p for p in dict.fromkeys([*model.parameters(), *held_parameters(self._optimizers)]) if p.requires_grad
+        ]
         total, passed, slices = _bytes(trained), 0, 0
         for index, parameter in enumerate(reversed(trained)):
             passed += _bytes([parameter])
             if index == 0 or passed * _BACKWARD_SLICES > total * slices:
                 slices = passed * _BACKWARD_SLICES // max(total, 1) + 1
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(partial(self._switch, f"backward {index}")))
+                self._hooks.append(
+                    parameter.register_post_accumulate_grad_hook(partial(self._switch, f"backward {index}"))
+                )
 
     def _measure_optimizers(self) -> None:
         if self._optimizers and len(self.steps) <= 3:
@@ -216,7 +220,7 @@ class Meter:
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:
     distributed = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
-    local = (tensor._local_tensor if isinstance(tensor, distributed) else tensor for tensor in tensors)  # type: ignore[attr-defined]
+    local = (tensor._local_tensor if isinstance(tensor, distributed) else tensor for tensor in tensors)
     return sum(tensor.numel() * tensor.element_size() for tensor in local)
 
 

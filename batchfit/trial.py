@@ -137,7 +137,9 @@ class Bench:
 def _rejection(meter: Meter) -> Failure | None:
     """Why a trial that raised nothing is still no fit."""
     if len(meter.steps) < MIN_STEPS:
-        return Failure(Outcome.ERROR, f"The loop ended after {len(meter.steps)} of {MIN_STEPS} steps, so nothing is proved.")
+        return Failure(
+            Outcome.ERROR, f"The loop ended after {len(meter.steps)} of {MIN_STEPS} steps, so nothing is proved."
+        )
     if meter.job.validation and meter.retries_constantly():
         return Failure(Outcome.OUT_OF_MEMORY, "It fits only through allocator retries at every step, which is slow.")
     if meter.peak_bytes and meter.cap_bytes and meter.peak_bytes > meter.cap_bytes:

@@ -40,7 +40,10 @@ def main():
 
 
 def _has_gpu():
-    return subprocess.call([sys.executable, "-W", "ignore", "-c", "import torch; exit(not torch.cuda.is_available())"]) == 0
+    return (
+        subprocess.call([sys.executable, "-W", "ignore", "-c", "import torch; exit(not torch.cuda.is_available())"])
+        == 0
+    )
 
 
 if __name__ == "__main__":

@@ -66,4 +66,6 @@ def _workload(seed: int, count: int) -> Workload:
 
     validates = generator.random() < 0.4
     dataset = data(count)
-    return Workload(f"{seed}-{family}", 0, model, dataset, val_dataset=data(count // 4) if validates else None, **options)
+    return Workload(
+        f"{seed}-{family}", 0, model, dataset, val_dataset=data(count // 4) if validates else None, **options
+    )

@@ -4,7 +4,14 @@ import torch
 
 from benchmarks.runs import full_run, limit_process
 
-_SIZE_FAILURES = ("out of memory", "can't allocate memory", "MemoryError", "65535", "invalid configuration", "process died")
+_SIZE_FAILURES = (
+    "out of memory",
+    "can't allocate memory",
+    "MemoryError",
+    "65535",
+    "invalid configuration",
+    "process died",
+)
 
 
 class Judge:

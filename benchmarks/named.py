@@ -113,7 +113,9 @@ def named_workloads():
         Workload("compiled", 4096, compiled_tagger, Sequences([128] * 1200), collate=pad),
         Workload("kernel-limit", 8192, models.TinyAttention, _labelled(torch.ones(140_000, 4))),
         # Of an 8 GiB card, another process holds 5.
-        Workload("shared-device", 3072, partial(models.convolutional, 32, 6), Fixed(1000, 3, 96, 96), precision="16-mixed"),
+        Workload(
+            "shared-device", 3072, partial(models.convolutional, 32, 6), Fixed(1000, 3, 96, 96), precision="16-mixed"
+        ),
         Workload("cpu-mlp", 2048, partial(models.token_mlp, 32, 256, 8), Fixed(2400, 128, 32), device="cpu"),
     ]
     return {workload.name: workload for workload in workloads}

@@ -12,7 +12,9 @@ def write_report(folder):
         if (file := folder / f"{part}.jsonl").exists():
             rows = [json.loads(line) for line in file.read_text().splitlines()]
             # A part that was run again replaces its earlier rows.
-            latest = {(row.get("workload"), row.get("finder"), "finder" in row or row.get("samples")): row for row in rows}
+            latest = {
+                (row.get("workload"), row.get("finder"), "finder" in row or row.get("samples")): row for row in rows
+            }
             sections.append(f"## {part}\n\n{describe(list(latest.values()), folder)}")
     text = "\n\n".join(sections)
     (folder / "report.md").write_text(text + "\n", encoding="utf-8")
@@ -48,11 +50,28 @@ def _named(rows, folder):
         )
 
     def answer(row):
-        return "crashed" if not row["size"] else f"{row['size']} ({_share(row):.0%})" if row["survived"] else f"{row['size']} fails"
+        return (
+            "crashed"
+            if not row["size"]
+            else f"{row['size']} ({_share(row):.0%})"
+            if row["survived"]
+            else f"{row['size']} fails"
+        )
 
-    each = [[name, cell[finders[0], name]["maximum"], *(answer(cell[finder, name]) for finder in finders)] for name in workloads]
+    each = [
+        [name, cell[finders[0], name]["maximum"], *(answer(cell[finder, name]) for finder in finders)]
+        for name in workloads
+    ]
     _plot(rows, finders, folder / "benchmark.png")
-    header = ["Finder", "Survives", "Share, median / least", "Trials, median / most", "Samples", "Restarts", "Left reserved"]
+    header = [
+        "Finder",
+        "Survives",
+        "Share, median / least",
+        "Trials, median / most",
+        "Samples",
+        "Restarts",
+        "Left reserved",
+    ]
     return f"{rows[0]['device']}\n\n{_table(header, summary)}\n\n{_table(['Workload', 'Maximum', *finders], each)}"
 
 
@@ -83,7 +102,10 @@ def _generated(rows, folder):
     trials = [row["trials"] for row in rows]
     figures = [
         ["Survives", f"{len(shares)} of {len(rows)}"],
-        ["Share: median, tenth percentile, least", f"{median(shares):.1%}, {shares[len(shares) // 10]:.1%}, {shares[0]:.1%}"],
+        [
+            "Share: median, tenth percentile, least",
+            f"{median(shares):.1%}, {shares[len(shares) // 10]:.1%}, {shares[0]:.1%}",
+        ],
         ["Trials: median, most, searches over 6", f"{median(trials):g}, {max(trials)}, {sum(n > 6 for n in trials)}"],
     ]
     return _table(["batchfit auto", rows[0]["device"]], figures)
@@ -91,7 +113,15 @@ def _generated(rows, folder):
 
 def _cpu(rows, folder):
     body = [
-        [row["finder"], row["size"], row["maximum"], row["survived"], row["trials"], row["samples"], f"{row['seconds']:.0f}"]
+        [
+            row["finder"],
+            row["size"],
+            row["maximum"],
+            row["survived"],
+            row["trials"],
+            row["samples"],
+            f"{row['seconds']:.0f}",
+        ]
         for row in rows
     ]
     return _table(["Finder", "Size", "Maximum", "Survives", "Trials", "Samples", "Seconds"], body)

@@ -23,7 +23,11 @@ def test_the_example_trains(tmp_path, command, package):
     script, *arguments = command.split()
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
     run = subprocess.run(
-        [sys.executable, ROOT / "examples" / script, *arguments], cwd=tmp_path, env=environment, capture_output=True, text=True
+        [sys.executable, ROOT / "examples" / script, *arguments],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert run.returncode == 0, run.stderr
     assert 0 < float(re.findall(r"^loss (\S+)$", run.stdout, re.MULTILINE)[-1]) < 10

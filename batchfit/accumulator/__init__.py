@@ -65,7 +65,9 @@ class Accumulator:
         parameters = list(self.model.parameters())
         device = parameters[0].device if parameters else torch.device("cpu")
         with synchronised_after(self._ddp, device) if self._ddp else contextlib.nullcontext():
-            statistics = [b for norm in self._norms if norm.training for b in norm.buffers() if not nn.parameter.is_lazy(b)]
+            statistics = [
+                b for norm in self._norms if norm.training for b in norm.buffers() if not nn.parameter.is_lazy(b)
+            ]
             undo = Undo(parameters, statistics)
             try:
                 return self._until_it_fits(step, batch, weight, device, undo)
@@ -75,34 +77,33 @@ class Accumulator:
             finally:
                 undo.add_back_earlier_gradients()
 
-    def _until_it_fits(self, step: Step, batch: Any, weight: Weight | None, device: torch.device, undo: Undo) -> torch.Tensor:
+    def _until_it_fits(
+        self, step: Step, batch: Any, weight: Weight | None, device: torch.device, undo: Undo
+    ) -> torch.Tensor:
         count = splitting.count_samples(batch)
         is_planned = self._batches_to_wait == 0
         size = first_size = min(count, self.micro_batch_size if is_planned else self._reduced_size)
         while True:
+            losses = []
             parts = self._parts(batch, count, size, weight)
-            loss = torch.zeros((), device=device)
-            for part, start, share in parts:
-                part_loss = self._try_part(step, part, share, device)
-                if part_loss is None:
+            for part, _, share in parts:
+                if (loss := self._try_part(step, part, share, device)) is None:
                     break
-                loss = loss + part_loss
+                losses.append(loss)
             else:
                 self._note_outcome(is_planned, size if size < first_size else None)
-                return loss
+                return torch.stack(losses).sum()
 
             undo.discard_attempt()
             _free_memory(device)
+            shapes = batches.describe_shapes(part)
             if size == 1:
                 raise DoesNotFitError(
-                    f"Sample {start} of this batch does not fit on {device} even alone: {batches.describe_shapes(part)}. "
+                    f"Sample {parts[len(losses)][1]} of this batch does not fit on {device} even alone: {shapes}. "
                     "Shorten or drop it, or use gradient checkpointing or lower precision."
                 )
-            _log.warning(
-                "Ran out of memory on a part of %d (%s); redoing the batch in parts of %d.",
-                size, batches.describe_shapes(part), math.ceil(size / 2),
-            )  # fmt: skip
             size = math.ceil(size / 2)
+            _log.warning("Ran out of memory on a part (%s); redoing the batch in parts of %d.", shapes, size)
 
     def _parts(self, batch: Any, count: int, size: int, weight: Weight | None) -> list[tuple[Any, int, float]]:
         """Each part, where it starts, and its share of the loss."""
@@ -118,7 +119,9 @@ class Accumulator:
             weights = [stop - start for start, stop in spans]
         total = sum(weights)
         # A part with nothing to average over has no loss but NaN.
-        return [(part, span[0], value / total) for part, span, value in zip(parts, spans, weights, strict=True) if value]
+        return [
+            (part, span[0], value / total) for part, span, value in zip(parts, spans, weights, strict=True) if value
+        ]
 
     def _try_part(self, step: Step, part: Any, share: float, device: torch.device) -> torch.Tensor | None:
         """None if memory ran out. By the time this returns, the error and the tensors in its frames are gone."""

@@ -15,7 +15,9 @@ class Undo:
         self._statistics_before = [buffer.clone() for buffer in statistics]
         earlier = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
         # After zero_grad(set_to_none=False) there is nothing to keep, and a second set would double their memory.
-        self._zeroed = {id(parameter) for parameter, _ in earlier} if _all_zero([grad for _, grad in earlier]) else set()
+        self._zeroed = (
+            {id(parameter) for parameter, _ in earlier} if _all_zero([grad for _, grad in earlier]) else set()
+        )
         self._earlier = [] if self._zeroed else earlier
         for parameter, _ in self._earlier:
             parameter.grad = None

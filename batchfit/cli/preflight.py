@@ -24,7 +24,9 @@ def run_preflight(arguments: argparse.Namespace) -> bool:
     journal = arguments.json or _cached_journal(arguments)
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
     try:
-        report = preflight(arguments.file, arguments.factory, json_path=journal, progress=not arguments.quiet, **options)
+        report = preflight(
+            arguments.file, arguments.factory, json_path=journal, progress=not arguments.quiet, **options
+        )
     except KeyboardInterrupt:
         if journal and Path(journal).exists():
             print(f"batchfit: what was measured is in {journal}; the same command resumes.", file=sys.stderr)

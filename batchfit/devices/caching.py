@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 from batchfit.devices.base import Caller, Device, DeviceSpec, Peak
 from batchfit.units import GIB, MIB, format_bytes
@@ -12,7 +12,7 @@ LARGEST_CONTEXT_BYTES = 640 * MIB
 
 
 class CachingDevice(Device):
-    api: ClassVar[Any]
+    api: Any
 
     def __init__(self, spec: DeviceSpec) -> None:
         super().__init__(spec)

@@ -19,7 +19,7 @@ class CudaDevice(CachingDevice):
 
     @classmethod
     def has_context(cls, index: int) -> bool:
-        return bool(torch._C._cuda_hasPrimaryContext(index))
+        return bool(torch._C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
 
     @classmethod
     def empty_cache(cls) -> None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 
+import torch
+
 from batchfit.devices.base import Device, DeviceSpec, Peak
 
 
@@ -42,8 +44,10 @@ class XlaDevice(Device):
 
     def finish_step(self) -> None:
         # Nothing is compiled, allocated or run until this boundary.
+        marker = torch.zeros(1, device=self.torch_device) + 1
         self._xla.sync(wait=True)
-        self._xm.wait_device_ops()
+        # A failed execution shows only when one of its outputs is read.
+        marker.cpu()
 
     def _figure(self, name: str) -> int | None:
         try:

@@ -54,14 +54,20 @@ def classify(error: BaseException, on_cpu: bool) -> Failure:
             return replace(base, outcome=outcome, ambiguous=True, ruins_process=True)
     if "device-side assert" in text:
         # Nearly always an index out of range in the data, which larger batches merely reach sooner.
-        return replace(base, remedy="Run one step on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to see which index is bad.")
+        return replace(
+            base, remedy="Run one step on the CPU, or with CUDA_LAUNCH_BLOCKING=1, to see which index is bad."
+        )
     return replace(base, symptom=bool(re.search(messages.PEER_FAILED, text)))
 
 
 def classify_death(exit_code: int, output: str, on_cpu: bool) -> Failure:
     """A worker that ended without an answer. ``output`` is the end of what it printed."""
-    died = Failure(Outcome.ERROR, f"The worker {_describe_exit(exit_code)}.", output, ambiguous=True, ruins_process=True)
-    if re.search(f"{messages.HOST_ALLOCATOR}|{messages.HOST_ALLOCATOR_PERHAPS}|MemoryError", output):
+    message = f"The worker {_describe_exit(exit_code)}."
+    died = Failure(Outcome.ERROR, message, output[-4000:], ambiguous=True, ruins_process=True)
+    # XLA prints its error and aborts.
+    if -exit_code == signal.SIGABRT and (outcome := _certain_outcome(RuntimeError(output), on_cpu)):
+        return replace(died, outcome=outcome)
+    if re.search(f"{messages.HOST_ALLOCATOR}|{messages.HOST_ALLOCATOR_PERHAPS}|MemoryError", output[-4000:]):
         return replace(died, outcome=_own_memory(on_cpu))
     if -exit_code in (getattr(signal, "SIGKILL", None), getattr(signal, "SIGBUS", None)):
         return replace(died, outcome=Outcome.HOST_OUT_OF_MEMORY)

@@ -26,12 +26,14 @@ HOST_ALLOCATOR_PERHAPS = (
 )
 
 CERTAIN = {
-    r"Unexpected bus error|unable to allocate shared memory|out of shared memory|unable to write to file </torch_": _HOST,
+    r"Unexpected bus error|unable to allocate shared memory|out of shared memory": _HOST,
+    r"unable to write to file </torch_": _HOST,
     r"(CUDA|HIP|XPU|MPS backend) (error: )?out of memory|(Cuda|HIP) failure( \d+)? 'out of memory'": _DEVICE,
     r"(CUBLAS|HIPBLAS|CUDNN|CUSPARSE|CUSOLVER)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|Failed to CUDA calloc": _DEVICE,
     r"HOST_ALLOCATION_FAILED|UR_RESULT_ERROR_OUT_OF_HOST_MEMORY": _HOST,
     r"_ALLOCATION_FAILED|UR_RESULT_ERROR_OUT_OF_(DEVICE_MEMORY|RESOURCES)|Invalid buffer size": _DEVICE,
-    r"RESOURCE_EXHAUSTED|Ran out of memory in memory space hbm|Triton Error \[\w+\]: out of memory": _DEVICE,
+    r"RESOURCE_EXHAUSTED|Ran out of memory in memory space hbm|Out of memory allocating \d+ bytes": _DEVICE,
+    r"Triton Error \[\w+\]: out of memory": _DEVICE,
     r"canUse32BitIndexMath|32-bit index math|INT_MAX elements|invalid configuration argument": _KERNEL,
     r"Efficient attention cannot produce valid seed|Storage size calculation overflowed": _KERNEL,
     r"Expected more than 1 value per channel when training": Outcome.TOO_SMALL,

@@ -43,12 +43,15 @@ def _options(context: Any) -> dict[str, Any] | None:
     layers = [context.callback]
     if not layers[0]:
         return None
-    while inner := getattr(layers[-1], "_torchdynamo_orig_backend", getattr(layers[-1], "_torchdynamo_orig_callable", None)):
+    while inner := getattr(
+        layers[-1], "_torchdynamo_orig_backend", getattr(layers[-1], "_torchdynamo_orig_callable", None)
+    ):
         layers.append(inner)
     backend = layers[-1]
     options = {
         "dynamic": context._dynamic,
-        "fullgraph": getattr(context, "fullgraph", False) or any(getattr(layer, "_one_graph", False) for layer in layers),
+        "fullgraph": getattr(context, "fullgraph", False)
+        or any(getattr(layer, "_one_graph", False) for layer in layers),
     }
     if limit := next((layer._recompile_limit for layer in layers if getattr(layer, "_recompile_limit", None)), None):
         options["recompile_limit"] = limit
@@ -74,7 +77,9 @@ def watching_compilation(on_compile: Callable[[], None]) -> Iterator[None]:
         compiled = True
         on_compile()
 
-    flag = next(name for name in ("fail_on_recompile_limit_hit", "fail_on_cache_limit_hit") if hasattr(dynamo.config, name))
+    flag = next(
+        name for name in ("fail_on_recompile_limit_hit", "fail_on_cache_limit_hit") if hasattr(dynamo.config, name)
+    )
     dynamo.callback_handler.register_start_callback(started)
     try:
         with dynamo.config.patch({flag: True, "suppress_errors": False}):

@@ -31,7 +31,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif isinstance(value, types.FunctionType):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         yield from ((f" -> {name}", cell.cell_contents) for name, cell in cells)
-        yield from ((f" -> {name}", value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__)
+        yield from (
+            (f" -> {name}", value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__
+        )
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
     elif hasattr(value, "__dict__"):

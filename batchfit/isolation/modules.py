@@ -31,7 +31,14 @@ class CodePickler(cloudpickle.Pickler):
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             # torch.backends.cudnn and torch's config modules are instances of module subclasses.
             return importlib.import_module, (obj.__name__,)
+        if type(obj) is object and (home := self._home_of(obj)):
+            return getattr, home
         return super().reducer_override(obj)
+
+    def _home_of(self, sentinel: object) -> tuple[types.ModuleType, str] | None:
+        """A library's ``SKIP = object()`` is compared by identity, so a copy of it would never match."""
+        modules = (sys.modules[name] for name in self.module_files if name in sys.modules)
+        return next(((m, name) for m in modules for name, value in vars(m).items() if value is sentinel), None)
 
 
 class _ByFile:
@@ -45,7 +52,7 @@ class _ByFile:
 
 def adopt_callers_code(files: ModuleFiles) -> None:
     sys.meta_path.append(_ByFile(files))
-    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = _by_value  # type: ignore[method-assign]
 
 
 def _by_value(pickler: Any, obj: Any) -> Any:

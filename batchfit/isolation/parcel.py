@@ -14,6 +14,7 @@ import io
 import mmap
 import os
 import pickle
+import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
@@ -79,7 +80,9 @@ class Parcel:
         file = self._file
         start = file.seek(-file.seek(0, os.SEEK_END) % mmap.ALLOCATIONGRANULARITY, os.SEEK_END)
         stream = io.BytesIO()
-        pickler = _Writer(stream, file, start) if residents is None else _SplittingWriter(stream, file, start, residents)
+        pickler = (
+            _Writer(stream, file, start) if residents is None else _SplittingWriter(stream, file, start, residents)
+        )
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns of TypedStorage, and of hooks that are in fact sent
             pickler.dump(value)
@@ -171,8 +174,9 @@ class OpenParcel:
 
     def __init__(self, address: Address, device: torch.device) -> None:
         self._address, self._device = address, device
-        is_path = isinstance(address.file, str)
-        self._descriptor = os.open(address.file, os.O_RDONLY | os.O_BINARY | os.O_TEMPORARY) if is_path else address.file  # type: ignore[attr-defined, arg-type]
+        self._descriptor = address.file
+        if sys.platform == "win32":
+            self._descriptor = os.open(str(address.file), os.O_RDONLY | os.O_BINARY | os.O_TEMPORARY)
         self._residents: list[Any] = []
         self._residents = self._read(address.residents)
 
@@ -182,7 +186,9 @@ class OpenParcel:
     def _read(self, section: Section) -> Any:
         descriptor, length = int(self._descriptor), section.buffer_bytes
         # Workers share the descriptor's position, so the pickle is mapped too rather than read.
-        with mmap.mmap(descriptor, length + section.pickle_bytes, access=mmap.ACCESS_READ, offset=section.start) as view:
+        with mmap.mmap(
+            descriptor, length + section.pickle_bytes, access=mmap.ACCESS_READ, offset=section.start
+        ) as view:
             view.seek(length)
             buffers = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=section.start) if length else None
             return _Reader(view, buffers, self._device, self._residents).load()

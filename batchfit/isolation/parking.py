@@ -59,4 +59,6 @@ def _restore(views: list[torch.Tensor], copy: torch.UntypedStorage) -> None:
     except RuntimeError as error:
         for tensor in views:
             tensor.data = host_view(tensor, copy)
-        warnings.warn(f"batchfit left tensors on the CPU, as they no longer fit {storage.device}: {error}", stacklevel=2)
+        warnings.warn(
+            f"batchfit left tensors on the CPU, as they no longer fit {storage.device}: {error}", stacklevel=2
+        )

@@ -26,7 +26,7 @@ _BOOTSTRAP = (
     "import json, sys; sys.path[:], argv, arguments = json.loads(sys.argv[1]); sys.argv[:] = argv; "
     "from batchfit.isolation.child import main; main(*arguments)"
 )
-_OUTPUT_TAIL_BYTES = 4000
+_OUTPUT_TAIL_BYTES = 32_000
 
 
 class Process:

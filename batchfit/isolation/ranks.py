@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -55,7 +56,7 @@ class Group:
             if dist.is_initialized():
                 dist.destroy_process_group()
             join("gloo")
-        self._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._control: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     def any_rank(self, vote: bool) -> bool:
         votes = torch.tensor([int(vote)], device="cpu")

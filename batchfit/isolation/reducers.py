@@ -19,7 +19,10 @@ from batchfit.isolation.compiled import Compiled, recompile
 from batchfit.workloads.loaders import lightning_instance
 from batchfit.workloads.optimizers import stateless_attributes
 
-_TENSOR_HOOKS = {"_backward_hooks": "register_hook", "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook"}
+_TENSOR_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
 
 
 def reduce_special(obj: Any) -> Any:

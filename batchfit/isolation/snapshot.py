@@ -75,7 +75,9 @@ def _swap_in_copy(tensor: torch.Tensor, host_copies: dict[int, Any], undo: conte
         undo.callback(_restore_tensor, tensor, type(tensor), tensor.data, None, tensor.requires_grad)
         return
     data = tensor.data
-    undo.callback(_restore_tensor, tensor, type(tensor), data, tensor.grad if tensor.is_leaf else None, tensor.requires_grad)
+    undo.callback(
+        _restore_tensor, tensor, type(tensor), data, tensor.grad if tensor.is_leaf else None, tensor.requires_grad
+    )
     parked = host_copies.get(data.untyped_storage()._cdata) if data.layout == torch.strided else None
     tensor.grad = None
     tensor.data = data.clone() if parked is None else host_view(data, parked).to(data.device)

@@ -48,7 +48,10 @@ class Patience:
         # At worst, time grows in proportion to the size.
         largest = max(self._slowest)
         expected = max(*self._slowest.values(), self._slowest[largest] * size / largest)
-        return max(self.LEAST_SECONDS, min(self.FACTOR * expected, self.FACTOR * max(self._slowest.values()) + self.UNKNOWN_SECONDS))
+        return max(
+            self.LEAST_SECONDS,
+            min(self.FACTOR * expected, self.FACTOR * max(self._slowest.values()) + self.UNKNOWN_SECONDS),
+        )
 
 
 @dataclass
@@ -65,7 +68,9 @@ class Wait:
 
     @property
     def failed(self) -> bool:
-        return self.kind != "" and (self.kind != "done" or (isinstance(self.answer, Report) and not self.answer.trial.fits))
+        return self.kind != "" and (
+            self.kind != "done" or (isinstance(self.answer, Report) and not self.answer.trial.fits)
+        )
 
     def stop(self, failure: Failure) -> None:
         self.process.close()
@@ -73,7 +78,12 @@ class Wait:
 
 
 def wait_for(
-    processes: Sequence[Process], patience: Patience, size: int | None, on_cpu: bool, peers: Peers | None, extra: float = 0
+    processes: Sequence[Process],
+    patience: Patience,
+    size: int | None,
+    on_cpu: bool,
+    peers: Peers | None,
+    extra: float = 0,
 ) -> list[Wait]:
     """Until every worker has answered or been stopped. ``size`` is None while workers start, for ``extra`` longer."""
     waits = [Wait(process) for process in processes]

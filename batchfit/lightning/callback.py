@@ -90,7 +90,9 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
         arguments = {"train_dataloaders": "fit", "val_dataloaders": "val"} if stage == "fit" else {"dataloaders": stage}
         loops = {argument: loop_of(trainer, name) for argument, name in arguments.items()}
         sources = {argument: loop._data_source for argument, loop in loops.items()}
-        passed = {name: source.instance for name, source in sources.items() if source.is_defined() and not source.is_module()}
+        passed = {
+            name: source.instance for name, source in sources.items() if source.is_defined() and not source.is_module()
+        }
         self._request.check(trainer, pl_module, trainer.datamodule, passed, stage)
 
         stored_size = self._stored.get("micro_batch_size") if self._resuming and stage == "fit" else None
@@ -101,7 +103,9 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
             self._stored = plan_to_dict(self.result.plan)
         has_begun = trainer.fit_loop._combined_loader is not None
         if has_begun and trainer.lr_scheduler_configs and trainer.accumulate_grad_batches != accumulation:
-            warnings.warn("The accumulation changed after the learning-rate schedulers counted their steps.", stacklevel=2)
+            warnings.warn(
+                "The accumulation changed after the learning-rate schedulers counted their steps.", stacklevel=2
+            )
 
         for argument, given in passed.items():
             sources[argument].instance = resized_nest(given, package_of(trainer), self.result.batch_size)

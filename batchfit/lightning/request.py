@@ -66,7 +66,10 @@ class Request:
             misconfigured = importlib.import_module(f"{package}.utilities.exceptions").MisconfigurationException
             raise misconfigured(f"Field {name} not found in `model`, `datamodule`, nor their `hparams` attributes.")
         if hasattr(module, name) and name in module.hparams:
-            warnings.warn(f"Field `model.{name}` and `model.hparams.{name}` are mutually exclusive! Both will be set.", stacklevel=2)
+            warnings.warn(
+                f"Field `model.{name}` and `model.hparams.{name}` are mutually exclusive! Both will be set.",
+                stacklevel=2,
+            )
 
         limit = f"limit_{ {'fit': 'train', 'validate': 'val'}.get(stage, stage) }_batches"
         for option in (limit, *(("max_epochs", "max_steps") if stage == "fit" else ())):

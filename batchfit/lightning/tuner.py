@@ -45,7 +45,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
         include_frozen: bool = True,
     ) -> int | None:
         """Find the per-device batch size, set it, and return it. The options are those of ``BatchSizeFinder``."""
-        trainer = self._trainer
+        trainer: Any = self._trainer
         self._tuning()._check_tuner_configuration(train_dataloaders, val_dataloaders, dataloaders, method)
         if any(is_a(callback, "BatchSizeFinder") for callback in trainer.callbacks):
             raise InputError(

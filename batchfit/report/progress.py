@@ -36,4 +36,6 @@ class Progress:
     def trial_done(self, trial: Trial) -> None:
         kind = "validation at" if trial.validation else "size"
         peak = f", peak {format_bytes(trial.peak_bytes)}" if trial.fits and trial.peak_bytes else ""
-        self.say(f"{kind} {trial.batch_size}: {trial.outcome}{peak} ({trial.seconds:.1f} s)", None if trial.fits else "dim")
+        self.say(
+            f"{kind} {trial.batch_size}: {trial.outcome}{peak} ({trial.seconds:.1f} s)", None if trial.fits else "dim"
+        )

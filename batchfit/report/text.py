@@ -76,6 +76,8 @@ _TRIAL_HEADER = ("size", "outcome", "peak", "steps", "seconds", "")
 
 
 def _trial_row(trial: Trial) -> tuple[str, ...]:
-    notes = ["validation"] * trial.validation + [f"leaked {format_bytes(trial.leaked_bytes)}"] * bool(trial.leaked_bytes)
+    notes = ["validation"] * trial.validation + [f"leaked {format_bytes(trial.leaked_bytes)}"] * bool(
+        trial.leaked_bytes
+    )
     figures = (trial.batch_size, trial.outcome, format_bytes(trial.peak_bytes), trial.steps, f"{trial.seconds:.1f}")
     return (*map(str, figures), ", ".join(notes))

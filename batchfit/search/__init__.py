@@ -62,5 +62,7 @@ def _out_of_trials(trials: Sequence[Trial], space: Space) -> bool:
 
 def _cut_short(trials: Sequence[Trial], space: Space) -> bool:
     if space.settings.mode == "auto":
-        return len(trials) >= space.settings.max_trials and predict(trials, space.with_trials(len(trials) + 2)) is not None
+        return (
+            len(trials) >= space.settings.max_trials and predict(trials, space.with_trials(len(trials) + 2)) is not None
+        )
     return _SCALERS[space.settings.mode]([trial for trial in trials if not trial.validation], space) is not None

@@ -50,7 +50,9 @@ def _first_candidate(fit: Trial, failure: Trial | None, estimate: Estimate | Non
             # The real run also has the room that the worker's context took, which is thus margin already.
             full_bytes = min(full_bytes, needed - 1 + fit.extra_context_bytes)
             in_real_run = max(fit.batch_size, int(min(estimate.size_for(full_bytes), space.ceiling)))
-            most = min(fit.batch_size, space.most_to_recommend(in_real_run if fit.extra_context_bytes else fit.batch_size))
+            most = min(
+                fit.batch_size, space.most_to_recommend(in_real_run if fit.extra_context_bytes else fit.batch_size)
+            )
         limit = min(most, estimate.size_for(full_bytes - space.settings.margin * fit.budget_bytes))
     # An estimate far below a size that ran says more about the estimate than about the size.
     limit = max(limit, min(most, fit.batch_size * 0.5 * (1 - space.settings.margin)), space.floor)

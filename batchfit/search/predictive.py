@@ -75,6 +75,7 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     if possible > LONGEST_REACH * low:
         return _measuring(possible * PROBE_SHARE, high, space)
     forecast = _forecast(trials, estimate, fit.cap_bytes, space)
+    guess: float
     if forecast and not (failure and failure.batch_size <= forecast):
         guess = possible = min(high, forecast)
     else:

@@ -68,7 +68,9 @@ def effects(space: SweepSpace, valid: Sequence[Entry], batch_index: int | None) 
     return found
 
 
-def failing_share(valid: Sequence[Entry], batch: Parameter | None, margin: float) -> tuple[float | None, list[float] | None]:
+def failing_share(
+    valid: Sequence[Entry], batch: Parameter | None, margin: float
+) -> tuple[float | None, list[float] | None]:
     """Among valid configurations, with a 90% range. Exact for a grid that was checked whole."""
     if grid := [checked for _, checked in valid if checked.role == "grid"]:
         share = sum(checked.verdict is not Verdict.FITS for checked in grid) / len(grid)
@@ -88,7 +90,9 @@ def _chance_of_failing(checked: Checked, batch: Parameter | None, margin: float)
     """Over all the batch sizes that it could have drawn, which says more than the one that it did."""
     if batch is None or not (checked.memory_lines and checked.budget_bytes and checked.batch_size and checked.plan):
         return float(checked.verdict is not Verdict.FITS)
-    sizes = [size for n in range(_BATCH_DRAWS) if is_number(size := batch.quantile((n + 0.5) / _BATCH_DRAWS)) and size > 0]
+    sizes = [
+        size for n in range(_BATCH_DRAWS) if is_number(size := batch.quantile((n + 0.5) / _BATCH_DRAWS)) and size > 0
+    ]
 
     def fails(size: int) -> bool:
         assert checked.plan and checked.batch_size and checked.budget_bytes

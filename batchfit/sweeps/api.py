@@ -81,7 +81,9 @@ def preflight(
     )
     count = None if math.isinf(sweep.count) else int(sweep.count)
     fingerprint = _fingerprint(sweep, checker, most, seed)
-    draft = Preflight(None, None, [], batch_key=checker.batch_key, space_size=count, complete=False, fingerprint=fingerprint)
+    draft = Preflight(
+        None, None, [], batch_key=checker.batch_key, space_size=count, complete=False, fingerprint=fingerprint
+    )
     display = Progress(progress)
     if json_path and resume:
         draft.configs.extend(_interrupted(Path(json_path), fingerprint))
@@ -125,7 +127,9 @@ def _conclude(draft: Preflight, ledger: Ledger, safe: int | None, batch_index: i
     valid, sweep = ledger.valid, ledger.space
     verdicts = {checked.verdict for _, checked in valid}
     verdict = next(v for v in (Verdict.DOES_NOT_FIT, Verdict.NEEDS_PLAN, Verdict.FITS) if v in verdicts)
-    share, share_range = analysis.failing_share(valid, None if batch_index is None else sweep.parameters[batch_index], margin)
+    share, share_range = analysis.failing_share(
+        valid, None if batch_index is None else sweep.parameters[batch_index], margin
+    )
     effects = analysis.effects(sweep, valid, batch_index)
     return replace(
         draft,

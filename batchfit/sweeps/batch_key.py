@@ -9,7 +9,9 @@ from batchfit.settings import one_of
 from batchfit.sweeps.space import SweepSpace, is_number
 
 _BATCH = re.compile(r"(^|[._/-])(bs|bsz|batch|(mini)?batch[_-]?size)$", re.IGNORECASE)
-_NOT_FOR_TRAINING = re.compile(r"(^|[._/-])(eval|evaluation|val|valid|validation|test|predict|dev|inference)[._/-]", re.IGNORECASE)
+_NOT_FOR_TRAINING = re.compile(
+    r"(^|[._/-])(eval|evaluation|val|valid|validation|test|predict|dev|inference)[._/-]", re.IGNORECASE
+)
 
 
 def find_batch_index(space: SweepSpace, batch_key: str | None) -> int | None:
@@ -17,12 +19,16 @@ def find_batch_index(space: SweepSpace, batch_key: str | None) -> int | None:
     if batch_key is None:
         found = [name for name in names if _BATCH.search(name) and not _NOT_FOR_TRAINING.search(name)]
         if len(found) > 1:
-            raise InputError(f"{' and '.join(found)} could each be the batch size. Choose with --batch-key (batch_key=).")
+            raise InputError(
+                f"{' and '.join(found)} could each be the batch size. Choose with --batch-key (batch_key=)."
+            )
         if not found:
             return None
         batch_key = found[0]
     index = names.index(one_of(batch_key, names, "batch_key"))
     parameter = space.parameters[index]
     if not parameter.is_numeric or parameter.levels is None or not all(is_number(end) for end in parameter.ends):
-        raise InputError(f"{batch_key} must take whole numbers to be the batch size, but takes ones such as {parameter.ends[0]!r}.")
+        raise InputError(
+            f"{batch_key} must take whole numbers to be the batch size, but takes ones such as {parameter.ends[0]!r}."
+        )
     return index

@@ -82,9 +82,14 @@ class Checker:
             raise
         except BatchFitError as error:
             cause = classify(error.__cause__, on_cpu=False).outcome if error.__cause__ else None
-            too_large = isinstance(error, DoesNotFitError) or cause in (Outcome.OUT_OF_MEMORY, Outcome.HOST_OUT_OF_MEMORY)
-            message = first_line(str(error)) if isinstance(error, WorkloadError) else str(error)
-            return replace(checked, verdict=Verdict.DOES_NOT_FIT if too_large else Verdict.INVALID, message=message), searched
+            too_large = isinstance(error, DoesNotFitError) or cause in (
+                Outcome.OUT_OF_MEMORY,
+                Outcome.HOST_OUT_OF_MEMORY,
+            )
+            message = _in_one_line(error)
+            return replace(
+                checked, verdict=Verdict.DOES_NOT_FIT if too_large else Verdict.INVALID, message=message
+            ), searched
         return _from_result(checked, result), True
 
     def _size_without_key(self, arguments: dict[str, Any]) -> int:
@@ -101,13 +106,26 @@ class NoBatchSizeError(InputError):
     """True of the whole sweep, not of one configuration."""
 
 
+def _in_one_line(error: BatchFitError) -> str:
+    """Argument parsers wrap the real cause several times over, so the innermost error is named too."""
+    if not isinstance(error, WorkloadError):
+        return str(error)
+    cause: BaseException = error
+    while inner := cause.__cause__:
+        cause = inner
+    outer, root = first_line(str(error)), " ".join(str(cause).split())[-300:]
+    return outer if cause is error or root in outer else f"{outer} ({root})"
+
+
 def _whole(value: Any, name: str) -> int:
     return positive_int(int(value) if isinstance(value, float) and value.is_integer() else value, name)
 
 
 def _from_result(checked: Checked, result: Result) -> Checked:
     # A batch larger than the data is simply all of it.
-    whole_data = result.limited_by is Limit.DATASET and all(trial.fits or trial.available_size for trial in result.trials)
+    whole_data = result.limited_by is Limit.DATASET and all(
+        trial.fits or trial.available_size for trial in result.trials
+    )
     fits = result.plan.accumulation_steps == 1 or whole_data
     lines = []
     if estimate := Estimate.of(result.trials):

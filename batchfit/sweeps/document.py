@@ -37,8 +37,10 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 reads 1e-5 as text, and 2024-01-01 as a date that JSON cannot hold.
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789."))
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read_document(path: Path) -> Any:
@@ -111,7 +113,7 @@ def _check_limits(text: str) -> None:
     open_nodes: list[list[Any]] = []  # anchor, nodes before it, deepest level inside
     nodes = 0
     for event in yaml.parse(text, _Loader):
-        line, depth = event.start_mark.line + 1, len(open_nodes)
+        line, depth = event.start_mark.line + 1 if event.start_mark else 0, len(open_nodes)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchored:
                 raise InputError(f"line {line}: the alias *{event.anchor} is undefined, or refers to itself.")
@@ -130,4 +132,6 @@ def _check_limits(text: str) -> None:
         if depth > MOST_DEPTH:
             raise InputError(f"line {line}: nested deeper than the limit of {MOST_DEPTH} levels.")
         if nodes > MOST_NODES:
-            raise InputError(f"line {line}: with its aliases expanded, the file passes the limit of {MOST_NODES:,} values.")
+            raise InputError(
+                f"line {line}: with its aliases expanded, the file passes the limit of {MOST_NODES:,} values."
+            )

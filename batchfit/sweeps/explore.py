@@ -36,11 +36,15 @@ class Explorer:
         base = found[0]
 
         keep = samples + _CORNER_RESERVE
-        varied = sorted(self._varied(), key=lambda index: bool(_SELDOM_MATTERS.search(space.parameters[index].path[-1])))
+        varied = sorted(
+            self._varied(), key=lambda index: bool(_SELDOM_MATTERS.search(space.parameters[index].path[-1]))
+        )
         changes = ledger.check(self._changes(base[0], varied, _extremes), "screen", keep)
         # The largest value is not always the worst, and neither is the smallest.
         size = reference_size(ledger.valid)
-        moving = {i for point, checked in changes if differs(base[1], checked, size) for i in differences(base[0], point)}
+        moving = {
+            i for point, checked in changes if differs(base[1], checked, size) for i in differences(base[0], point)
+        }
         choices = [index for index in varied if space.parameters[index].is_choice]
         inner = choices + [index for index in varied if index in moving and index not in choices]
         changes += ledger.check(self._changes(base[0], inner, _middles), "screen", keep)
@@ -56,7 +60,9 @@ class Explorer:
     def _with_batch_of(self, source: Point, point: Point) -> Point:
         return point if self.batch_index is None else _changed(point, self.batch_index, source[self.batch_index])
 
-    def _changes(self, base: Point, indices: list[int], values_of: Callable[[Parameter], list[object]]) -> list[list[Point]]:
+    def _changes(
+        self, base: Point, indices: list[int], values_of: Callable[[Parameter], list[object]]
+    ) -> list[list[Point]]:
         """Round by round, so that a parameter with many values cannot use up the budget."""
         parameters = self.ledger.space.parameters
         columns = [

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from batchfit.isolation.call import ProcessDiedError
@@ -86,7 +87,7 @@ class Ledger:
                 if self._key(point) not in known:
                     self.on_checked(checked)
 
-        return self.side_by_side([lambda request=request: answer(request) for request in wave], report)  # type: ignore[misc]
+        return self.side_by_side([partial(answer, request) for request in wave], report)
 
     def _key(self, point: Point) -> str:
         return config_key(self.space.config(point))

@@ -12,7 +12,8 @@ from batchfit.sweeps.table import config_rows, headline, moving_effects, show, s
 from batchfit.units import GIB, format_bytes
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 76em; padding: 0 1em; color: #1c1c1c; background: #fff }
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 76em; padding: 0 1em; }
+body { color: #1c1c1c; background: #fff }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } .wide { overflow-x: auto }
 th, td { padding: .2em .8em .2em 0; text-align: left; vertical-align: top } .wide tr { border-top: 1px solid #e2e2e2 }
 svg { width: 290px; font-size: 11px } line { stroke: #d8d8d8 } line.budget { stroke: #b3261e; stroke-dasharray: 5 3 }
@@ -28,7 +29,8 @@ def render_page(report: Preflight) -> str:
     warnings = "".join(f"<li>{escape(warning)}</li>" for warning in report.warnings)
     names = [effect.parameter for effect in moving_effects(report)]
     body = "".join(
-        f'<tr class="{checked.verdict}" title="{escape(config_key(checked.config))}">{_cells("td", [*row, checked.message])}</tr>'
+        f'<tr class="{checked.verdict}" title="{escape(config_key(checked.config))}">'
+        f"{_cells('td', [*row, checked.message])}</tr>"
         for checked, row in zip(report.configs, rows, strict=True)
     )
     return f"""<!doctype html>
@@ -81,11 +83,15 @@ def _plot(name: str, configs: Sequence[Checked]) -> str:
         marks.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{y(level)}" y2="{y(level)}"/>')
         marks.append(f'<text x="{_LEFT - 5}" y="{y(level)}" dy="4" text-anchor="end">{level / GIB:.3g}</text>')
     marks.append(f'<line class="budget" x1="{_LEFT}" x2="{_RIGHT}" y1="{y(budget)}" y2="{y(budget)}"/>')
-    marks += [f'<text x="{x(at)}" y="180" text-anchor="middle">{escape(label[:14])}</text>' for label, at in ticks.items()]
+    marks += [
+        f'<text x="{x(at)}" y="180" text-anchor="middle">{escape(label[:14])}</text>' for label, at in ticks.items()
+    ]
     for share, (_, needed, checked) in zip(shares, points, strict=True):
         amount = format_bytes(needed) if math.isfinite(needed) else "fits at no size"
         tip = escape(f"{amount}: {config_key(checked.config)}")
-        marks.append(f'<circle class="{checked.verdict}" cx="{x(share)}" cy="{y(needed)}" r="4"><title>{tip}</title></circle>')
+        marks.append(
+            f'<circle class="{checked.verdict}" cx="{x(share)}" cy="{y(needed)}" r="4"><title>{tip}</title></circle>'
+        )
     label = escape(name or "configuration")
     marks.append(f'<text x="{x(0.5)}" y="198" text-anchor="middle" font-weight="bold">{label}</text>')
     return f'<svg viewBox="0 0 290 210" role="img" aria-label="Memory against {label}">{"".join(marks)}</svg>'

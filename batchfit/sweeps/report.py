@@ -93,7 +93,10 @@ class Preflight:
             stored["verdict"] = stored["verdict"] and Verdict(stored["verdict"])
             stored["effects"] = [Effect(**effect) for effect in stored["effects"]]
             stored["configs"] = [
-                Checked(**entry | {"verdict": Verdict(entry["verdict"]), "plan": entry["plan"] and plan_from_dict(entry["plan"])})
+                Checked(
+                    **entry
+                    | {"verdict": Verdict(entry["verdict"]), "plan": entry["plan"] and plan_from_dict(entry["plan"])}
+                )
                 for entry in stored["configs"]
             ]
             return cls(**stored)

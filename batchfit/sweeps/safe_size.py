@@ -27,7 +27,9 @@ def safe_size(ledger: Ledger) -> int | None:
     distinct = list({round(weight(c, size) / weight(planned[0], size), 3): c for c in reversed(planned)}.values())[::-1]
     near = [checked for checked in distinct if weight(checked, size) >= _NEAR_SHARE * weight(planned[0], size)]
     # A kernel's or the host's limit does not show in the memory lines.
-    tightest = min(planned, key=lambda c: c.plan.micro_batch_size if c.plan and c.verdict is Verdict.NEEDS_PLAN else largest)
+    tightest = min(
+        planned, key=lambda c: c.plan.micro_batch_size if c.plan and c.verdict is Verdict.NEEDS_PLAN else largest
+    )
     chosen = near[:_MOST_VALIDATED]
     if tightest.verdict is Verdict.NEEDS_PLAN and tightest not in chosen:
         chosen.append(tightest)
@@ -44,6 +46,8 @@ def safe_size(ledger: Ledger) -> int | None:
     # A lower size is run again on those that passed a higher one, since fit is not always monotonic.
     while safe and (others := [checked for checked in chosen if checked not in passed]):
         sizes = ledger.side_by_side([partial(search, checked, safe, True) for checked in others], lambda _: None)
-        passed = (passed if min(sizes) == safe else []) + [c for c, s in zip(others, sizes, strict=True) if s == min(sizes)]
+        passed = (passed if min(sizes) == safe else []) + [
+            c for c, s in zip(others, sizes, strict=True) if s == min(sizes)
+        ]
         safe = min(sizes)
     return safe or None

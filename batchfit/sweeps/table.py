@@ -46,7 +46,16 @@ def config_rows(report: Preflight) -> list[list[str]]:
     for checked in report.configs:
         values = [show(value_of(checked.config, name)) for name in names]
         peak = format_bytes(checked.peak_bytes) if checked.peak_bytes else ""
-        rows.append([*values, str(checked.batch_size or ""), str(checked.verdict), _plan(checked), peak, _role(checked, report, names)])
+        rows.append(
+            [
+                *values,
+                str(checked.batch_size or ""),
+                str(checked.verdict),
+                _plan(checked),
+                peak,
+                _role(checked, report, names),
+            ]
+        )
     return rows
 
 
@@ -62,15 +71,21 @@ def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
 
 def summary_rows(report: Preflight) -> list[tuple[str, str]]:
     safe = report.safe_micro_batch_size
-    rows = [("Safe micro-batch", f"{safe} per device; plan each run with plan_batches(batch, {safe})" if safe else "none")]
+    rows = [
+        ("Safe micro-batch", f"{safe} per device; plan each run with plan_batches(batch, {safe})" if safe else "none")
+    ]
     if report.failing_share is not None and report.failing_share_range:
         low, high = report.failing_share_range
         certainty = "exact" if low == high else f"estimated; 90% range {low:.0%} to {high:.0%}"
         rows.append(("Fails as written", f"{report.failing_share:.0%} of valid configurations ({certainty})"))
     roles = Counter(checked.role for checked in report.configs)
     whole = f"{report.space_size:,}" if report.space_size else "a continuous space"
-    rows.append(("Covered", f"{len(report.configs)} of {whole}: {', '.join(f'{n} {role}' for role, n in roles.items())}"))
-    moving = [f"{_printable(e.parameter)} ({e.direction}; heaviest {show(e.heaviest_value)})" for e in moving_effects(report)]
+    rows.append(
+        ("Covered", f"{len(report.configs)} of {whole}: {', '.join(f'{n} {role}' for role, n in roles.items())}")
+    )
+    moving = [
+        f"{_printable(e.parameter)} ({e.direction}; heaviest {show(e.heaviest_value)})" for e in moving_effects(report)
+    ]
     rows += [("" if index else "Moves memory", text) for index, text in enumerate(moving)]
     if still := [_printable(effect.parameter) for effect in report.effects if effect.direction == "none"]:
         rows.append(("Does not", ", ".join(still)))
@@ -84,7 +99,11 @@ def show(value: Any) -> str:
 
 def _plan(checked: Checked) -> str:
     plan = checked.plan
-    return f"{plan.micro_batch_size} x {plan.accumulation_steps}{f' x {plan.world_size} ranks' * (plan.world_size > 1)}" if plan else ""
+    return (
+        f"{plan.micro_batch_size} x {plan.accumulation_steps}{f' x {plan.world_size} ranks' * (plan.world_size > 1)}"
+        if plan
+        else ""
+    )
 
 
 def _printable(text: str) -> str:

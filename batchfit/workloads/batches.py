@@ -39,7 +39,11 @@ def leaves(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, An
             yield from leaves(item, f"{path}.{key}" if path else str(key), depth + 1)
     elif hasattr(value, "getbands") and hasattr(value, "size"):  # a PIL image
         yield path, value
-    elif not isinstance(value, (type, torch.nn.Module)):
+    elif isinstance(value, torch.nn.Module):
+        # Some projects make their samples and batches modules, for the sake of ``.to``.
+        public = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+        yield from leaves({**public, **value._buffers, **value._modules}, path, depth + 1)
+    elif not isinstance(value, type):
         yield from leaves(attributes(value), path, depth + 1)
 
 

@@ -80,7 +80,9 @@ class HuggingFaceWorkload(Workload):
     def run(self, job: Job, survey: Survey, meter: Meter) -> None:
         meter.watch_model(self.model, training=True)
         with self._trial_trainer(job.size, job.accumulation_steps) as trainer, contextlib.suppress(Finished):
-            meter.assume(f"step, collator and optimizer: the Trainer's; precision: {trainer.accelerator.mixed_precision}")
+            meter.assume(
+                f"step, collator and optimizer: the Trainer's; precision: {trainer.accelerator.mixed_precision}"
+            )
             feed = Feed(_training_loaders(trainer, job.size)[0], survey.scans["train_dataset"][0], job.size, meter)
             schedule = Schedule([feed], job, meter)
             latest: list[Any] = []
@@ -107,7 +109,9 @@ class HuggingFaceWorkload(Workload):
     def _trial_trainer(self, size: int, accumulation_steps: int) -> Iterator[Any]:
         with tempfile.TemporaryDirectory(prefix="batchfit-") as folder:
             sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": size}
-            vars(self.args).update(_WRITE_NOTHING, **sizes, gradient_accumulation_steps=accumulation_steps, output_dir=folder)
+            vars(self.args).update(
+                _WRITE_NOTHING, **sizes, gradient_accumulation_steps=accumulation_steps, output_dir=folder
+            )
             self.args.device  # noqa: B018  Setting up the devices resets accelerate, so it must come first.
             # A subclass's constructor may take anything, so the base one runs, and its additions are copied.
             trainer: Any = object.__new__(self.trainer_class)
@@ -152,7 +156,9 @@ def _evaluate(trainer: Any, feeds: list[Feed], meter: Meter) -> None:
 @contextlib.contextmanager
 def _unprepared(trainer: Any, size: int) -> Iterator[None]:
     """Inside, the Trainer makes plain DataLoaders of that size, whose samples can be scanned."""
-    trainer._train_batch_size = trainer.args.per_device_train_batch_size = trainer.args.per_device_eval_batch_size = size
+    trainer._train_batch_size = trainer.args.per_device_train_batch_size = trainer.args.per_device_eval_batch_size = (
+        size
+    )
     trainer.accelerator.prepare = lambda loader: loader
     try:
         yield

@@ -57,7 +57,9 @@ def check_data(data: Any, argument: str) -> None:
         data = data.dataset
     elif isinstance(data, (list, tuple)) and any(isinstance(item, DataLoader) for item in data[:1]):
         raise InputError(f"{argument} holds several loaders. Pass one, or a function that builds one: {form}")
-    elif isinstance(data, tuple) and 1 < len(data) <= 3 and all(isinstance(x, (torch.Tensor, np.ndarray)) for x in data):
+    elif (
+        isinstance(data, tuple) and 1 < len(data) <= 3 and all(isinstance(x, (torch.Tensor, np.ndarray)) for x in data)
+    ):
         raise InputError(f"{argument} is a tuple of tensors. Pass torch.utils.data.TensorDataset(*{argument}).")
     elif lightning_instance(data, "LightningDataModule"):
         return

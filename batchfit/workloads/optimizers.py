@@ -27,7 +27,9 @@ def blank_like(optimizer: Optimizer) -> Optimizer:
         blank = kind.__new__(kind)
         for name, value in stateless_attributes(optimizer).items():
             is_container = isinstance(value, (dict, list, set))
-            vars(blank)[name] = blank_like(value) if isinstance(value, Optimizer) else copy.copy(value) if is_container else value
+            vars(blank)[name] = (
+                blank_like(value) if isinstance(value, Optimizer) else copy.copy(value) if is_container else value
+            )
         blank.param_groups = groups
         blank._patch_step_function()
     for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):

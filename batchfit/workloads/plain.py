@@ -60,7 +60,11 @@ class PlainLoop:
             is_last = (index + 1) % job.accumulation_steps == 0
             meter.begin("forward")
             batch = batches.move(batch, self.device, self.weight_dtype)
-            with model.no_sync() if not is_last and isinstance(model, DistributedDataParallel) else contextlib.nullcontext():
+            with (
+                model.no_sync()
+                if not is_last and isinstance(model, DistributedDataParallel)
+                else contextlib.nullcontext()
+            ):
                 with self._autocast():
                     loss = _checked_loss(step(model, batch))
                 meter.begin("backward")
@@ -99,7 +103,9 @@ class PlainLoop:
         self.meter.device.finish_step()
         del output  # kept until here so that a lazy backend really computes it
 
-    def _closure(self, step: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any, optimizer: Optimizer) -> Any:
+    def _closure(
+        self, step: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any, optimizer: Optimizer
+    ) -> Any:
         optimizer.zero_grad()
         with self._autocast():
             loss = _checked_loss(step(model, batch))

@@ -71,7 +71,9 @@ def scan_samples(loader: DataLoader[Any], seconds: float) -> Scan:
     order: Order = "any"
     if isinstance(sampler, torch_data.SequentialSampler) and complete and not augmented:
         order = "fixed"
-    elif is_stream or isinstance(sampler, (*_RANDOM_SAMPLERS, torch_data.SequentialSampler, torch_data.SubsetRandomSampler)):
+    elif is_stream or isinstance(
+        sampler, (*_RANDOM_SAMPLERS, torch_data.SequentialSampler, torch_data.SubsetRandomSampler)
+    ):
         order = "random"
     alike = len(reader.heaviest.distinct_champions()) == 1 and weights.min() == weights.max()
     return Scan(
@@ -114,7 +116,7 @@ class _Reader:
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.loader = loader
         self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self.keys: Any = None if self.is_stream else _keys(loader)
+        self.keys: Any = () if self.is_stream else _keys(loader)
         self.count = None if self.is_stream else len(self.keys)
         self.measure = _Measure(None, 1)
         self.heaviest = Heaviest()
@@ -180,7 +182,7 @@ class _Reader:
             num_workers=source.num_workers,
             worker_init_fn=source.worker_init_fn,
             multiprocessing_context=source.multiprocessing_context,
-            **({"batch_size": 8} if self.is_stream else {"batch_sampler": _Once(chunks)}),  # type: ignore[arg-type]
+            **({"batch_size": 8} if self.is_stream else {"batch_sampler": _Once(chunks)}),
         )
 
 

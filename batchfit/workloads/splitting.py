@@ -67,5 +67,7 @@ def _fields(value: Any) -> list[Any]:
         return list(value)
     if isinstance(value, Mapping):
         return list(value.values())
-    is_record = hasattr(value, "__dataclass_fields__") or (hasattr(value, "to") and not isinstance(value, torch.nn.Module))
+    is_record = hasattr(value, "__dataclass_fields__") or (
+        hasattr(value, "to") and not isinstance(value, torch.nn.Module)
+    )
     return list(attributes(value).values()) if is_record and not isinstance(value, (type, *_ARRAYS)) else []

@@ -73,7 +73,9 @@ def _invoke(call: _Call, model: nn.Module, batch: Any) -> Any:
 
 def _unwrapped(model: nn.Module) -> nn.Module:
     while True:
-        inner = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model._modules.get("_orig_mod")
+        inner = (
+            model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model._modules.get("_orig_mod")
+        )
         if inner is None:
             return model
         model = inner
@@ -101,7 +103,9 @@ def _calls(model: nn.Module, batch: Any, training: bool) -> list[_Call]:
 def _sequence_calls(count: int, names: list[str], required: int, is_language_model: bool) -> list[_Call]:
     def leading(inputs: int) -> _Call:
         text = f"model({', '.join(f'batch[{index}]' for index in range(inputs))})"
-        return _Call(text, lambda batch: (tuple(batch[:inputs]), {}), lambda batch: batch[-1] if inputs < count else None)
+        return _Call(
+            text, lambda batch: (tuple(batch[:inputs]), {}), lambda batch: batch[-1] if inputs < count else None
+        )
 
     calls = []
     target_name = next((name for name in _TARGET_NAMES if name in names[required:]), None)
@@ -121,13 +125,16 @@ def _sequence_calls(count: int, names: list[str], required: int, is_language_mod
 def _field_calls(fields: Mapping[str, Any], names: list[str], takes_any: bool, is_language_model: bool) -> list[_Call]:
     def named(sources: dict[str, str]) -> _Call:
         text = f"model({', '.join(f'{name}=batch[{key!r}]' for name, key in sources.items())})"
-        return _Call(text, lambda batch: ((), {name: _fields(batch)[key] for name, key in sources.items()}), _named_target)
+        return _Call(
+            text, lambda batch: ((), {name: _fields(batch)[key] for name, key in sources.items()}), _named_target
+        )
 
     calls = []
     sources = {key: key for key in fields if key in names or (takes_any and not names)}
     if "labels" in names and "labels" not in sources and sources:
         stand_ins = ["label", "input_ids"] if is_language_model else ["label"]
-        sources |= {"labels": key for key in reversed(stand_ins) if key in fields}
+        if stand_in := next((key for key in stand_ins if key in fields), None):
+            sources["labels"] = stand_in
     if sources:
         calls.append(named(sources))
     inputs = [key for key, value in fields.items() if key not in _TARGET_NAMES and batches.tensors(value)]
@@ -191,4 +198,6 @@ def _loss(output: Any, target: Any, batch: Any) -> tuple[torch.Tensor | None, st
         classes = torch.zeros(main.shape[:-1].numel(), dtype=torch.long, device=main.device)
         return functional.cross_entropy(main.flatten(0, -2), classes), "cross-entropy at each position"
     squares = [functional.mse_loss(tensor, torch.zeros_like(tensor)) for tensor in floats if tensor.is_floating_point()]
-    return sum(squares[1:], squares[0]) if squares else main.abs().mean(), "mean square of the outputs (no target matched)"
+    return sum(
+        squares[1:], squares[0]
+    ) if squares else main.abs().mean(), "mean square of the outputs (no target matched)"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch.distributed
@@ -18,7 +18,7 @@ from batchfit.workloads.scan import Scan, scan_samples
 Source = Callable[[int], Sequence[Any]]  # a size in, a stage's loaders out
 
 
-def survey_sources(sources: dict[str, Source], settings: Settings, exact: bool = True) -> Survey:
+def survey_sources(sources: Mapping[str, Source], settings: Settings, exact: bool = True) -> Survey:
     """The first source is the one whose size is searched. Unless ``exact``, its size need only follow the request."""
     small = max(settings.smallest_size, 2, 1 if exact else settings.world_size)
     large = 3 * small

@@ -109,7 +109,9 @@ class UserWorkload(Workload):
         if self.optimizer is None:
             return
         if not isinstance(self.optimizer, Optimizer):
-            _check_function(self.optimizer, 1, "optimizer must be an Optimizer, or a function (parameters) -> Optimizer")
+            _check_function(
+                self.optimizer, 1, "optimizer must be an Optimizer, or a function (parameters) -> Optimizer"
+            )
         elif not isinstance(self.model, nn.Module) or set(self.model.parameters()).isdisjoint(
             held_parameters([self.optimizer])
         ):

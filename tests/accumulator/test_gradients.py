@@ -64,7 +64,9 @@ def test_weights_make_a_mean_over_tokens_exact_even_when_a_part_has_none():
         return cross_entropy(model(part["x"]).flatten(0, 1), part["y"].flatten())
 
     expected = unsplit(model, batch, step)
-    assert_same(model, Accumulator(model, 2).backward(step, batch, weight=lambda part: (part["y"] != -100).sum()), expected)
+    assert_same(
+        model, Accumulator(model, 2).backward(step, batch, weight=lambda part: (part["y"] != -100).sum()), expected
+    )
 
 
 @pytest.mark.parametrize("earlier", [None, 0.0, 0.5])
@@ -144,7 +146,10 @@ ROWS = torch.arange(2)
         (ROWS, ROWS[1:]),
         ([ROWS, ROWS], [ROWS[1:], ROWS[1:]]),
         (([ROWS, ROWS], ROWS), ([ROWS[1:], ROWS[1:]], ROWS[1:])),
-        ({"mask": torch.ones(1, 3), "x": ROWS, "id": ["a", "b"]}, {"mask": torch.ones(1, 3), "x": ROWS[1:], "id": ["b"]}),
+        (
+            {"mask": torch.ones(1, 3), "x": ROWS, "id": ["a", "b"]},
+            {"mask": torch.ones(1, 3), "x": ROWS[1:], "id": ["b"]},
+        ),
         (Record(ROWS, ["a", "b"]), Record(ROWS[1:], ["b"])),
         (([torch.ones(3, 1), torch.ones(3, 2)], [{"n": 0}, {"n": 1}]), ([torch.ones(3, 2)], [{"n": 1}])),
     ],

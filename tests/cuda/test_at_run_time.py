@@ -60,7 +60,9 @@ def hugging_face_run(tuned):
     data = [{"input_ids": torch.ones(512 if index == 1000 else 32, dtype=torch.long)} for index in range(1024)]
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=8000, n_embd=256, n_layer=4, n_head=4))
-    arguments = transformers.TrainingArguments("out", per_device_train_batch_size=128, save_strategy="no", fp16=True, disable_tqdm=True)
+    arguments = transformers.TrainingArguments(
+        "out", per_device_train_batch_size=128, save_strategy="no", fp16=True, disable_tqdm=True
+    )
     trainer = Counting([], model=model, args=arguments, data_collator=pad, train_dataset=data, eval_dataset=data[:200])
     result = batchfit.huggingface.tune(trainer, progress=False) if tuned else None
     assert not os.listdir("out")
@@ -122,7 +124,9 @@ def plan_and_train_on_two_ranks(compiled):
     if torch.cuda.device_count() < 2:
         return None
     with another_process_holding(500, device=1):
-        result = batchfit.find_batch_size(dlrm(compiled), DLRM.dataset, DLRM.step, world_size=2, target_batch_size=72_000)
+        result = batchfit.find_batch_size(
+            dlrm(compiled), DLRM.dataset, DLRM.step, world_size=2, target_batch_size=72_000
+        )
         torch.multiprocessing.start_processes(twenty_steps, (result.plan, compiled), nprocs=2, start_method="fork")
     return result
 

@@ -15,8 +15,17 @@ from benchmarks.runs import full_run, lightning_module, trainer_for
 from benchmarks.workload import Workload
 
 NAMED = named_workloads()
-LATE = Workload("late", 8192, partial(models.Tagger, 256, 4, 8000), Sequences(lengths(2000, 16, 48, 200)), collate=pad, shuffle=False)
-WORKLOADS = [LATE] + [NAMED[name] for name in ("heavy-validation", "unfreezing", "kernel-limit", "accumulation", "weight-averaging")]
+LATE = Workload(
+    "late",
+    8192,
+    partial(models.Tagger, 256, 4, 8000),
+    Sequences(lengths(2000, 16, 48, 200)),
+    collate=pad,
+    shuffle=False,
+)
+WORKLOADS = [LATE] + [
+    NAMED[name] for name in ("heavy-validation", "unfreezing", "kernel-limit", "accumulation", "weight-averaging")
+]
 
 
 def find_and_fit(workload):

@@ -37,7 +37,13 @@ def search_without_touching_cuda(workload, **options):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("resnet50", "binsearch"), ("gpt2", "binsearch"), ("heavy-validation", "auto"), ("dlrm", "auto"), ("kernel-limit", "auto")],
+    [
+        ("resnet50", "binsearch"),
+        ("gpt2", "binsearch"),
+        ("heavy-validation", "auto"),
+        ("dlrm", "auto"),
+        ("kernel-limit", "auto"),
+    ],
 )
 def test_the_size_survives_a_full_run_and_is_85_percent_of_the_most(gpu, name, mode):
     workload = named_workloads()[name]
@@ -137,7 +143,9 @@ def keeping(model, batch):
 def steps_until_memory_runs_out(size):
     steps = []
     with pytest.raises(torch.OutOfMemoryError):
-        full_run(replace(WIDE, dataset=Fixed(10**6, 64, 32), step=lambda *both: steps.append(1) or keeping(*both)), size)
+        full_run(
+            replace(WIDE, dataset=Fixed(10**6, 64, 32), step=lambda *both: steps.append(1) or keeping(*both)), size
+        )
     return len(steps)
 
 

@@ -42,4 +42,6 @@ def test_mps_is_capped_by_a_share_of_the_recommended_size_and_has_no_peak(monkey
 @pytest.mark.parametrize("api", [torch.cuda, torch.xpu])
 def test_the_shared_allocator_api_exists(api):
     used = "set_device mem_get_info memory_reserved memory_stats_as_nested_dict reset_peak_memory_stats empty_cache"
-    assert all(callable(getattr(api, name)) for name in [*used.split(), "synchronize", "is_initialized", "device_count"])
+    assert all(
+        callable(getattr(api, name)) for name in [*used.split(), "synchronize", "is_initialized", "device_count"]
+    )

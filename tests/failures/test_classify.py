@@ -56,7 +56,11 @@ KINDS = {
     ],
     ("kernel_limit", True): ["CUDA error: an illegal memory access was encountered"],
     ("too_small", False): ["Expected more than 1 value per channel when training"],
-    ("error", False): ["mat1 and mat2 shapes cannot be multiplied", "replay buffer is out of memory slots", "device-side assert triggered"],
+    ("error", False): [
+        "mat1 and mat2 shapes cannot be multiplied",
+        "replay buffer is out of memory slots",
+        "device-side assert triggered",
+    ],
 }
 
 
@@ -74,7 +78,10 @@ def test_wrapped_errors_are_seen_through(link):
 
 
 def test_the_processs_own_memory_is_the_devices_only_on_the_cpu():
-    assert [classify(MemoryError(), on_cpu).outcome for on_cpu in (True, False)] == ["out_of_memory", "host_out_of_memory"]
+    assert [classify(MemoryError(), on_cpu).outcome for on_cpu in (True, False)] == [
+        "out_of_memory",
+        "host_out_of_memory",
+    ]
     assert classify_death(1, "libgomp: Thread creation failed", on_cpu=True).outcome == "out_of_memory"
 
 

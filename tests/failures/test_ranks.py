@@ -29,7 +29,11 @@ def test_one_ranks_lack_of_memory_bounds_all():
 
 def test_one_ranks_bug_is_reported_rather_than_the_others_wait():
     with pytest.raises(WorkloadError, match="Rank 1: ZeroDivisionError"):
-        in_workers(step=lambda model, batch: loss(model, batch) * (1 // (1 - dist.get_rank())), world_size=2, target_batch_size=8)
+        in_workers(
+            step=lambda model, batch: loss(model, batch) * (1 // (1 - dist.get_rank())),
+            world_size=2,
+            target_batch_size=8,
+        )
 
 
 def sharded():
@@ -50,7 +54,8 @@ LAUNCHED = """
     from tests.failures.test_ranks import rank_one_runs_out
     from tests.support.small import classifier, labelled
 
-    result = batchfit.find_batch_size(classifier(), labelled(), rank_one_runs_out, device="cpu", mode="power", target_batch_size=16)
+    options = {"device": "cpu", "mode": "power", "target_batch_size": 16}
+    result = batchfit.find_batch_size(classifier(), labelled(), rank_one_runs_out, **options)
     pathlib.Path(os.environ["RANK"] + ".json").write_text(result.to_json())
 """
 

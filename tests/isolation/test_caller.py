@@ -45,7 +45,9 @@ def test_the_callers_state_is_as_before(isolation, fails):
         return raising(KeyError("bug"))() if fails and len(calls) == 3 else loss(model, batch)
 
     try:
-        result = in_workers(model, loader, step=step, optimizer=optimizer, isolation=isolation, mode="power", max_size=4)
+        result = in_workers(
+            model, loader, step=step, optimizer=optimizer, isolation=isolation, mode="power", max_size=4
+        )
     except WorkloadError:
         assert fails
     else:
@@ -94,7 +96,7 @@ UNGUARDED = """
             return super().forward(batch.x)
 
     data = [torch.ones(4)] * 32
-    loader = DataLoader(data, num_workers=1, persistent_workers=True, collate_fn=lambda samples: Batch(torch.stack(samples)))
+    loader = DataLoader(data, num_workers=1, persistent_workers=True, collate_fn=lambda x: Batch(torch.stack(x)))
     next(iter(loader))
     result = batchfit.find_batch_size(Net(4, 2), loader, device="cpu", target_batch_size=8, isolation="process")
     print(result.batch_size, result.validated)

@@ -54,7 +54,8 @@ def test_a_memmap_is_reopened_and_never_written(send, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "wrap", [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm, torch.jit.script, lambda module: module.bfloat16()]
+    "wrap",
+    [nn.utils.parametrizations.weight_norm, nn.utils.weight_norm, torch.jit.script, lambda module: module.bfloat16()],
 )
 def test_modules_that_plain_pickle_refuses(send, wrap):
     model = wrap(nn.Linear(4, 4))
@@ -85,6 +86,13 @@ def test_everything_compiled_arrives_compiled_with_its_options(send, given, kept
     wrapped, in_place, function, optimizer = send(sent).load()
     for received in (wrapped, in_place._compiled_call_impl, function, optimizer.step):
         assert Compiled.of(received).options == (kept or given)
+
+
+SKIP = object()
+
+
+def test_a_modules_sentinel_keeps_its_identity(send):
+    assert send(lambda: SKIP).load()() is SKIP
 
 
 def test_the_culprit_is_found_through_closures_and_cycles(send):

@@ -146,7 +146,8 @@ class Configured(Module):
 
 def test_it_can_be_named_in_a_lightning_cli_config(in_tmp_path, monkeypatch):
     (in_tmp_path / "config.yaml").write_text(
-        "trainer:\n  accelerator: cpu\n  max_epochs: 1\n  callbacks:\n    - class_path: batchfit.lightning.BatchSizeFinder\n"
+        "trainer:\n  accelerator: cpu\n  max_epochs: 1\n  callbacks:\n"
+        "    - class_path: batchfit.lightning.BatchSizeFinder\n"
         "      init_args: {mode: binsearch, target_batch_size: 64, memory_limit: 16GiB}\n"
     )
     monkeypatch.setattr("sys.argv", ["train.py"])

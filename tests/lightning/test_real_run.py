@@ -26,7 +26,9 @@ class Saving(Module):
 
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=self.trainer.estimated_stepping_batches)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer, 0.1, total_steps=self.trainer.estimated_stepping_batches
+        )
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
@@ -134,7 +136,9 @@ def test_loaders_passed_straight_to_fit_are_rebuilt_and_left_unchanged(use_callb
 
 class Combined(Module):
     def train_dataloader(self):
-        return CombinedLoader({"a": super().train_dataloader(), "b": DataLoader(labelled(64), self.batch_size)}, "min_size")
+        return CombinedLoader(
+            {"a": super().train_dataloader(), "b": DataLoader(labelled(64), self.batch_size)}, "min_size"
+        )
 
     def training_step(self, batch):
         return self.run("a", batch["a"]) + self.run("b", batch["b"])

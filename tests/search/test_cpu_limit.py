@@ -37,7 +37,8 @@ REAL_RUN = """
 def test_an_mlp_survives_2_gib_at_85_percent_of_the_most(tmp_path):
     search = """
     import batchfit
-    print(batchfit.find_batch_size(model, data, device="cpu", memory_limit="2GiB", mode="binsearch", multiple_of=8).batch_size)
+    options = {"device": "cpu", "memory_limit": "2GiB", "mode": "binsearch", "multiple_of": 8}
+    print(batchfit.find_batch_size(model, data, **options).batch_size)
     """
     size = int(run_script(tmp_path, MLP + search))
     assert "survived" in run_script(tmp_path, MLP + REAL_RUN.format(size=size))
@@ -48,9 +49,14 @@ def test_when_nothing_fits_the_error_says_what_fills_the_memory():
     def wide():
         return nn.Sequential(nn.Linear(4, 10_000), nn.Linear(10_000, 10_000))
 
-    with pytest.raises(DoesNotFitError, match=r"size 1 does not fit.*weights 382 MiB.*No batch size can help") as caught:
+    with pytest.raises(
+        DoesNotFitError, match=r"size 1 does not fit.*weights 382 MiB.*No batch size can help"
+    ) as caught:
         in_workers(wide, memory_limit="1.5GiB")
-    assert [(trial.batch_size, trial.outcome) for trial in caught.value.trials] == [(2, "out_of_memory"), (1, "out_of_memory")]
+    assert [(trial.batch_size, trial.outcome) for trial in caught.value.trials] == [
+        (2, "out_of_memory"),
+        (1, "out_of_memory"),
+    ]
 
 
 def test_a_leak_is_reported_and_its_worker_replaced():

@@ -59,10 +59,20 @@ FORMS = {
     "regression": (classifier, (X, torch.ones(3)), None, "mean squared error"),
     "two inputs": (TwoInputs, (X, X, Y), None, "model(batch[0], batch[1]); loss: cross-entropy"),
     "named tuple": (classifier, Pair(X, Y), None, "model(batch['features']); loss: cross-entropy"),
-    "keywords": (Keywords, {"x": X, "mask": X, "label": Y, "id": "a"}, None, "labels=batch['label']); loss: the model's own"),
+    "keywords": (
+        Keywords,
+        {"x": X, "mask": X, "label": Y, "id": "a"},
+        None,
+        "labels=batch['label']); loss: the model's own",
+    ),
     "other keys": (classifier, {"image": X, "label": Y}, None, "model(batch['image']); loss: cross-entropy"),
     "whole dict": (WholeBatch, {"x": X, "y": Y}, None, "model(batch); loss: cross-entropy"),
-    "dataclass": (classifier, (X, Y), lambda samples: Record(*default_collate(samples)), "model(batch['x']); loss: cross"),
+    "dataclass": (
+        classifier,
+        (X, Y),
+        lambda samples: Record(*default_collate(samples)),
+        "model(batch['x']); loss: cross",
+    ),
     "object": (WholeBatch, (X, Y), Graph, "model(batch); loss: cross-entropy"),
 }
 
@@ -120,7 +130,9 @@ SOURCES = {
 @pytest.mark.parametrize("data", SOURCES.values(), ids=SOURCES)
 def test_only_sizes_that_the_data_fills_count_as_fits(data, mode):
     seen = []
-    result = in_process(data=data, mode=mode, step=lambda model, batch: seen.append(len(batch[0])) or loss(model, batch))
+    result = in_process(
+        data=data, mode=mode, step=lambda model, batch: seen.append(len(batch[0])) or loss(model, batch)
+    )
     assert (result.batch_size, result.limited_by) == (40, "dataset")
     assert seen == [trial.batch_size for trial in result.trials for _ in range(trial.steps)]
 
@@ -154,7 +166,11 @@ class Tagging(DataLoader):
 
 def test_a_subclass_makes_every_batch_and_the_users_loader_keeps_its_size():
     loader, seen = Tagging([torch.ones(2, 4)] * 30 + [torch.ones(9, 4)], "mine"), set()
-    in_process(data=loader, max_size=8, step=lambda model, batch: seen.add((batch[0], *batch[1].shape[:2])) or model(batch[1]).sum())
+    in_process(
+        data=loader,
+        max_size=8,
+        step=lambda model, batch: seen.add((batch[0], *batch[1].shape[:2])) or model(batch[1]).sum(),
+    )
     assert {("mine", 8, 2), ("mine", 8, 9)} <= seen
     assert (loader.batch_size, loader.batch_sampler.batch_size) == (2, 2)
 

@@ -44,6 +44,23 @@ def test_the_longest_of_each_field_runs_between_ordinary_batches():
     assert any("sample 2900" in text for text in result.assumptions)
 
 
+class Holder(nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.register_buffer("values", values)
+
+    def __iter__(self):
+        yield self.values
+
+    def __getitem__(self, _):
+        return self.values
+
+
+def test_samples_and_batches_that_are_modules_are_looked_into():
+    data = [Holder(torch.ones(length)) for length in [5] * 200 + [60, 5]]
+    assert [(4, 60)] in shapes_seen(DataLoader(data, collate_fn=lambda samples: Holder(pad(samples)[0])), 4)[0]
+
+
 def test_validation_gets_its_own_worst_batch():
     ordinary, long = sequences([5] * 50), sequences([5] * 50 + [70])
     _, validation, _ = shapes_seen(DataLoader(ordinary, collate_fn=pad), 4, val_data=DataLoader(long, collate_fn=pad))
@@ -99,7 +116,9 @@ def test_rare_random_augmentation_is_caught():
 
 def test_a_collate_function_that_picks_a_random_scale_is_caught():
     random.seed(0)
-    loader = DataLoader(range(40), collate_fn=lambda samples: [torch.ones(len(samples), random.choice(range(10, 70, 10)))])
+    loader = DataLoader(
+        range(40), collate_fn=lambda samples: [torch.ones(len(samples), random.choice(range(10, 70, 10)))]
+    )
     assert [(4, 60)] in shapes_seen(loader, 4)[0]
 
 
@@ -138,7 +157,9 @@ def test_no_size_is_chosen_whose_last_batch_would_break_batch_norm():
     assert in_process(nn.Sequential(nn.BatchNorm1d(4), classifier()), labelled(33), max_size=16).batch_size == 15
 
 
-@pytest.mark.parametrize(("precision", "weights", "outputs"), [("bf16-mixed", "float32", "bfloat16"), ("bf16-true", "bfloat16", "bfloat16")])
+@pytest.mark.parametrize(
+    ("precision", "weights", "outputs"), [("bf16-mixed", "float32", "bfloat16"), ("bf16-true", "bfloat16", "bfloat16")]
+)
 def test_precision_is_applied_and_undone(precision, weights, outputs):
     model, seen = classifier(), set()
 
@@ -166,6 +187,11 @@ def test_a_result_survives_json_and_prints_a_report():
     assert Result.from_json(result.to_json()) == result
     assert result.trials[0].outcome == "fit"
     assert "32 per device x 3 accumulation step(s) = 96 global" in str(result)
-    for text, cause in [("[]", "schema"), ('{"schema": 2}', "Upgrade"), ('{"schema": 1}', "not a whole"), ("{", "JSON")]:
+    for text, cause in [
+        ("[]", "schema"),
+        ('{"schema": 2}', "Upgrade"),
+        ('{"schema": 1}', "not a whole"),
+        ("{", "JSON"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             Result.from_json(text)

@@ -76,7 +76,9 @@ def another_process_holding(mib=None, leaving_mib=None, device=0):
         f"count = {mib} << 20 if {mib} is not None else max(0, torch.cuda.mem_get_info()[0] - ({leaving_mib} << 20)); "
         "held = torch.empty(count, dtype=torch.uint8, device='cuda'); print(flush=True); sys.stdin.read()"
     )
-    with subprocess.Popen([sys.executable, "-W", "ignore", "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    with subprocess.Popen(
+        [sys.executable, "-W", "ignore", "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
         assert holder.stdout.readline()
         yield
 

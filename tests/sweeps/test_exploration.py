@@ -41,8 +41,13 @@ def simulated_search(arguments, **_):
         raise batchfit.DoesNotFitError("too large")
     plan = batchfit.plan_batches(target, most) if target else batchfit.Plan(min(most, arguments["max_size"]))
     size = plan.micro_batch_size
-    trials = [batchfit.Trial(n, batchfit.records.Outcome.FIT, phase_bytes={"forward": int(n * cost)}) for n in (size + 1, size)]
-    return batchfit.Result(size, size, "memory", True, plan, trials, [], peak_bytes=int(size * cost), budget_bytes=BUDGET)
+    trials = [
+        batchfit.Trial(n, batchfit.records.Outcome.FIT, phase_bytes={"forward": int(n * cost)})
+        for n in (size + 1, size)
+    ]
+    return batchfit.Result(
+        size, size, "memory", True, plan, trials, [], peak_bytes=int(size * cost), budget_bytes=BUDGET
+    )
 
 
 @pytest.fixture
@@ -66,7 +71,9 @@ def run(space=SPACE, factory=factory, **options):
 def test_directions_are_measured_and_the_safe_size_is_the_true_worst_corners(calls):
     report = run()
     assert len(report.configs) <= 30
-    assert {e.parameter: e.direction for e in report.effects if e.parameter in ("patch", "groups", "attention", "lr")} == {
+    assert {
+        e.parameter: e.direction for e in report.effects if e.parameter in ("patch", "groups", "attention", "lr")
+    } == {
         "patch": "down",
         "groups": "varies",
         "attention": "varies",
@@ -91,7 +98,13 @@ def test_the_failing_share_is_estimated_from_the_sample(calls):
     assert report.failing_share_range[0] <= truth <= report.failing_share_range[1]
 
 
-FIXED = {"heads": {"value": 4}, "patch": {"value": 4}, "groups": {"value": 1}, "attention": {"value": "flash"}, "lr": {"value": 0}}
+FIXED = {
+    "heads": {"value": 4},
+    "patch": {"value": 4},
+    "groups": {"value": 1},
+    "attention": {"value": "flash"},
+    "lr": {"value": 0},
+}
 
 
 def test_a_small_grid_is_checked_whole(calls):

@@ -19,7 +19,8 @@ def build(config):
         raise SystemExit("odd width")
     assert not hasattr(torch, "left_by_another_configuration")
     torch.left_by_another_configuration = True
-    model = torch.nn.Sequential(torch.nn.Linear(1, config["width"]), torch.nn.GELU(), torch.nn.Linear(config["width"], 1))
+    width = config["width"]
+    model = torch.nn.Sequential(torch.nn.Linear(1, width), torch.nn.GELU(), torch.nn.Linear(width, 1))
     return model, torch.utils.data.TensorDataset(torch.ones(999, 256, 1), torch.ones(999, 256, 1))
 """
 

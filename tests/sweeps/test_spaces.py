@@ -51,7 +51,9 @@ def test_wandb_distributions(spec, ends, count):
 
 
 def test_nested_keys_nest_dotted_keys_stay_flat_and_either_spelling_finds_them():
-    space = read_space({"parameters": {"model": {"parameters": {"width": {"value": 4}}}, "data.batch_size": {"values": [8]}}})
+    space = read_space(
+        {"parameters": {"model": {"parameters": {"width": {"value": 4}}}, "data.batch_size": {"values": [8]}}}
+    )
     config = space.config(next(space.every_point()))
     assert config == {"model": {"width": 4}, "data.batch_size": 8}
     assert (config["model.width"], config["data"]["batch_size"]) == (4, 8)
@@ -74,7 +76,9 @@ SAVED = {
     "anchor": ("a.yaml", ("layers: &n {values: [4, 6, 8]}\n" + SAMPLE.replace("{values: [4, 6, 8]}", "*n")).encode()),
     "merge": (
         "a.yaml",
-        ("stepped: &q {distribution: q_uniform, q: 1}\n" + SAMPLE.replace("distribution: q_uniform", "<<: *q")).encode(),
+        (
+            "stepped: &q {distribution: q_uniform, q: 1}\n" + SAMPLE.replace("distribution: q_uniform", "<<: *q")
+        ).encode(),
     ),
     "JSON with tabs": ("a.json", json.dumps(yaml.safe_load(SAMPLE), indent="\t").encode()),
 }
@@ -86,9 +90,14 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name, data):
     assert described(tmp_path / name) == described(ROOT / "examples/sweep/transformer.yaml")
 
 
-BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 8)}]\n" for n in range(1, 20))
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 8)}]\n" for n in range(1, 20)
+)
 BROKEN = {
-    "unknown distribution": (SAMPLE.replace("log_uniform_values", "loguniform"), "learning_rate.*Did you mean 'log_uniform'"),
+    "unknown distribution": (
+        SAMPLE.replace("log_uniform_values", "loguniform"),
+        "learning_rate.*Did you mean 'log_uniform'",
+    ),
     "min above max": (SAMPLE.replace("min: 16,", "min: 1600,"), r"embedding_size: min \(1600\) is above max"),
     "missing max": (SAMPLE.replace(", max: 512", ""), "embedding_size: `max`"),
     "misspelt key": (SAMPLE.replace("{values: [null", "{vaules: [null"), "under scheduler.*Did you mean 'values'"),
@@ -157,9 +166,18 @@ def test_optuna():
         "d": kinds.CategoricalDistribution(["x", None]),
         "e": 5,
     }
-    assert ends_of(space) == {"a": (8, 32, 4), "b": (1, 100, 100), "c": (0.1, 0.3, 3), "d": ("x", None, 2), "e": (5, 5, 1)}
+    assert ends_of(space) == {
+        "a": (8, 32, 4),
+        "b": (1, 100, 100),
+        "c": (0.1, 0.3, 3),
+        "d": ("x", None, 2),
+        "e": (5, 5, 1),
+    }
     for point in read_space(space).sample(50, 0):
-        assert all(kind._contains(kind.to_internal_repr(value)) for kind, value in zip(list(space.values())[:4], point, strict=False))
+        assert all(
+            kind._contains(kind.to_internal_repr(value))
+            for kind, value in zip(list(space.values())[:4], point, strict=False)
+        )
 
 
 def test_ray():

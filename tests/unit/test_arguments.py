@@ -12,7 +12,14 @@ from tests.support.small import classifier, labelled
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("8GiB", 8 << 30), ("8 GB", 8 * 10**9), ("8g", 8 << 30), (" 1.5 gib", 3 << 29), ("512Mi", 1 << 29), (2e9, 2 * 10**9)],
+    [
+        ("8GiB", 8 << 30),
+        ("8 GB", 8 * 10**9),
+        ("8g", 8 << 30),
+        (" 1.5 gib", 3 << 29),
+        ("512Mi", 1 << 29),
+        (2e9, 2 * 10**9),
+    ],
 )
 def test_sizes_parse(text, count):
     assert parse_bytes(text, "memory_limit") == count

@@ -26,4 +26,6 @@ def test_v1_inside_a_container_where_only_the_root_is_mounted(tmp_path):
 
 
 def test_without_cgroups_the_machine_decides(tmp_path):
-    assert host.available_bytes(tmp_path / "none", tmp_path) == pytest.approx(psutil.virtual_memory().available, rel=0.2)
+    assert host.available_bytes(tmp_path / "none", tmp_path) == pytest.approx(
+        psutil.virtual_memory().available, rel=0.2
+    )

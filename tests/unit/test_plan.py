@@ -54,7 +54,9 @@ def test_a_plans_own_micro_batch_leads_back_to_it(target, max_size, world_size, 
         assert best_plan(target, plan.micro_batch_size, world_size, min_size, multiple_of) == plan
 
 
-@pytest.mark.parametrize(("arguments", "named"), [((0, 4), "target"), ((4, 2.5), "max_size"), ((10, 8, 4), "world_size")])
+@pytest.mark.parametrize(
+    ("arguments", "named"), [((0, 4), "target"), ((4, 2.5), "max_size"), ((10, 8, 4), "world_size")]
+)
 def test_impossible_plans_name_the_argument(arguments, named):
     with pytest.raises(ValueError, match=named):
         plan_batches(*arguments)

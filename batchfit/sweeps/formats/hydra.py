@@ -24,12 +24,16 @@ def from_config(config: Mapping[str, Any]) -> list[Parameter]:
     """The file's own values come along as constants, under dotted keys."""
     flat = dict(_flattened(config, ""))
     prefix = "hydra.sweeper.params."
-    overrides = [f"{key.removeprefix(prefix)}={_as_text(value)}" for key, value in flat.items() if key.startswith(prefix)]
+    overrides = [
+        f"{key.removeprefix(prefix)}={_as_text(value)}" for key, value in flat.items() if key.startswith(prefix)
+    ]
     if not overrides:
         raise InputError("hydra.sweeper.params is missing or empty. Was the indentation lost?")
     swept = from_overrides(overrides)
     taken = {"hydra", "defaults", *(parameter.name for parameter in swept)}
-    constants = {key: value for key, value in flat.items() if not any(f"{key}.".startswith(f"{name}.") for name in taken)}
+    constants = {
+        key: value for key, value in flat.items() if not any(f"{key}.".startswith(f"{name}.") for name in taken)
+    }
     return [*swept, *(choice((key,), [value]) for key, value in constants.items())]
 
 

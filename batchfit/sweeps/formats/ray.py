@@ -51,6 +51,7 @@ def _draws(name: str, domain: Any) -> list[Any]:
         draws = [domain.sample(random_state=state) for _ in range(_DRAWS)]
     except Exception as error:
         raise InputError(
-            f"{name} cannot be sampled on its own ({error!r}). If it depends on other parameters, derive it in the factory."
+            f"{name} cannot be sampled on its own ({error!r}). "
+            "If it depends on other parameters, derive it in the factory."
         ) from None
     return [draw.item() if isinstance(draw, np.generic) else draw for draw in draws]

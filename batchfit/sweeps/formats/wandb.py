@@ -27,7 +27,9 @@ _TAIL = 0.001
 
 
 def is_parameter(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(key in value for key in ("distribution", "value", "values", "min", "parameters"))
+    return isinstance(value, Mapping) and any(
+        key in value for key in ("distribution", "value", "values", "min", "parameters")
+    )
 
 
 def from_sweep(sweep: Mapping[str, Any]) -> list[Parameter]:
@@ -102,7 +104,9 @@ def _parameter(path: Path, spec: Mapping[str, Any]) -> Parameter:
         quantile(1.0)
     except OverflowError:
         raise InputError(f"{name}: {kind} takes natural logarithms, and these overflow. Use {kind}_values?") from None
-    return stepped(path, quantile, number("q", 1, positive=True)) if kind.startswith("q_") else Parameter(path, quantile)
+    return (
+        stepped(path, quantile, number("q", 1, positive=True)) if kind.startswith("q_") else Parameter(path, quantile)
+    )
 
 
 def _listed(path: Path, spec: Mapping[str, Any], kind: str) -> Parameter:
@@ -123,7 +127,9 @@ def _listed(path: Path, spec: Mapping[str, Any], kind: str) -> Parameter:
     return choice(path, [value for value, _ in possible], [weight for _, weight in possible])
 
 
-def _quantile(kind: str, number: Callable[..., Any], bounds: Callable[..., tuple[Any, Any]]) -> Callable[[float], float]:
+def _quantile(
+    kind: str, number: Callable[..., Any], bounds: Callable[..., tuple[Any, Any]]
+) -> Callable[[float], float]:
     if kind == "uniform":
         return between(*bounds())
     if kind in ("log_uniform_values", "inv_log_uniform_values"):

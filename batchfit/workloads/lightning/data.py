@@ -39,7 +39,9 @@ class Nest:
     @classmethod
     def of(cls, given: Any, package: str, training: bool) -> Nest:
         kind = importlib.import_module(f"{package}.utilities").CombinedLoader
-        return cls(package, given if isinstance(given, kind) else kind(given, "max_size_cycle" if training else "sequential"))
+        return cls(
+            package, given if isinstance(given, kind) else kind(given, "max_size_cycle" if training else "sequential")
+        )
 
     @property
     def loaders(self) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from batchfit.job import Job
@@ -38,7 +39,8 @@ class Drive:
         options: dict[str, Any] = {}
         if stage == "fit":
             options = self._fit_options()
-            hooks |= {
+            hooks = {
+                **hooks,
                 "on_train_batch_start": self._start_training_batch,
                 "on_before_backward": self._start_backward,
                 "on_before_optimizer_step": lambda *_: self.meter.begin("optimizer"),
@@ -66,7 +68,9 @@ class Drive:
         }
 
     def _setup(self, trainer: Any, module: Any, stage: str) -> None:
-        self.meter.assume(f"step, optimizer and callbacks: the module's own, in a Trainer; precision: {trainer.precision}")
+        self.meter.assume(
+            f"step, optimizer and callbacks: the module's own, in a Trainer; precision: {trainer.precision}"
+        )
         self.meter.watch_model(module, training=self._stage == "fit")
         growth.start_averaging_now(trainer)
         for name in ("fit", "val") if self._stage == "fit" else (self._stage,):
@@ -77,7 +81,9 @@ class Drive:
         def dataloader() -> Any:
             del source.dataloader  # ``feeds_for`` asks the source for the user's own loaders
             found = self.feeds_for(trainer, stage)
-            served = [] if found is None else self._training(*found) if stage == "fit" else self._evaluation(stage, *found)
+            served = (
+                [] if found is None else self._training(*found) if stage == "fit" else self._evaluation(stage, *found)
+            )
             source.dataloader = lambda: served
             return served
 
@@ -107,7 +113,11 @@ class Drive:
         length = Schedule(feeds, self.job, self.meter).most_batches
         if not nest.is_sequential:
             return Served(lambda: map(nest.shaped, batches(feeds)), feeds[0].loader, length)
-        served = iter(Served(lambda feed=feed: (one for (one,) in batches([feed])), feed.loader, length) for feed in feeds)  # type: ignore[misc]
+
+        def alone(feed: Feed) -> Iterator[Any]:
+            return (batch for (batch,) in batches([feed]))
+
+        served = (Served(partial(alone, feed), feed.loader, length) for feed in feeds)
         return nest.replaced(lambda _: next(served))
 
     def _start_training_batch(self, trainer: Any, module: Any, batch: Any, index: int) -> None:

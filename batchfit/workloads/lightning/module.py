@@ -45,7 +45,11 @@ def run_module(
         placeholders = [range(1) for _ in by_stage[name]]  # a loader may itself be a list of batches
         return Nest.of(placeholders if placeholders[1:] else placeholders[0], package, name == "fit"), by_stage[name]
 
-    data = {"dataloaders": given(stage)} if task == "eval" else {"train_dataloaders": given("fit"), "val_dataloaders": given("val")}
+    data = (
+        {"dataloaders": given(stage)}
+        if task == "eval"
+        else {"train_dataloaders": given("fit"), "val_dataloaders": given("val")}
+    )
     options: dict[str, Any] = {"precision": precision, "max_epochs": 1000}
     if task == "train" and not by_stage["val"]:
         options["limit_val_batches"] = 0

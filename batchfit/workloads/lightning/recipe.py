@@ -75,7 +75,15 @@ class Recipe:
             hooks = ("ddp_comm_state", "ddp_comm_hook", "ddp_comm_wrapper")
             ddp_options = trainer.strategy._ddp_kwargs | {name: getattr(trainer.strategy, f"_{name}") for name in hooks}
         callbacks = trial_callbacks(trainer.callbacks)
-        return cls(package, options, callbacks, trainer.precision_plugin, ddp_options, bool(trainer.loggers), trainer.current_epoch)
+        return cls(
+            package,
+            options,
+            callbacks,
+            trainer.precision_plugin,
+            ddp_options,
+            bool(trainer.loggers),
+            trainer.current_epoch,
+        )
 
     def build(self, device: torch.device, folder: str, driver: Any, **options: Any) -> Any:
         pl = importlib.import_module(self.package)
@@ -126,7 +134,9 @@ class Recipe:
                 return int(os.environ["LOCAL_RANK"])
 
         devices = [device] * int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
-        return pl.strategies.DDPStrategy(parallel_devices=devices, cluster_environment=JoinedGroup(), **self.ddp_options)
+        return pl.strategies.DDPStrategy(
+            parallel_devices=devices, cluster_environment=JoinedGroup(), **self.ddp_options
+        )
 
 
 def _silent_logger(package: str, folder: str) -> Any:
