@@ -179,7 +179,9 @@ class Meter:
         return MemoryUse(self._weights_bytes, self._gradients_bytes, self._optimizer_bytes, activations, runtime)
 
     def _unsettled(self) -> bool:
-        suspicions = (self.trend("tensor_bytes", self.device.growth_noise_bytes), self.trend("retries"))
+        suspicions: tuple[int, ...] = (self.trend("tensor_bytes", self.device.growth_noise_bytes),)
+        if not self.device.recorded_events():  # otherwise replays judge the retries, with no further steps
+            suspicions += (self.trend("retries"),)
         if any(0 < run < _STEPS_THAT_PROVE_A_TREND for run in suspicions):
             return True
         return not self.growth_bytes() and self.trend("peak_bytes", 0.005 * (self.budget_bytes or 0)) > 0

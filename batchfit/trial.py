@@ -12,7 +12,7 @@ import torch
 
 from batchfit.devices.base import Device
 from batchfit.devices.recording import Recording
-from batchfit.devices.rehearsal import Rehearsal
+from batchfit.devices.rehearsal import CONSTANT_RETRIES, Rehearsal
 from batchfit.failures import Failure, classify
 from batchfit.findings import findings
 from batchfit.isolation.compiled import watching_compilation
@@ -94,11 +94,10 @@ class Bench:
             return None, None
         self.heartbeat(meter, True)
         recording = Recording(meter.events, meter.step_starts, job.size)
-        rehearsal = Rehearsal(recording, self.device.replay, self.survey.facts, cap, budget)
+        rehearsal = Rehearsal(recording, self.device, self.survey.facts, cap, budget)
         if not recording.is_whole() or not rehearsal.is_faithful():
             return None, None
-        if job.validation and not rehearsal.lasts(job.size):
-            message = "It ran, but replays of its allocations show that fragmentation would end a longer run."
+        if job.validation and (message := rehearsal.objection(job.size)):
             return Failure(Outcome.OUT_OF_MEMORY, message), rehearsal.forecast(job.size - 1)
         if job.validation and meter.peak_bytes > _FULL_SHARE * cap:
             return None, job.size
@@ -140,8 +139,8 @@ def _rejection(meter: Meter) -> Failure | None:
         return Failure(
             Outcome.ERROR, f"The loop ended after {len(meter.steps)} of {MIN_STEPS} steps, so nothing is proved."
         )
-    if meter.job.validation and meter.retries_constantly():
-        return Failure(Outcome.OUT_OF_MEMORY, "It fits only through allocator retries at every step, which is slow.")
+    if meter.job.validation and not meter.events and meter.retries_constantly():
+        return Failure(Outcome.OUT_OF_MEMORY, CONSTANT_RETRIES)
     if meter.peak_bytes and meter.cap_bytes and meter.peak_bytes > meter.cap_bytes:
         return Failure(
             Outcome.OUT_OF_MEMORY,

@@ -31,12 +31,19 @@ def run_preflight(arguments: argparse.Namespace) -> bool:
         if journal and Path(journal).exists():
             print(f"batchfit: what was measured is in {journal}; the same command resumes.", file=sys.stderr)
         raise
-    if journal and not arguments.json:
-        Path(journal).unlink()
+    except InputError:
+        _forget(journal, arguments)
+        raise
+    _forget(journal, arguments)
     print(report)
     if arguments.html:
         write_whole(arguments.html, report.to_html())
     return report.verdict == "fits"
+
+
+def _forget(journal: str | Path | None, arguments: argparse.Namespace) -> None:
+    if journal and not arguments.json:
+        Path(journal).unlink(missing_ok=True)
 
 
 def _cached_journal(arguments: argparse.Namespace) -> Path | None:

@@ -24,6 +24,10 @@ class Step:
     events: list[Event]
 
 
+# A step, and the sizes to scale it to. Fields vary apart from each other, so its allocations are split between two.
+Scaled = tuple[Step, float, float]
+
+
 @dataclass(frozen=True)
 class Recording:
     """It ends with the trial's last step, while the model is still alive."""
@@ -50,40 +54,53 @@ class Recording:
                 limit = min(limit, (cap_bytes - totals[False]) * self.size / totals[True])
         return int(limit)
 
+    def steady_run(self, size: int, steps: int) -> list[Event]:
+        """The first steps, then the same ordinary one again and again."""
+        return list(
+            self._spliced([(step, size, size) for step in [*self._opening, *self._later("ordinary")[:1] * steps]])
+        )
+
     def longer_run(self, size: int, last_batch: int, shapes_vary: bool, seed: int) -> list[Event]:
         """A few epochs, each of ordinary steps, the worst ones, a short last batch and validation."""
         chance = random.Random(seed)
-        steps = self._steps
-        # The steps before the worst one allocate the optimizer's state, so they come once.
-        first = [step.kind for step in steps].index("worst")
-        ordinary = [step for step in steps[first:] if step.kind == "ordinary"]
-        worst = [step for step in steps if step.kind == "worst"]
-        validation = [step for step in steps[first:] if step.kind == "validation"]
+        ordinary = self._later("ordinary")
 
-        def some_ordinary(least: int) -> Iterator[tuple[Step, float]]:
-            for _ in range(chance.randint(least, 2)):
-                yield chance.choice(ordinary), size * (1 - shapes_vary * _ORDINARY_SPREAD * chance.random() ** 2)
+        def varied(step: Step) -> Scaled:
+            one, other = (size * (1 - shapes_vary * _ORDINARY_SPREAD * chance.random() ** 2) for _ in range(2))
+            return step, one, other
 
-        order = [(step, float(size)) for step in steps[:first]]
+        def some_ordinary(least: int) -> list[Scaled]:
+            return [varied(chance.choice(ordinary)) for _ in range(chance.randint(least, 2))]
+
+        # The first batch's shape decides where the optimizer's state lies for the rest of the run.
+        order = list(map(varied, self._opening))
         for _ in range(_EPOCHS):
             order += some_ordinary(0)
-            for step in worst:
-                order += [(step, size), *some_ordinary(0)]
-            order += [(chance.choice(ordinary), last_batch), *((step, size) for step in validation)]
-            order += some_ordinary(1)
-        return list(self._spliced(order, first))
+            for step in self._later("worst"):
+                order += [(step, size, size), *some_ordinary(0)]
+            order.append((chance.choice(ordinary), last_batch, last_batch))
+            order += [*((step, size, size) for step in self._later("validation")), *some_ordinary(1)]
+        return list(self._spliced(order))
 
-    def _spliced(self, order: list[tuple[Step, float]], first: int) -> Iterator[Event]:
+    @cached_property
+    def _opening(self) -> list[Step]:
+        """The steps before the worst one allocate the weights and the optimizer's state, so they come once."""
+        return self._steps[: [step.kind for step in self._steps].index("worst")]
+
+    def _later(self, kind: StepKind) -> list[Step]:
+        return [step for step in self._steps[len(self._opening) :] if step.kind == kind]
+
+    def _spliced(self, order: list[Scaled]) -> Iterator[Event]:
         """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
         left: dict[int, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count) by size; 0 for batch data
         new_block = training_steps = 0
-        for position, (step, size) in enumerate(order):
+        for position, (step, *sizes) in enumerate(order):
             live: dict[int, int] = {}
             for block, count in step.events:
                 if count:
                     new_block += 1
-                    yield new_block, self._scaled(count, size)
-                    if position >= first or block in self._freed:  # weights and optimizer state stay
+                    yield new_block, self._scaled(count, sizes[count.bit_count() % 2])
+                    if position >= len(self._opening) or block in self._freed:  # weights and optimizer state stay
                         live[block] = new_block
                 elif block in live:
                     yield live.pop(block), 0

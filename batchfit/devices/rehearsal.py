@@ -7,22 +7,24 @@ reserve, and replays of longer runs show what the real one would meet. Each take
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from batchfit.devices.recording import Event, Recording
+from batchfit.devices.base import Device
+from batchfit.devices.recording import Recording
 from batchfit.job import DataFacts
 
-_HISTORIES = 6
+_HISTORIES = 12
 _PRECISION = 0.005
 _STEP_DOWN = 0.015
 _MOST_SECONDS = 20.0
+
+CONSTANT_RETRIES = "It fits only through allocator retries at every step, which is slow."
 
 
 @dataclass
 class Rehearsal:
     recording: Recording
-    replay: Callable[[list[Event], int], bool]  # whether the events fit under a cap
+    device: Device
     facts: DataFacts
     cap_bytes: int
     budget_bytes: int
@@ -32,13 +34,25 @@ class Rehearsal:
 
     def is_faithful(self) -> bool:
         """A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing."""
-        return self.replay(self.recording.events, self.budget_bytes)
+        return self.device.replay(self.recording.events, self.budget_bytes)
 
-    def lasts(self, size: int) -> bool:
-        """Whether longer runs at this size fit. They get the whole budget: this is what the margin is for."""
+    def objection(self, size: int) -> str | None:
+        """What a longer run at this size would suffer. It gets the whole budget: this is what the margin is for."""
+        if not self._lasts(size):
+            return "It ran, but replays of its allocations show that fragmentation would end a longer run."
+        if (settling := self._retries(size, 3)) and self._retries(size, 7) >= settling + 4:
+            return CONSTANT_RETRIES
+        return None
+
+    def _retries(self, size: int, steps: int) -> int:
+        before = self.device.retry_count()
+        self.device.replay(self.recording.steady_run(size, steps), self.budget_bytes)
+        return self.device.retry_count() - before
+
+    def _lasts(self, size: int) -> bool:
         last_batch, vary = self.facts.last_batch(size), self.facts.shapes_vary
         return all(
-            self.replay(self.recording.longer_run(size, last_batch, vary, seed), self.budget_bytes)
+            self.device.replay(self.recording.longer_run(size, last_batch, vary, seed), self.budget_bytes)
             for seed in range(_HISTORIES if vary else 1)
             if time.monotonic() < self._deadline
         )
@@ -51,9 +65,9 @@ class Rehearsal:
             low, high = (size, high) if self._fits_margin(size) else (low, size)
             size = min(high - 1, max((low + high) // 2, int(high * 0.9)))
         for size in range(low, low // 3, -max(1, int(low * _STEP_DOWN))):
-            if time.monotonic() > self._deadline or (self._fits_margin(size) and self.lasts(size)):
+            if time.monotonic() > self._deadline or (self._fits_margin(size) and not self.objection(size)):
                 return size
         return None
 
     def _fits_margin(self, size: int) -> bool:
-        return self.replay(self.recording.at_size(size), self.cap_bytes)
+        return self.device.replay(self.recording.at_size(size), self.cap_bytes)

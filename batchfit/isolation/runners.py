@@ -18,7 +18,7 @@ from batchfit.workloads.base import Workload
 def open_runner(workload: Workload, settings: Settings, device_name: str) -> Iterator[tuple[Runner, DataFacts]]:
     """A runner that has surveyed the data. On leaving, its processes are gone and the caller's state is back."""
     with contextlib.ExitStack() as exits:
-        peers = exits.enter_context(_joined()) if Peers.world_size() > 1 else None
+        peers = exits.enter_context(_joined()) if min(Peers.world_size(), settings.world_size) > 1 else None
         reason = 'isolation="none" was asked for.'
         if settings.isolation != "none":
             try:

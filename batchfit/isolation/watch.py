@@ -19,7 +19,7 @@ from batchfit.job import Report
 from batchfit.records import Outcome
 from batchfit.units import format_bytes
 
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.1
 # Once a rank has failed, the others get this long to report an error of their own.
 _GRACE_SECONDS = 2.0
 _STOPPED = Failure(Outcome.ERROR, "Stopped because another rank failed.", ruins_process=True, symptom=True)

@@ -18,7 +18,8 @@ from batchfit.search.space import Attempt, Space
 
 PROBE_SHARE = 0.15  # of the predicted size: cheap, yet large enough to show the slope
 LONGEST_REACH = 24  # times the largest size measured; beyond it, probe first
-EXPECTED_FILL = 0.95  # the share of its cap that the allocator can usually fill with tensors
+EXPECTED_FILL = 0.95  # the share of its cap that a caching allocator can usually fill with tensors
+EXPECTED_FILL_UNCACHED = 0.985
 FIRST_STEP_DOWN = 0.04  # of the size; doubles with each miss
 CLOSE_ENOUGH = 0.06  # stop when no more than this share could be gained
 MAX_PREDICTIONS = 4  # after that many misses the estimate is plainly wrong, and bisection takes over
@@ -79,7 +80,8 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     if forecast and not (failure and failure.batch_size <= forecast):
         guess = possible = min(high, forecast)
     else:
-        guess = estimate.size_for(fit.cap_bytes * EXPECTED_FILL)
+        keeps_cache = fit.peak_bytes != fit.tensor_peak_bytes
+        guess = estimate.size_for(fit.cap_bytes * (EXPECTED_FILL if keeps_cache else EXPECTED_FILL_UNCACHED))
         if failure and guess > failure.batch_size * (1 - FIRST_STEP_DOWN):
             recent = sum(bounds_from_above(trial) and trial.batch_size <= 1.3 * failure.batch_size for trial in trials)
             guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (recent - 1), space) or low

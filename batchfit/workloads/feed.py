@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from typing import Any
 
 from batchfit.meter import Meter
 from batchfit.workloads import batches, loaders
-from batchfit.workloads.heaviest import Kept, heaviest_total
+from batchfit.workloads.heaviest import Kept, heaviest_total, shielded
 from batchfit.workloads.scan import Scan
 
 _RANDOM_COLLATE_DRAWS = 64
@@ -98,8 +99,13 @@ class Feed:
         return [partial(self._collate, group) for group in groups]
 
     def _collate(self, group: list[Kept]) -> Any:
+        distinct = {id(kept): kept for kept in group}
+        samples = {key: kept.load(self.loader.dataset) for key, kept in distinct.items()}
+
         def draw() -> Any:
-            return loaders.collate(self.loader, [kept.load(self.loader.dataset) for kept in group])
+            # A collate function may change its samples, and one stands for many.
+            copies = [(copy.deepcopy if kept.pickled else shielded)(samples[id(kept)]) for kept in group]
+            return loaders.collate(self.loader, copies)
 
         batch = draw()
         deadline = time.monotonic() + _RANDOM_COLLATE_SECONDS

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from batchfit.errors import InputError
 
@@ -81,7 +81,9 @@ def loader_at(data: Any, size: int, argument: str) -> Any:
         return resized(data, size)
     if is_dataset(data):
         # How the real run orders the samples is unknown; shuffling is the usual and the more demanding case.
-        return DataLoader(data, size, shuffle=not isinstance(data, IterableDataset))
+        # Drawing with replacement spares each trial a permutation of the whole dataset.
+        sampler = None if isinstance(data, IterableDataset) else RandomSampler(data, replacement=True)
+        return DataLoader(data, size, sampler=sampler)
     loader = data(size)
     if not isinstance(loader, IterableDataset) and not hasattr(loader, "__iter__"):
         raise InputError(f"The {argument} function must return a loader, but it returned a {type(loader).__name__}.")

@@ -83,7 +83,7 @@ class UserWorkload(Workload):
             from batchfit.workloads.lightning.module import own_optimizer, run_module
 
             if self.step is None:
-                run_module(model, [feed, *validation_feeds()], self.task, self.optimizer, self.precision, job, meter)
+                run_module(model, [feed, *validation_feeds()], self, job, meter)
                 return
             self.optimizer = self.optimizer or own_optimizer(model)
         loop = PlainLoop(model, self.step, self.optimizer, self.precision, meter, self.ddp_options)

@@ -202,6 +202,13 @@ def test_a_lightning_module_runs_its_own_steps_and_optimizer(in_tmp_path):
     assert model.calls == [("val", 16, False)] * 3
 
 
+def test_a_lightning_module_sees_its_datamodule():
+    model = Lit()
+    model.on_train_start = lambda: model.calls.append(len(model.trainer.datamodule.dataset))
+    in_process(model, Data(), target_batch_size=16)
+    assert model.calls[:2] == [40, ("train", 16, "RMSprop")]
+
+
 def test_a_step_that_cannot_be_inferred_says_how_to_pass_one():
     with pytest.raises(WorkloadError, match="pass step="):
         in_process(TwoInputs(), [X] * 8)

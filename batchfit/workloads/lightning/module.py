@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -17,18 +18,18 @@ from batchfit.workloads.lightning.drive import Drive
 from batchfit.workloads.lightning.recipe import Recipe
 from batchfit.workloads.loaders import defines, lightning_instance
 from batchfit.workloads.optimizers import blank_like
+from batchfit.workloads.user import UserWorkload
 
 
-def run_module(
-    module: Any, feeds: list[Feed], task: str, optimizer: Any, precision: str, job: Job, meter: Meter
-) -> None:
+def run_module(module: Any, feeds: list[Feed], given_by: UserWorkload, job: Job, meter: Meter) -> None:
     """``feeds`` are the data's, then the validation data's."""
     compiled, module = module, getattr(module, "_orig_mod", module)
     package = lightning_instance(module, "LightningModule") or ""
+    task = given_by.task
     if task == "train":
         if not defines(module, "training_step"):
             raise InputError("model is a LightningModule with no training_step. Define one, or pass step.")
-        _use_optimizer(module, optimizer, meter)
+        _use_optimizer(module, given_by.optimizer, meter)
         stage, by_stage = "fit", {"fit": feeds[:1], "val": feeds[1:] if defines(module, "validation_step") else []}
     else:
         steps = {"validation_step": "validate", "test_step": "test"}
@@ -45,12 +46,14 @@ def run_module(
         placeholders = [range(1) for _ in by_stage[name]]  # a loader may itself be a list of batches
         return Nest.of(placeholders if placeholders[1:] else placeholders[0], package, name == "fit"), by_stage[name]
 
-    data = (
-        {"dataloaders": given(stage)}
-        if task == "eval"
-        else {"train_dataloaders": given("fit"), "val_dataloaders": given("val")}
-    )
-    options: dict[str, Any] = {"precision": precision, "max_epochs": 1000}
+    data = {"dataloaders": given(stage)} if task == "eval" else {"train_dataloaders": given("fit")}
+    if task == "train" and given_by.val_data is None and lightning_instance(given_by.data, "LightningDataModule"):
+        # The module may look at it, and its batch-transfer hooks apply. It has been set up already.
+        data = {"datamodule": copy.copy(given_by.data)}
+        data["datamodule"].prepare_data = data["datamodule"].setup = lambda *_, **__: None
+    elif task == "train":
+        data["val_dataloaders"] = given("val")
+    options: dict[str, Any] = {"precision": given_by.precision, "max_epochs": 1000}
     if task == "train" and not by_stage["val"]:
         options["limit_val_batches"] = 0
     Drive(Recipe(package, options), compiled, job, meter, feeds_for, include_frozen=False).run(stage, data)
