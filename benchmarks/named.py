@@ -79,7 +79,8 @@ def named_workloads():
             "gpt2",
             8192,
             gpt2,
-            Sequences(lengths(500, 16, 32, outlier=80)),
+            # Late, but not in the last batch, which at lucky sizes is short enough to hold it.
+            Sequences(lengths(400, 16, 32, outlier=80) + lengths(100, 16, 32, seed=1)),
             step=language_model_loss,
             collate=pad,
             shuffle=False,

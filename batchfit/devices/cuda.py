@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
+import subprocess
+import sys
 
 import torch
 
@@ -10,12 +13,33 @@ from batchfit.devices.caching import CachingDevice
 from batchfit.devices.recording import EARLIER_BLOCK, Event
 
 _MOST_EVENTS = 400_000
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_ASK_THE_DRIVER = f"""
+import ctypes
+driver, count = ctypes.CDLL({_DRIVER!r}), ctypes.c_int()
+driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
 
 
 class CudaDevice(CachingDevice):
     api = torch.cuda
     distributed_backend = "nccl"
     _recording = False
+
+    @classmethod
+    def count(cls) -> int:
+        if torch.version.cuda is None or torch.cuda.is_initialized():
+            return super().count()
+        if (by_nvml := torch.cuda._device_count_nvml()) >= 0:
+            return by_nvml
+        try:
+            ctypes.CDLL(_DRIVER)
+        except OSError:
+            return 0
+        # Without NVML, torch would ask the driver, and after that this process could no longer fork and use CUDA.
+        asked = subprocess.run([sys.executable, "-IS", "-c", _ASK_THE_DRIVER], capture_output=True, text=True)
+        return int(asked.stdout) if asked.stdout.strip().isdigit() else 0
 
     @classmethod
     def has_context(cls, index: int) -> bool:

@@ -15,6 +15,7 @@ from batchfit.errors import InputError
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 32
 MOST_NODES = 100_000  # with aliases expanded
+_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 class _Loader(yaml.SafeLoader):
@@ -58,11 +59,18 @@ def read_document(path: Path) -> Any:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{where}{error.problem}. Check the indentation, which must be spaces.") from None
     except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno}: {error.msg}.") from None
+        raise InputError(f"line {error.lineno} is not JSON: {error.msg}.") from None
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"is not YAML or JSON text: {error}") from None
+
+
+def unquoted(value: Any) -> Any:
+    """A number, if the value is one in quotes. A leading zero marks a name, such as "007"."""
+    if isinstance(value, str) and len(value) < 40 and _NUMBER.fullmatch(text := value.strip()):
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    return value
 
 
 def _decode(data: bytes) -> str:

@@ -127,7 +127,7 @@ def plan_and_train_on_two_ranks(compiled):
         result = batchfit.find_batch_size(
             dlrm(compiled), DLRM.dataset, DLRM.step, world_size=2, target_batch_size=72_000
         )
-        torch.multiprocessing.start_processes(twenty_steps, (result.plan, compiled), nprocs=2, start_method="fork")
+        torch.multiprocessing.start_processes(twenty_steps, (result.plan, compiled), nprocs=2)
     return result
 
 

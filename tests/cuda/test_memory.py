@@ -1,6 +1,7 @@
 """PyTorch's CUDA allocator, for real. Each function without ``test_`` runs in a new process on the GPU."""
 
 import math
+import multiprocessing
 import re
 from dataclasses import replace
 
@@ -123,6 +124,18 @@ def test_what_this_process_holds_is_named_and_the_model_not_blamed(gpu):
 def search_under_a_fraction():
     torch.cuda.set_per_process_memory_fraction(2048 * MIB / torch.cuda.mem_get_info()[1])
     return search(WIDE, target_batch_size=2).budget_bytes
+
+
+def search_then_fork():
+    search(WIDE, target_batch_size=2)
+    child = multiprocessing.get_context("fork").Process(target=torch.cuda.init)
+    child.start()
+    child.join()
+    return child.exitcode
+
+
+def test_a_caller_that_had_not_touched_cuda_can_still_fork_and_use_it(gpu):
+    assert gpu.run(2048, search_then_fork) == 0
 
 
 def test_the_callers_memory_fraction_travels(gpu):

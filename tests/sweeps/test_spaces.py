@@ -143,7 +143,7 @@ def test_hydra():
         "name": "choice('a,b', c)",
         "fixed": 3,
     }
-    assert ends_of({"model": {"width": 1, "act": "relu"}, "hydra": {"sweeper": {"params": params}}}) == {
+    assert ends_of({"model": {"width": 1, "act": "relu", "layers": "2"}, "hydra": {"sweeper": {"params": params}}}) == {
         "model.width": (64, 128, 2),
         "depth": (1, 7, 3),
         "huge": (0, 10**9 - 1, 10**9),
@@ -152,6 +152,7 @@ def test_hydra():
         "name": ("a,b", "c", 2),
         "fixed": (3, 3, 1),
         "model.act": ("relu", "relu", 1),
+        "model.layers": (2, 2, 1),
     }
     with pytest.raises(ValueError, match="width"):
         read_space(["width=range(1,"])

@@ -9,6 +9,7 @@ from typing import Any
 
 from batchfit.errors import InputError
 from batchfit.extras import require
+from batchfit.sweeps.document import unquoted
 from batchfit.sweeps.space import Parameter, choice, interval
 
 
@@ -34,7 +35,7 @@ def from_config(config: Mapping[str, Any]) -> list[Parameter]:
     constants = {
         key: value for key, value in flat.items() if not any(f"{key}.".startswith(f"{name}.") for name in taken)
     }
-    return [*swept, *(choice((key,), [value]) for key, value in constants.items())]
+    return [*swept, *(choice((key,), [unquoted(value)]) for key, value in constants.items())]
 
 
 def from_overrides(overrides: Sequence[str]) -> list[Parameter]:

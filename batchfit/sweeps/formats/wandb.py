@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import random
-import re
 from collections.abc import Callable, Mapping
 from statistics import NormalDist
 from typing import Any
 
 from batchfit.errors import InputError
 from batchfit.settings import one_of
+from batchfit.sweeps.document import unquoted
 from batchfit.sweeps.space import Parameter, Path, between, choice, from_draws, interval, is_number, stepped
 
 _QUANTIZABLE = ("uniform", "log_uniform", "log_uniform_values", "normal", "log_normal", "beta")
@@ -21,7 +21,6 @@ _DISTRIBUTIONS = (
     *(f"q_{name}" for name in _QUANTIZABLE),
 )
 _KEYS = ("distribution", "value", "values", "probabilities", "min", "max", "q", "mu", "sigma", "a", "b", "parameters")
-_NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 # A normal distribution has no ends, so its corners are put this far into its tails.
 _TAIL = 0.001
 
@@ -77,7 +76,7 @@ def _parameter(path: Path, spec: Mapping[str, Any]) -> Parameter:
     name = ".".join(path)
 
     def number(key: str, default: float | None = None, positive: bool = False) -> Any:
-        value = _unquoted(spec.get(key, default))
+        value = unquoted(spec.get(key, default))
         if not is_number(value) or (positive and value <= 0):
             found = f"not {spec[key]!r}" if key in spec else "and is missing"
             raise InputError(f"{name}: `{key}` must be a {'positive ' * positive}number, {found}.")
@@ -114,13 +113,13 @@ def _listed(path: Path, spec: Mapping[str, Any], kind: str) -> Parameter:
     if key not in spec or (key == "values" and not isinstance(spec[key], (list, tuple))):
         raise InputError(f"{name}: {kind} needs {'`value`' if key == 'value' else 'a list of `values`'}.")
     given = [spec[key]] if key == "value" else list(spec[key])
-    unquoted = list(map(_unquoted, given))
+    numbers = list(map(unquoted, given))
     # Among other words, "16" is a word too.
-    values = given if any(isinstance(value, str) for value in unquoted) else unquoted
+    values = given if any(isinstance(value, str) for value in numbers) else numbers
     if "probabilities" not in spec and kind != "categorical_w_probabilities":
         return choice(path, values)
     listed = spec.get("probabilities")
-    weights = list(map(_unquoted, listed)) if isinstance(listed, (list, tuple)) else []
+    weights = list(map(unquoted, listed)) if isinstance(listed, (list, tuple)) else []
     if len(weights) != len(values) or not all(is_number(w) and w >= 0 for w in weights) or abs(sum(weights) - 1) > 0.02:
         raise InputError(f"{name}: `probabilities` must be one number for each value, adding up to 1.")
     possible = [(value, weight) for value, weight in zip(values, weights, strict=True) if weight > 0]
@@ -143,9 +142,3 @@ def _quantile(
     normal = NormalDist(number("mu", 0), number("sigma", 1, positive=True))
     outer = math.exp if kind == "log_normal" else float
     return lambda share: outer(normal.inv_cdf(min(max(share, _TAIL), 1 - _TAIL)))
-
-
-def _unquoted(value: Any) -> Any:
-    if isinstance(value, str) and len(value) < 40 and _NUMBER.fullmatch(text := value.strip()):
-        return int(text) if text.lstrip("+-").isdigit() else float(text)
-    return value
