@@ -96,6 +96,9 @@ class Meter:
         self.budget_bytes = self.device.budget_bytes()
         if self.budget_bytes is not None:
             self.cap_bytes = int(self.budget_bytes * (1 - self.job.margin))
+            if not self.steps and (self.device.baseline_bytes or 0) > self.cap_bytes:
+                # Under a limit that is already passed, even the interpreter cannot be relied on.
+                raise torch.OutOfMemoryError("The process is over the limit before it has built the model.")
             self.device.cap(self.cap_bytes)
 
     def watch_model(self, model: nn.Module, training: bool) -> None:

@@ -59,6 +59,11 @@ def test_when_nothing_fits_the_error_says_what_fills_the_memory():
     ]
 
 
+def test_a_limit_below_what_the_libraries_need_says_so():
+    with pytest.raises(DoesNotFitError, match="raise memory_limit"):
+        in_workers(memory_limit="100MiB", isolation="none")
+
+
 def test_a_leak_is_reported_and_its_worker_replaced():
     def step(model, batch):
         if len(batch[0]) == 2:
