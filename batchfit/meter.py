@@ -169,8 +169,8 @@ class Meter:
 
     def finish(self) -> MemoryUse:
         """Close the last phase and let go of the model."""
-        self._switch("done")
         self._unhook()
+        self._switch("done")
         if self._optimizer_bytes is None and self._gradients_bytes:
             self._optimizer_bytes = _expected_state_bytes(self._optimizers, self._gradients_bytes)
         self._model, self._optimizers = None, []

@@ -42,16 +42,19 @@ class Bench:
     def run_trial(self, job: Job) -> Report:
         device, started = self.device, time.monotonic()
         meter: Meter = Meter(device, job, lambda: self.heartbeat(meter, False), self.world_size, self.any_rank)
-        failure, available_size = self._execute(meter)
         memory, leaked, forecast = MemoryUse(), 0, None
-        if failure is None or not failure.ruins_process:
-            memory = meter.finish()
-            device.stop_recording()
-            device.release()
-            leaked = device.leaked_bytes()
-            failure = failure or _rejection(meter)
-            if not failure and not leaked:
-                failure, forecast = self._rehearse(meter)
+        try:
+            failure, available_size = self._execute(meter)
+        finally:
+            # Also after Ctrl-C, when the hooks may be on the caller's own model. A ruined context refuses all this.
+            with contextlib.suppress(RuntimeError):
+                memory = meter.finish()
+                device.stop_recording()
+                device.release()
+                leaked = device.leaked_bytes()
+        failure = failure or _rejection(meter)
+        if not failure and not leaked:
+            failure, forecast = self._rehearse(meter)
 
         trial = Trial(
             batch_size=job.size,

@@ -24,7 +24,8 @@ def confirm(trials: Sequence[Trial], space: Space) -> int | None:
     failed = [trial.batch_size for trial in validations if bounds_from_above(trial)]
     if passed is not None:
         is_guess = failed and space.settings.mode != "power" and not validations[-2].forecast_size
-        return _halfway_back(passed, min(failed), space) if is_guess else None
+        may_go_on = is_guess and len(trials) < space.settings.max_trials
+        return _halfway_back(passed, min(failed), space) if may_go_on else None
     if not failed:
         return _first_candidate(searched.fit, searched.failure, Estimate.of(trials), space)
     if space.settings.mode != "power" and (forecast := space.usable(validations[-1].forecast_size or 0)):

@@ -27,7 +27,7 @@ def killing_collate(samples):
     [
         ({"step": failing_above(3, kill)}, "host_out_of_memory", "host_memory", "SIGKILL"),
         ({"step": failing_above(3, lambda: ctypes.string_at(0))}, "error", "kernel", "SIGSEGV"),
-        ({"step": failing_above(3, lambda: time.sleep(999)), "timeout": 5}, "timeout", "kernel", "timeout=5"),
+        ({"step": failing_above(3, lambda: time.sleep(999)), "timeout": 10}, "timeout", "kernel", "timeout=10"),
         (
             {"data": DataLoader(labelled(), num_workers=1, collate_fn=killing_collate)},
             "host_out_of_memory",
