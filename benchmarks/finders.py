@@ -66,6 +66,9 @@ def _lightning(mode, workload):
     answer, run_trial = Answer(None, 0, 0), batch_size_scaling._try_loop_run
 
     def counted(*arguments):
+        # When validation runs out of memory at a size above its own length, Lightning retries that size for ever.
+        if answer.trials == 40:
+            raise RuntimeError("Stopped after 40 trials.")
         answer.trials += 1
         run_trial(*arguments)
 

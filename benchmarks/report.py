@@ -51,7 +51,7 @@ def _named(rows, folder):
 
     def answer(row):
         return (
-            "crashed"
+            "no answer"
             if not row["size"]
             else f"{row['size']} ({_share(row):.0%})"
             if row["survived"]
@@ -85,7 +85,7 @@ def _plot(rows, finders, path):
     for survived, style in ((True, {"color": "#1b6ca8", "alpha": 0.6}), (False, {"color": "#b3261e", "marker": "x"})):
         chosen = [row for row in rows if row["survived"] == survived]
         levels = [finders.index(row["finder"]) for row in chosen]
-        label = "survives the full run" if survived else "fails or crashes"
+        label = "survives the full run" if survived else "fails, or gives no answer"
         shares.scatter([min(100 * _share(row), 150) for row in chosen], levels, label=label, **style)
         trials.scatter([row["trials"] for row in chosen], levels, **style)
     shares.axvline(100, color="grey", linewidth=1)
