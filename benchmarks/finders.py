@@ -79,7 +79,7 @@ def _lightning(mode, workload):
         answer.size = Tuner(trainer_for(workload)).scale_batch_size(
             lightning_module(workload, 2), mode=mode, max_val=len(workload.dataset)
         )
-    except RuntimeError as error:
+    except Exception as error:  # a peer's crash is a result
         answer.error = str(error).splitlines()[0]
     answer.samples = Counter.samples
     return answer
@@ -97,7 +97,7 @@ def _restarting(wrap, workload):
     limit_process(workload)
     try:
         wrap(attempt, min(len(workload.dataset), 1 << 17))
-    except RuntimeError as error:
+    except Exception as error:  # a peer's crash is a result
         answer.error = str(error).splitlines()[0]
     answer.restarts = answer.trials - 1
     return answer
