@@ -96,7 +96,7 @@ class Bench:
         if not (meter.events and cap and budget and meter.peak_bytes) or meter.growth_bytes():
             return None, None
         self.heartbeat(meter, True)
-        recording = Recording(meter.events, meter.step_starts, job.size)
+        recording = Recording(meter.events, meter.step_starts, job.size, self.device.extra_context_bytes)
         rehearsal = Rehearsal(recording, self.device, self.survey.facts, cap, budget)
         if not recording.is_whole() or not rehearsal.is_faithful():
             return None, None

@@ -71,6 +71,7 @@ def _labelled(values):
 
 
 def named_workloads():
+    """In ordered data, a long sample is kept out of the last batch, which at lucky sizes is short enough to hold it."""
     tagger = partial(models.Tagger, 256, 4, 8000)
     wide = partial(models.token_mlp, 32, 2048, 16)
     workloads = [
@@ -79,7 +80,6 @@ def named_workloads():
             "gpt2",
             8192,
             gpt2,
-            # Late, but not in the last batch, which at lucky sizes is short enough to hold it.
             Sequences(lengths(400, 16, 32, outlier=80) + lengths(100, 16, 32, seed=1)),
             step=language_model_loss,
             collate=pad,
@@ -106,7 +106,7 @@ def named_workloads():
             tagger,
             Sequences(lengths(2000, 16, 48)),
             collate=pad,
-            val_dataset=Sequences(lengths(600, 16, 48, outlier=768)),
+            val_dataset=Sequences(lengths(600, 16, 48, outlier=768) + lengths(1400, 16, 48, seed=1)),
         ),
         Workload("accumulation", 4096, wide, Fixed(1600, 64, 32), trainer_options=accumulating),
         Workload("weight-averaging", 4096, wide, Fixed(800, 64, 32), trainer_options=averaging),

@@ -15,6 +15,7 @@ Event = tuple[int, int]
 EARLIER_BLOCK = -1  # allocated before the recording began
 
 _EPOCHS = 3
+_OWN_SEGMENT_BYTES = 10 << 20  # leaving out a smaller block would change how others are packed
 _ORDINARY_SPREAD = 0.1
 
 
@@ -35,6 +36,8 @@ class Recording:
     events: list[Event]
     starts: dict[int, StepKind]  # by the first event of each optimizer step and each validation batch
     size: int
+    # Room that the real run has and this process lacks. Longer runs leave out weights of up to that size instead.
+    missing_room_bytes: int = 0
 
     def is_whole(self) -> bool:
         """False if some steps allocated nothing, and so cannot be told apart."""
@@ -83,6 +86,19 @@ class Recording:
         return list(self._spliced(order))
 
     @cached_property
+    def left_out_bytes(self) -> int:
+        return sum(self._bytes[block] for block in self._left_out)
+
+    @cached_property
+    def _left_out(self) -> set[int]:
+        room, blocks = self.missing_room_bytes, set()
+        for block, count in self._steps[0].events:
+            if _OWN_SEGMENT_BYTES <= count <= room and block not in self._freed:
+                room -= count
+                blocks.add(block)
+        return blocks
+
+    @cached_property
     def _opening(self) -> list[Step]:
         """The steps before the worst one allocate the weights and the optimizer's state, so they come once."""
         return self._steps[: [step.kind for step in self._steps].index("worst")]
@@ -97,6 +113,8 @@ class Recording:
         for position, (step, *sizes) in enumerate(order):
             live: dict[int, int] = {}
             for block, count in step.events:
+                if block in self._left_out:
+                    continue
                 if count:
                     new_block += 1
                     yield new_block, self._scaled(count, sizes[count.bit_count() % 2])

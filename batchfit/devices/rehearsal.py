@@ -31,6 +31,7 @@ class Rehearsal:
 
     def __post_init__(self) -> None:
         self._deadline = time.monotonic() + _MOST_SECONDS
+        self._room_bytes = self.budget_bytes - self.recording.left_out_bytes
 
     def is_faithful(self) -> bool:
         """A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing."""
@@ -46,13 +47,13 @@ class Rehearsal:
 
     def _retries(self, size: int, steps: int) -> int:
         before = self.device.retry_count()
-        self.device.replay(self.recording.steady_run(size, steps), self.budget_bytes)
+        self.device.replay(self.recording.steady_run(size, steps), self._room_bytes)
         return self.device.retry_count() - before
 
     def _lasts(self, size: int) -> bool:
         last_batch, vary = self.facts.last_batch(size), self.facts.shapes_vary
         return all(
-            self.device.replay(self.recording.longer_run(size, last_batch, vary, seed), self.budget_bytes)
+            self.device.replay(self.recording.longer_run(size, last_batch, vary, seed), self._room_bytes)
             for seed in range(_HISTORIES if vary else 1)
             if time.monotonic() < self._deadline
         )
