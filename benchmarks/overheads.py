@@ -43,7 +43,7 @@ def search_large_dataset(count):
     }
 
 
-def time_accumulator(rounds=60, parts=4, size=64):
+def time_accumulator(rounds=120, parts=4, size=64):
     """Alternating, so that both loops meet the same noise."""
     import batchfit
 
