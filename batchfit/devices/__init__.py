@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import cache
 
 import torch
 
@@ -31,15 +32,16 @@ def open_device(spec: DeviceSpec) -> Device:
 
 def resolve_device(device: object) -> str:
     """The full name of the device that the user means, found without creating a context on it."""
+    count_of = cache(lambda kind: BACKENDS[kind].count())  # counting can take a process of its own
     if device is None or device == "auto":
-        device = next(kind for kind in BACKENDS if _is_default_candidate(kind))
+        device = next(kind for kind in BACKENDS if _may_be_default(kind) and count_of(kind))
     elif isinstance(device, int) and not isinstance(device, bool):
         device = f"cuda:{device}"
     kind, _, index = str(device).partition(":")
     kind = {"gpu": "cuda", "rocm": "cuda", "hip": "cuda", "tpu": "xla"}.get(kind, kind)
     if kind not in BACKENDS or not (index == "" or index.isdigit()):
         raise InputError(f'device must be one of {", ".join(BACKENDS)}, or one such as "cuda:1", not {device!r}.')
-    count = BACKENDS[kind].count()
+    count = count_of(kind)
     if count == 0 or (kind in ("cuda", "xpu") and int(index or 0) >= count):
         raise InputError(f"device={str(device)!r} is not available: this PyTorch sees {count} {kind} device(s).")
     if kind not in ("cuda", "xpu"):
@@ -49,8 +51,6 @@ def resolve_device(device: object) -> str:
     return f"{kind}:{index or current or int(os.environ.get('LOCAL_RANK', 0)) % count}"
 
 
-def _is_default_candidate(kind: str) -> bool:
+def _may_be_default(kind: str) -> bool:
     # torch-xla installs anywhere, so being installed does not show that there is such a device.
-    if kind == "xla" and os.environ.get("PJRT_DEVICE", "CPU") == "CPU":
-        return False
-    return BACKENDS[kind].count() > 0
+    return kind != "xla" or os.environ.get("PJRT_DEVICE", "CPU") != "CPU"

@@ -19,7 +19,7 @@ import cloudpickle
 from batchfit.errors import CannotSendError, InputError, WorkloadError
 from batchfit.failures import classify_death
 from batchfit.isolation.child import Link, importing
-from batchfit.isolation.culprit import find_culprit
+from batchfit.isolation.culprit import find_culprit, pickles
 from batchfit.isolation.modules import CodePickler, adopt_callers_code
 from batchfit.isolation.process import Process
 
@@ -94,18 +94,10 @@ def _pack(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple
     try:
         pickler.dump((function, args, kwargs))
     except Exception as error:
-        culprit = find_culprit({"function": function, "args": args, "kwargs": kwargs}, _can_send)
+        culprit = find_culprit({"function": function, "args": args, "kwargs": kwargs}, CodePickler)
         raise CannotSendError(f"{culprit} cannot be sent to another process ({error}).") from None
     state = importlib.import_module("batchfit.isolation.torch_state").capture() if "torch" in sys.modules else None
     return pickler.module_files, state, stream.getvalue()
-
-
-def _can_send(value: Any) -> bool:
-    try:
-        CodePickler(io.BytesIO()).dump(value)
-    except Exception:
-        return False
-    return True
 
 
 def serve(link: Link) -> None:
@@ -122,9 +114,10 @@ def serve(link: Link) -> None:
             importlib.import_module("batchfit.isolation.torch_state").apply(state)
         function, args, kwargs = pickle.loads(call)
         value = function(*args, **kwargs)
-        if not _can_send(value):
-            raise CannotSendError(f"{find_culprit({'The value': value}, _can_send)} cannot be sent back to the caller.")
+        if not pickles(value, CodePickler):
+            culprit = find_culprit({"The value": value}, CodePickler)
+            raise CannotSendError(f"{culprit} cannot be sent back to the caller.")
         link.send("value", (cloudpickle.dumps(value), "", ""))
     except BaseException as error:
-        pickled = cloudpickle.dumps(error) if _can_send(error) else b""
+        pickled = cloudpickle.dumps(error) if pickles(error, CodePickler) else b""
         link.send("error", (pickled, f"{type(error).__name__}: {error}", traceback.format_exc()))

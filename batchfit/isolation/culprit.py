@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+import io
+import pickle
 import types
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from functools import partial
+from typing import IO, Any
+
+PicklerFor = Callable[[IO[bytes]], pickle.Pickler]
 
 
-def find_culprit(names: dict[str, Any], can_send: Callable[[Any], bool]) -> str:
+def pickles(value: Any, pickler_for: PicklerFor) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pickler_for(io.BytesIO()).dump(value)
+    except Exception:
+        return False
+    return True
+
+
+def find_culprit(names: dict[str, Any], pickler_for: PicklerFor) -> str:
     """The path to the innermost part that cannot be pickled, such as ``model.encoder.lock``."""
     seen: set[int] = set()
+    can_send = partial(pickles, pickler_for=pickler_for)
 
     def search(path: str, value: Any) -> str | None:
         if id(value) in seen or can_send(value):

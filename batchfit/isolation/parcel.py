@@ -69,7 +69,7 @@ class Parcel:
         except Exception as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise CannotSendError(f"{tempfile.gettempdir()} has no room for the workload; set TMPDIR.") from None
-            raise CannotSendError(f"{find_culprit(names, _can_send)} cannot be sent to a worker ({error}).") from None
+            raise CannotSendError(f"{find_culprit(names, _Writer)} cannot be sent to a worker ({error}).") from None
         return Address(self.handle, main, resident, self._module_files)
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class Parcel:
 class _Writer(CodePickler):
     """With no file, a dry run."""
 
-    def __init__(self, stream: IO[bytes], file: IO[bytes] | None, start: int = 0) -> None:
+    def __init__(self, stream: IO[bytes], file: IO[bytes] | None = None, start: int = 0) -> None:
         super().__init__(stream)
         self._file, self._start = file, start
         self._storages: dict[int, _Storage] = {}
@@ -234,13 +234,3 @@ def _typed_storage(storage: torch.UntypedStorage, dtype: torch.dtype | None) -> 
 
 def _load_array(place: tuple[int, int], dtype: Any, shape: tuple[int, ...], buffers: Any, device: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, buffers, place[0])
-
-
-def _can_send(value: Any) -> bool:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            _Writer(io.BytesIO(), None).dump(value)
-    except Exception:
-        return False
-    return True

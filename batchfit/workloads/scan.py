@@ -182,18 +182,8 @@ class _Reader:
             num_workers=source.num_workers,
             worker_init_fn=source.worker_init_fn,
             multiprocessing_context=source.multiprocessing_context,
-            **({"batch_size": 8} if self.is_stream else {"batch_sampler": _Once(chunks)}),
+            **({"batch_size": 8} if self.is_stream else {"batch_sampler": chunks}),
         )
-
-
-class _Once:
-    """DataLoader may call ``iter`` on its batch sampler more than once."""
-
-    def __init__(self, chunks: Iterator[list[Any]]) -> None:
-        self.chunks = chunks
-
-    def __iter__(self) -> Iterator[list[Any]]:
-        return self.chunks
 
 
 def _pickled(samples: list[Any]) -> list[tuple[bytes | None, Any]]:
