@@ -27,11 +27,6 @@ class DataFacts:
     keeps_last_batch: bool = False
     warnings: tuple[str, ...] = ()
     heaviest_sample: str = ""
-    shapes_vary: bool = False
-
-    def last_batch(self, size: int) -> int:
-        """The samples in an epoch's last batch."""
-        return (self.length % size if self.length and self.keeps_last_batch else 0) or size
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from batchfit.devices.base import Device
-from batchfit.devices.recording import Event, StepKind
 from batchfit.job import Job
 from batchfit.records import MemoryUse
+from batchfit.replay.recording import Event, StepKind
 from batchfit.workloads import batches
 from batchfit.workloads.optimizers import held_parameters, keep_gradients_finite
 
@@ -68,7 +68,7 @@ class Meter:
         self._optimizers: list[Any] = []
         self._hooks: list[Any] = []
         self._model: nn.Module | None = None
-        self._scaled = self._had_lazy_parameters = False
+        self._scaled = self._had_lazy_parameters = self._step_has_run = False
         self._finite_hooks: dict[int, Any] = {}
 
     def assume(self, text: str) -> None:
@@ -83,6 +83,7 @@ class Meter:
 
     def start_step(self, kind: StepKind) -> None:
         self.step_starts[self.device.recorded_events()] = kind
+        self._step_has_run = False
 
     def note_output(self, output_bytes: int) -> None:
         if self._phase == "forward":
@@ -119,6 +120,10 @@ class Meter:
 
     def begin(self, phase: str) -> None:
         self._switch(phase)
+        if phase == "forward":
+            if self._step_has_run:
+                self.step_starts.setdefault(self.device.recorded_events(), "micro-batch")
+            self._step_has_run = True
         if phase == "backward" and not self._hooks and self._model is not None:
             self._hook_gradients(self._model)  # only now do lazy modules have their parameters
         if phase == "backward" and self._scaled:

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from batchfit.devices.base import Device
-from batchfit.devices.recording import Recording
-from batchfit.devices.rehearsal import CONSTANT_RETRIES, Rehearsal
 from batchfit.failures import Failure, classify
 from batchfit.findings import findings
 from batchfit.isolation.compiled import watching_compilation
 from batchfit.job import Job, Report
 from batchfit.meter import Meter
 from batchfit.records import MemoryUse, Outcome, Trial
+from batchfit.replay.recording import Recording
+from batchfit.replay.rehearsal import CONSTANT_RETRIES, Rehearsal
 from batchfit.settings import MIN_STEPS
 from batchfit.units import format_bytes
 from batchfit.workloads.base import Survey, Workload
@@ -42,7 +42,7 @@ class Bench:
     def run_trial(self, job: Job) -> Report:
         device, started = self.device, time.monotonic()
         meter: Meter = Meter(device, job, lambda: self.heartbeat(meter, False), self.world_size, self.any_rank)
-        memory, leaked, forecast = MemoryUse(), 0, None
+        memory, leaked, forecast, is_clean = MemoryUse(), 0, None, False
         try:
             failure, available_size = self._execute(meter)
         finally:
@@ -52,8 +52,9 @@ class Bench:
                 device.stop_recording()
                 device.release()
                 leaked = device.leaked_bytes()
+                is_clean = not leaked
         failure = failure or _rejection(meter)
-        if not failure and not leaked:
+        if not failure and is_clean:
             failure, forecast = self._rehearse(meter)
 
         trial = Trial(
@@ -61,7 +62,7 @@ class Bench:
             outcome=failure.outcome if failure else Outcome.FIT,
             steps=len(meter.steps),
             peak_bytes=meter.peak_bytes,
-            baseline_restored=leaked == 0,
+            baseline_restored=is_clean,
             pid=os.getpid(),
             seconds=time.monotonic() - started,
             validation=job.validation,
@@ -87,7 +88,7 @@ class Bench:
             device.taken_note(),
             meter.has_batch_norm,
             meter.needs_two_samples,
-            reusable=not leaked and not (failure and failure.ruins_process) and device.is_reusable(),
+            reusable=is_clean and not (failure and failure.ruins_process) and device.is_reusable(),
         )
 
     def _rehearse(self, meter: Meter) -> tuple[Failure | None, int | None]:
@@ -97,7 +98,7 @@ class Bench:
             return None, None
         self.heartbeat(meter, True)
         recording = Recording(meter.events, meter.step_starts, job.size, self.device.extra_context_bytes)
-        rehearsal = Rehearsal(recording, self.device, self.survey.facts, cap, budget)
+        rehearsal = Rehearsal(recording, self.device, self.survey.training, self.survey.validation, cap, budget)
         if not recording.is_whole() or not rehearsal.is_faithful():
             return None, None
         if job.validation and (message := rehearsal.objection(job.size)):

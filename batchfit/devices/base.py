@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from batchfit.devices.recording import Event
+from batchfit.replay.recording import Event
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def merge_reports(reports: Sequence[Report]) -> Report:
 def merge_facts(facts: Sequence[DataFacts]) -> DataFacts:
     shortest = min(facts, key=lambda entry: entry.length or math.inf)
     warnings = tuple(dict.fromkeys(warning for entry in facts for warning in entry.warnings))
-    return replace(shortest, warnings=warnings, shapes_vary=any(entry.shapes_vary for entry in facts))
+    return replace(shortest, warnings=warnings)
 
 
 def _room_bytes(report: Report) -> float:

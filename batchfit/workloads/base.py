@@ -10,6 +10,7 @@ import torch
 
 from batchfit.job import DataFacts, Job
 from batchfit.meter import Meter
+from batchfit.replay.stage import Stage
 from batchfit.settings import Settings
 from batchfit.workloads.scan import Scan
 
@@ -20,6 +21,8 @@ class Survey:
 
     facts: DataFacts
     scans: dict[str, list[Scan]]  # by stage, one for each loader
+    training: Stage
+    validation: Stage
 
 
 class Workload(ABC):

@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from array import array
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
+from batchfit.replay.stage import FieldLengths
 from batchfit.workloads import batches, loaders
 from batchfit.workloads.heaviest import Heaviest, Kept, Order, pickle_sample, shielded
 
@@ -35,6 +36,7 @@ class Scan:
     length: int | None = None
     heaviest: Heaviest | None = None
     weights: np.ndarray = field(default_factory=lambda: np.zeros(0))  # empty when all samples are alike
+    fields: tuple[FieldLengths, ...] = ()  # those whose length varies
     order: Order = "any"
     random_collate: bool = False
     samples_read: int = 0
@@ -80,6 +82,7 @@ def scan_samples(loader: DataLoader[Any], seconds: float) -> Scan:
         length=read if is_stream and complete else length,
         heaviest=reader.heaviest if random_collate or not alike else Heaviest(),
         weights=weights if random_collate or not alike else np.zeros(0),
+        fields=tuple(FieldLengths.of(counts) for counts in reader.samples_by_length.values() if len(counts) > 1),
         order=order,
         random_collate=random_collate,
         samples_read=read,
@@ -94,11 +97,13 @@ class _Measure:
         self.collate_fn = collate_fn
         self.seen = Heaviest(per_field)
 
-    def __call__(self, samples: list[Any]) -> tuple[list[int], list[tuple[dict[Any, int], Kept]]]:
+    def __call__(self, samples: list[Any]) -> tuple[list[int], list[tuple[dict[Any, int], Kept]], Counter[Any]]:
         weights, records = [], []
+        fields: Counter[tuple[str, int]] = Counter()
         for position, sample in enumerate(samples):
             measured = self.collate_fn([shielded(sample)]) if self.collate_fn else sample
             lengths, weight = batches.extents(measured)
+            fields.update((path, length) for (path, axis), length in lengths.items() if axis == -1)
             lengths[batches.WHOLE] = weight
             weights.append(weight)
             # The lambda is called at once, if at all.
@@ -109,7 +114,7 @@ class _Measure:
             )
             if kept:
                 records.append((lengths, kept))
-        return weights, records
+        return weights, records, fields
 
 
 class _Reader:
@@ -120,6 +125,7 @@ class _Reader:
         self.count = None if self.is_stream else len(self.keys)
         self.measure = _Measure(None, 1)
         self.heaviest = Heaviest()
+        self.samples_by_length: dict[str, Counter[int]] = defaultdict(Counter)  # for each field
         self._chunk = 1
 
     def first_samples(self, deadline: float) -> list[Any]:
@@ -138,10 +144,12 @@ class _Reader:
         pending: deque[list[int]] = deque()
         positions, weights = array("q"), array("f")
         complete, started = True, time.monotonic()
-        for chunk_weights, records in self._loader(self.measure, self._chunks(pending, most)):
+        for chunk_weights, records, fields in self._loader(self.measure, self._chunks(pending, most)):
             chunk = range(len(weights), len(weights) + len(chunk_weights)) if self.is_stream else pending.popleft()
             positions.extend(chunk[: len(chunk_weights)])
             weights.extend(chunk_weights)
+            for (path, length), samples in fields.items():
+                self.samples_by_length[path][length] += samples
             for lengths, kept in records:
                 position = chunk[kept.position]
                 key = None if self.is_stream else self.keys[position]

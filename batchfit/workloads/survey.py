@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from batchfit.errors import InputError
 from batchfit.job import DataFacts
+from batchfit.replay.stage import Stage
 from batchfit.settings import Settings
 from batchfit.workloads import batches, loaders
 from batchfit.workloads.base import Survey
@@ -37,21 +38,29 @@ def survey_sources(sources: Mapping[str, Source], settings: Settings, exact: boo
     loader, scan = pairs[main][searched][0], scans[main][searched]
     warnings += _check_size_is_followed(main, pairs[main], scans[main], small, large, exact)
     champions = scan.heaviest.distinct_champions() if scan.heaviest and len(scan.weights) else []
-    return Survey(
-        DataFacts(
-            length=_length_per_rank(loader, scan.length, settings.world_size),
-            keeps_last_batch=loaders.is_resizable(loader) and not loader.batch_sampler.drop_last,
-            warnings=tuple(warnings),
-            shapes_vary=any(len(one.weights) or one.heaviest is None for stage in scans.values() for one in stage),
-            heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
-        ),
-        scans,
+    facts = DataFacts(
+        length=_length_per_rank(loader, scan.length, settings.world_size),
+        keeps_last_batch=loaders.is_resizable(loader) and not loader.batch_sampler.drop_last,
+        warnings=tuple(warnings),
+        heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
     )
+    others = [one for stage, found in scans.items() if stage != main for one in found]
+    training = _stage(scans[main], facts.length if facts.keeps_last_batch else None)
+    return Survey(facts, scans, training, _stage(others, others[longest(others)].length if others else None))
 
 
 def longest(scans: Sequence[Scan]) -> int:
     """Of a stage's loaders, the one that must fill its batches."""
     return max(range(len(scans)), key=lambda index: scans[index].length or float("inf"))
+
+
+def _stage(scans: Sequence[Scan], length: int | None) -> Stage:
+    return Stage(
+        shapes_vary=any(len(scan.weights) or scan.heaviest is None for scan in scans),
+        fields=tuple(dict.fromkeys(field for scan in scans for field in scan.fields)),
+        shuffled=all(scan.order == "random" for scan in scans),
+        length=length,
+    )
 
 
 def _scan(loader: Any, larger_loader: Any, small: int, large: int, seconds: float) -> Scan:

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from batchfit import Result
+from batchfit.devices import BACKENDS
 from tests.support.small import classifier, in_process, labelled, loss
 
 
@@ -195,3 +196,18 @@ def test_a_result_survives_json_and_prints_a_report():
     ]:
         with pytest.raises(ValueError, match=cause):
             Result.from_json(text)
+
+
+def test_a_clean_up_that_fails_is_not_recorded_as_restored(monkeypatch):
+    device, steps = BACKENDS["cpu"], []
+    release = device.release
+
+    def failing_once(self):
+        if steps:
+            steps.clear()
+            raise RuntimeError("the driver refused")
+        release(self)
+
+    monkeypatch.setattr(device, "release", failing_once)
+    result = in_process(step=lambda model, batch: steps.append(1) or loss(model, batch), target_batch_size=4)
+    assert [trial.baseline_restored for trial in result.trials] == [False]

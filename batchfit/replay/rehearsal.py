@@ -10,10 +10,13 @@ import time
 from dataclasses import dataclass
 
 from batchfit.devices.base import Device
-from batchfit.devices.recording import Recording
-from batchfit.job import DataFacts
+from batchfit.replay.history import History
+from batchfit.replay.recording import Recording
+from batchfit.replay.stage import Stage
 
-_HISTORIES = 12
+_MOST_HISTORIES = 24
+_CALM_HISTORIES = 3  # enough, if the allocator never ran short in them
+_FORECAST_ROOM = 0.99  # validation draws other histories, and should pass them all the same
 _PRECISION = 0.005
 _STEP_DOWN = 0.015
 _MOST_SECONDS = 20.0
@@ -25,21 +28,24 @@ CONSTANT_RETRIES = "It fits only through allocator retries at every step, which 
 class Rehearsal:
     recording: Recording
     device: Device
-    facts: DataFacts
+    training: Stage
+    validation: Stage
     cap_bytes: int
     budget_bytes: int
 
     def __post_init__(self) -> None:
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._room_bytes = self.budget_bytes - self.recording.left_out_bytes
+        varies = self.training.shapes_vary or self.validation.shapes_vary
+        self._seeds = list(range(_MOST_HISTORIES if varies else 1))
 
     def is_faithful(self) -> bool:
         """A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing."""
         return self.device.replay(self.recording.events, self.budget_bytes)
 
-    def objection(self, size: int) -> str | None:
+    def objection(self, size: int, room_share: float = 1.0) -> str | None:
         """What a longer run at this size would suffer. It gets the whole budget: this is what the margin is for."""
-        if not self._lasts(size):
+        if not self._lasts(size, int(room_share * self._room_bytes)):
             return "It ran, but replays of its allocations show that fragmentation would end a longer run."
         if (settling := self._retries(size, 3)) and self._retries(size, 7) >= settling + 4:
             return CONSTANT_RETRIES
@@ -50,23 +56,30 @@ class Rehearsal:
         self.device.replay(self.recording.steady_run(size, steps), self._room_bytes)
         return self.device.retry_count() - before
 
-    def _lasts(self, size: int) -> bool:
-        last_batch, vary = self.facts.last_batch(size), self.facts.shapes_vary
-        return all(
-            self.device.replay(self.recording.longer_run(size, last_batch, vary, seed), self._room_bytes)
-            for seed in range(_HISTORIES if vary else 1)
-            if time.monotonic() < self._deadline
-        )
+    def _lasts(self, size: int, room_bytes: int) -> bool:
+        retries = self.device.retry_count()
+        for done, seed in enumerate(self._seeds):
+            is_calm = done >= _CALM_HISTORIES and self.device.retry_count() == retries
+            if is_calm or (done and self._is_late()):
+                break
+            history = History(self.recording, self.training, self.validation, size, seed)
+            if not self.device.replay(history.events(), room_bytes):
+                self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
+                return False
+        return True
+
+    def _is_late(self) -> bool:
+        return time.monotonic() > self._deadline
 
     def forecast(self, most: int) -> int | None:
         """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
         low, high = 0, min(most, self.recording.tensor_limit(self.cap_bytes)) + 1
         size = high - 1
-        while high - low > max(1, _PRECISION * low) and time.monotonic() < self._deadline:
+        while high - low > max(1, _PRECISION * low) and not self._is_late():
             low, high = (size, high) if self._fits_margin(size) else (low, size)
             size = min(high - 1, max((low + high) // 2, int(high * 0.9)))
         for size in range(low, low // 3, -max(1, int(low * _STEP_DOWN))):
-            if time.monotonic() > self._deadline or (self._fits_margin(size) and not self.objection(size)):
+            if self._is_late() or (self._fits_margin(size) and not self.objection(size, _FORECAST_ROOM)):
                 return size
         return None
 

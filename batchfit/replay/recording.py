@@ -1,0 +1,182 @@
+"""A trial's allocations, step by step, and the same steps at other sizes and in other orders."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+# A "micro-batch" is a step's second or later one.
+StepKind = Literal["setup", "ordinary", "worst", "validation", "micro-batch"]
+# (block, bytes) allocates; (block, 0) frees.
+Event = tuple[int, int]
+EARLIER_BLOCK = -1  # allocated before the recording began
+
+_OWN_SEGMENT_BYTES = 10 << 20  # leaving out a smaller block would change how others are packed
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    kind: StepKind
+    parts: list[list[Event]]  # one for each micro-batch
+
+    @cached_property
+    def allocations(self) -> list[Event]:
+        return [event for part in self.parts for event in part if event[1]]
+
+
+# A step, and for each of its parts the sizes to scale it to: one for each field whose length varies on its own.
+Scaled = tuple[Step, Sequence[Sequence[float]]]
+
+
+@dataclass(frozen=True)
+class Recording:
+    """It ends with the trial's last step, while the model is still alive."""
+
+    events: list[Event]
+    starts: dict[int, StepKind]  # by the first event of each
+    size: int
+    # Room that the real run has and this process lacks. Longer runs leave out weights of up to that size instead.
+    missing_room_bytes: int = 0
+
+    def is_whole(self) -> bool:
+        """False if some steps allocated nothing, and so cannot be told apart."""
+        kinds = [step.kind for step in self._steps]
+        return "worst" in kinds and "ordinary" in kinds[kinds.index("worst") :]
+
+    @cached_property
+    def opening(self) -> list[Step]:
+        """The steps before the worst one allocate the weights and the optimizer's state, so they come once."""
+        return self._steps[: [step.kind for step in self._steps].index("worst")]
+
+    def later(self, kind: StepKind) -> list[Step]:
+        return [step for step in self._steps[len(self.opening) :] if step.kind == kind]
+
+    def bulk(self, step: Step) -> float:
+        """The weight of the step's heaviest batch."""
+        return max(self.weights(step), default=0.0)
+
+    def weights(self, step: Step) -> list[float]:
+        """What each of the step's batches allocated, as a share of the most in its stage. Empty if unknown."""
+        return self._weights[step]
+
+    def lightest(self, kind: StepKind) -> float:
+        return min((weight for step in self._stage(kind) for weight in self.weights(step)), default=1.0)
+
+    def at_size(self, size: int) -> list[Event]:
+        """The same trial at another size."""
+        return [(block, self._scaled(count, size)) for block, count in self.events]
+
+    def tensor_limit(self, cap_bytes: int) -> int:
+        """The size at which the tensors alone would fill the cap."""
+        totals, limit = [0, 0], float(1 << 40)
+        for block, count in self.events:
+            totals[self._bytes[block] in self._batch_sizes] += count or -self._bytes[block]
+            if totals[True]:
+                limit = min(limit, (cap_bytes - totals[False]) * self.size / totals[True])
+        return int(limit)
+
+    def steady_run(self, size: int, repeats: int) -> list[Event]:
+        """The first steps, then the same ordinary one again and again."""
+        steps = [*self.opening, *self.later("ordinary")[:1] * repeats]
+        return self.spliced([(step, [[size]] * len(step.parts)) for step in steps])
+
+    def spliced(self, order: list[Scaled], seed: int = 0) -> list[Event]:
+        """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
+        # Which field an allocation follows is unknown, so the seed guesses.
+        fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
+        left: dict[int, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count) by size; 0 for batch data
+        events: list[Event] = []
+        left_out, training_steps = self._left_out, 0
+        for position, (step, part_sizes) in enumerate(order):
+            live: dict[int, int] = {}
+            for part, sizes in zip(step.parts, part_sizes, strict=True):
+                scaled = {count: self._scaled(count, sizes[field % len(sizes)]) for count, field in fields.items()}
+                for block, count in part:
+                    if count and block not in left_out:
+                        if position >= len(self.opening) or block in self._freed:  # weights and optimizer state stay
+                            live[block] = len(events)
+                        events.append((len(events), scaled.get(count, count)))
+                    elif block in live:
+                        events.append((live.pop(block), 0))
+                    elif not count and (waiting := left[self._role(block)]):
+                        events.append((waiting.popleft()[0], 0))
+            training_steps += step.kind != "validation"
+            for waiting in left.values():
+                while waiting and waiting[0][1] < training_steps - 1:
+                    events.append((waiting.popleft()[0], 0))
+            for block, renamed in live.items():
+                left[self._role(block)].append((renamed, training_steps))
+        return events
+
+    @cached_property
+    def left_out_bytes(self) -> int:
+        return sum(self._bytes[block] for block in self._left_out)
+
+    @cached_property
+    def _left_out(self) -> set[int]:
+        room, blocks = self.missing_room_bytes, set()
+        for block, count in self._steps[0].allocations:
+            if _OWN_SEGMENT_BYTES <= count <= room and block not in self._freed:
+                room -= count
+                blocks.add(block)
+        return blocks
+
+    def _stage(self, kind: StepKind) -> list[Step]:
+        kinds = ("validation",) if kind == "validation" else ("ordinary", "worst")
+        return [step for step in self._steps if step.kind in kinds]
+
+    @cached_property
+    def _weights(self) -> dict[Step, list[float]]:
+        """By the sum or the largest block, whichever is more, so that a batch scaled up never outgrows the worst."""
+        weights: dict[Step, list[float]] = {self._steps[0]: []}
+        for steps in (self._stage("worst"), self._stage("validation")):
+            counts = {s: [[n for _, n in part if n in self._batch_sizes] for part in s.parts] for s in steps}
+            filled = [part for parts in counts.values() for part in parts if part]
+            total, largest = max(map(sum, filled), default=1), max(map(max, filled), default=1)
+            for step, parts in counts.items():
+                weights[step] = [max(sum(part) / total, max(part) / largest) for part in parts] if all(parts) else []
+        return weights
+
+    def _family(self, count: int) -> int:
+        """Tensors of one length mostly differ by powers of two: in their widths and their dtypes."""
+        per_sample = count // self.size if count % self.size == 0 else count
+        return per_sample // (per_sample & -per_sample)
+
+    def _role(self, block: int) -> int:
+        return 0 if self._bytes[block] in self._batch_sizes else self._bytes[block]
+
+    def _scaled(self, count: int, size: float) -> int:
+        return max(1, int(count * size / self.size)) if count in self._batch_sizes else count
+
+    @cached_property
+    def _batch_sizes(self) -> set[int]:
+        """Byte counts that follow the batch: its size divides them or, as when packed, they change between steps."""
+        found = {count for count in self._bytes.values() if count and count % self.size == 0}
+        for steps in ([*self.later("worst"), *self.later("ordinary")], self.later("validation")):
+            counts = [{count for block, count in step.allocations if block in self._freed} for step in steps]
+            found |= set().union(*counts) - set.intersection(*counts or [set()])
+        # Gradients, optimizer state and autocast's copies have the weights' sizes, or half of them.
+        kept = [count for step in self._steps[:2] for block, count in step.allocations if block not in self._freed]
+        return found - {count // part for count in kept for part in (1, 2)}
+
+    @cached_property
+    def _bytes(self) -> dict[int, int]:
+        return {EARLIER_BLOCK: 0} | {block: count for block, count in self.events if count}
+
+    @cached_property
+    def _freed(self) -> set[int]:
+        return {block for block, count in self.events if not count}
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        steps = [Step("setup", [[]])]
+        for position, event in enumerate(self.events):
+            if (kind := self.starts.get(position)) == "micro-batch":
+                steps[-1].parts.append([])
+            elif kind:
+                steps.append(Step(kind, [[]]))
+            steps[-1].parts[-1].append(event)
+        return steps

@@ -1,0 +1,98 @@
+"""The longer runs that are put together from a trial's allocations."""
+
+import random
+import statistics
+
+import pytest
+from torch.utils.data import DataLoader
+
+from batchfit.replay.history import History
+from batchfit.replay.recording import Recording
+from batchfit.replay.stage import FieldLengths, Stage
+from batchfit.settings import Settings
+from batchfit.workloads.survey import survey_sources
+from benchmarks.data import Sequences, pad
+
+SIZE, WEIGHTS = 7, 1000
+FIXED = Stage()
+
+
+def recorded(*steps):
+    """Each step is its kind, then each micro-batch's byte counts. All are freed at the micro-batch's end."""
+    events, starts = [(0, WEIGHTS)], {}
+    for kind, *parts in steps:
+        for index, counts in enumerate(parts):
+            starts[len(events)] = "micro-batch" if index else kind
+            blocks = range(len(events), len(events) + len(counts))
+            events += [*zip(blocks, counts, strict=True), *((block, 0) for block in blocks)]
+    return Recording(events, starts, SIZE)
+
+
+def padded(*lengths):
+    return [SIZE * length for length in lengths]
+
+
+def varying(*fields):
+    return Stage(shapes_vary=True, fields=tuple(FieldLengths.of(field) for field in fields))
+
+
+def allocated(recording, training, validation=FIXED):
+    histories = (History(recording, training, validation, SIZE, seed).events() for seed in range(24))
+    return [count for events in histories for _, count in events[1:] if count]
+
+
+def lengths_in(counts):
+    return {round(count / SIZE) for count in counts}
+
+
+ONE_FIELD = recorded(("ordinary", padded(40)), ("worst", padded(100)), ("ordinary", padded(40)))
+
+
+def test_batches_take_the_lengths_that_the_data_has_and_no_others():
+    assert lengths_in(allocated(ONE_FIELD, varying({40: 50, 70: 3, 100: 1}))) == {40, 70, 100}
+    assert lengths_in(allocated(ONE_FIELD, varying({40: 50, 100: 1}))) == {40, 100}
+
+
+def test_two_fields_are_long_apart_from_each_other():
+    recording = recorded(("ordinary", padded(40, 36)), ("worst", padded(100, 90)), ("ordinary", padded(40, 36)))
+    counts = allocated(recording, varying({40: 50, 100: 1}, {36: 50, 90: 1}))
+    batches = {(round(a / SIZE), round(b / SIZE)) for a, b in zip(counts[::2], counts[1::2], strict=True)}
+    assert batches == {(40, 36), (100, 36), (40, 90), (100, 90)}
+
+
+def test_every_micro_batch_of_a_step_is_drawn_on_its_own():
+    light = ("ordinary", padded(40), padded(40))
+    counts = allocated(recorded(light, ("worst", padded(40), padded(100)), light), varying({40: 50, 70: 3, 100: 1}))
+    assert lengths_in(counts[::2]) == lengths_in(counts[1::2]) == {40, 70, 100}
+
+
+def test_validation_has_its_own_lengths_and_its_own_last_batch():
+    steps = [("ordinary", padded(10)), ("worst", padded(10)), ("ordinary", padded(10))]
+    recording = recorded(*steps, ("validation", padded(200)), ("validation", padded(400)))
+    assert lengths_in(allocated(recording, FIXED, varying({200: 50, 300: 3, 400: 1}))) == {10, 200, 300, 400}
+    assert 3 * 400 in allocated(recording, FIXED, Stage(length=SIZE + 3))
+
+
+def test_packed_batches_vary_only_a_little_below_those_that_ran():
+    recording = recorded(("ordinary", [901]), ("worst", [999]), ("ordinary", [901]))
+    counts = allocated(recording, varying({1: 50, 100: 1}))
+    assert 0.7 * 901 < min(counts) < 901
+    assert max(counts) <= 999
+
+
+def test_fixed_shapes_vary_only_in_the_last_batch():
+    recording = recorded(*((kind, padded(10)) for kind in ("ordinary", "worst", "ordinary")))
+    assert set(allocated(recording, Stage(length=10 * SIZE + 2))) == {SIZE * 10, 2 * 10}
+
+
+def test_the_longest_of_a_batch_follows_the_data():
+    field, chance = FieldLengths.of({1: 990, 2: 10}), random.Random(0)
+    share_long = statistics.mean(field.longest_among(50, chance) == 1 for _ in range(4000))
+    assert share_long == pytest.approx(1 - 0.99**50, abs=0.03)
+
+
+def test_the_survey_counts_each_varying_field_once():
+    data = Sequences([5, 10, 10, 20], [8] * 4, [3, 3, 3, 12])
+    survey = survey_sources({"data": lambda size: [DataLoader(data, size, collate_fn=pad)]}, Settings())
+    assert [field.shares for field in survey.training.fields] == [(0.25, 0.5, 1), (0.25, 1)]
+    assert not survey.validation.shapes_vary
