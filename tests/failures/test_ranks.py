@@ -66,6 +66,32 @@ def test_under_torchrun_every_rank_gets_the_same_plan(tmp_path):
     assert plans == [{"micro_batch_size": 2, "accumulation_steps": 4, "world_size": 2, "effective_batch_size": 16}] * 2
 
 
+TRAINER = """
+    import json, os, pathlib, torch, transformers, batchfit
+    from tests.failures.test_ranks import rank_one_runs_out
+    from tests.support.small import classifier, labelled
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return rank_one_runs_out(model, (inputs["values"], inputs["labels"]))
+
+    arguments = transformers.TrainingArguments(
+        "out", per_device_train_batch_size=8, use_cpu=True, save_strategy="no", remove_unused_columns=False
+    )
+    data = [{"values": values, "labels": label} for values, label in labelled()]
+    trainer = Trainer(classifier(), arguments, train_dataset=data)
+    batchfit.huggingface.tune(trainer, mode="power")
+    sizes = arguments.per_device_train_batch_size, arguments.gradient_accumulation_steps, trainer.train().global_step
+    pathlib.Path(os.environ["RANK"] + ".json").write_text(json.dumps(sizes))
+"""
+
+
+def test_a_hugging_face_trainer_on_two_ranks_keeps_its_effective_batch(tmp_path):
+    pytest.importorskip("transformers")
+    run_script(tmp_path, TRAINER, *TORCHRUN)
+    assert [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)] == [[2, 4, 3 * 64 // 16]] * 2
+
+
 def test_several_ranks_cannot_run_in_process():
     with pytest.raises(ValueError, match="world_size"):
         in_workers(classifier(), world_size=2, isolation="none")
