@@ -19,6 +19,7 @@ from batchfit.meter import Meter
 from batchfit.records import MemoryUse, Outcome, Trial
 from batchfit.replay.recording import Recording
 from batchfit.replay.rehearsal import CONSTANT_RETRIES, Rehearsal
+from batchfit.replay.thinning import thinned
 from batchfit.settings import MIN_STEPS
 from batchfit.units import format_bytes
 from batchfit.workloads.base import Survey, Workload
@@ -97,12 +98,13 @@ class Bench:
         if not (meter.events and cap and budget and meter.peak_bytes) or meter.growth_bytes():
             return None, None
         self.heartbeat(meter, True)
-        recording = Recording(meter.events, meter.step_starts, job.size, self.device.extra_context_bytes)
-        rehearsal = Rehearsal(recording, self.device, self.survey.training, self.survey.validation, cap, budget)
-        if not recording.is_whole() or not rehearsal.is_faithful():
+        recording = Recording(*thinned(meter.events, meter.step_starts), job.size, self.device.extra_context_bytes)
+        # A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing.
+        if not recording.is_whole() or not self.device.replay(meter.events, budget):
             return None, None
+        rehearsal = Rehearsal(recording, self.device, self.survey.training, self.survey.validation, cap, budget)
         if job.validation and (message := rehearsal.objection(job.size)):
-            return Failure(Outcome.OUT_OF_MEMORY, message), rehearsal.forecast(job.size - 1)
+            return _fragmented(message), rehearsal.forecast(job.size - 1)
         if job.validation and meter.peak_bytes > _FULL_SHARE * cap:
             return None, job.size
         return None, rehearsal.forecast(job.forecast_up_to) if job.forecast_up_to else None
@@ -137,6 +139,11 @@ class Bench:
         return None, None
 
 
+def _fragmented(message: str) -> Failure:
+    remedy = f"{message} Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad to fewer shapes."
+    return Failure(Outcome.OUT_OF_MEMORY, message, remedy=remedy)
+
+
 def _rejection(meter: Meter) -> Failure | None:
     """Why a trial that raised nothing is still no fit."""
     if len(meter.steps) < MIN_STEPS:
@@ -144,7 +151,7 @@ def _rejection(meter: Meter) -> Failure | None:
             Outcome.ERROR, f"The loop ended after {len(meter.steps)} of {MIN_STEPS} steps, so nothing is proved."
         )
     if meter.job.validation and not meter.events and meter.retries_constantly():
-        return Failure(Outcome.OUT_OF_MEMORY, CONSTANT_RETRIES)
+        return _fragmented(CONSTANT_RETRIES)
     if meter.peak_bytes and meter.cap_bytes and meter.peak_bytes > meter.cap_bytes:
         return Failure(
             Outcome.OUT_OF_MEMORY,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -114,7 +115,7 @@ class Device(ABC):
     def stop_recording(self) -> list[Event] | None:
         return None
 
-    def replay(self, events: list[Event], cap_bytes: int) -> bool:
+    def replay(self, events: Iterable[Event], cap_bytes: int) -> bool:
         """Whether recorded allocations fit under the cap. Needed only where recording gives any."""
         raise NotImplementedError
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import subprocess
 import sys
+from collections.abc import Iterable
 
 import torch
 
@@ -64,7 +65,7 @@ class CudaDevice(CachingDevice):
         trace, self._trace = self._trace, None
         return trace.stop() if trace else None
 
-    def replay(self, events: list[Event], cap_bytes: int) -> bool:
+    def replay(self, events: Iterable[Event], cap_bytes: int) -> bool:
         self.cap(cap_bytes)
         try:
             return allocates(events, self.index)

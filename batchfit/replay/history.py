@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from batchfit.replay.recording import Event, Recording, Scaled, Step
@@ -24,7 +25,7 @@ class History:
     size: int
     seed: int
 
-    def events(self) -> list[Event]:
+    def events(self) -> Iterator[Event]:
         self._chance = random.Random(self.seed)
         recording = self.recording
         # The first batch's shape decides where the optimizer's state lies for the rest of the run.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -78,38 +78,37 @@ class Recording:
                 limit = min(limit, (cap_bytes - totals[False]) * self.size / totals[True])
         return int(limit)
 
-    def steady_run(self, size: int, repeats: int) -> list[Event]:
+    def steady_run(self, size: int, repeats: int) -> Iterator[Event]:
         """The first steps, then the same ordinary one again and again."""
         steps = [*self.opening, *self.later("ordinary")[:1] * repeats]
         return self.spliced([(step, [[size]] * len(step.parts)) for step in steps])
 
-    def spliced(self, order: list[Scaled], seed: int = 0) -> list[Event]:
+    def spliced(self, order: list[Scaled], seed: int = 0) -> Iterator[Event]:
         """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
         # Which field an allocation follows is unknown, so the seed guesses.
         fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
         left: dict[int, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count) by size; 0 for batch data
-        events: list[Event] = []
-        left_out, training_steps = self._left_out, 0
+        left_out, new_block, training_steps = self._left_out, 0, 0
         for position, (step, part_sizes) in enumerate(order):
             live: dict[int, int] = {}
             for part, sizes in zip(step.parts, part_sizes, strict=True):
                 scaled = {count: self._scaled(count, sizes[field % len(sizes)]) for count, field in fields.items()}
                 for block, count in part:
                     if count and block not in left_out:
+                        new_block += 1
                         if position >= len(self.opening) or block in self._freed:  # weights and optimizer state stay
-                            live[block] = len(events)
-                        events.append((len(events), scaled.get(count, count)))
+                            live[block] = new_block
+                        yield new_block, scaled.get(count, count)
                     elif block in live:
-                        events.append((live.pop(block), 0))
+                        yield live.pop(block), 0
                     elif not count and (waiting := left[self._role(block)]):
-                        events.append((waiting.popleft()[0], 0))
+                        yield waiting.popleft()[0], 0
             training_steps += step.kind != "validation"
             for waiting in left.values():
                 while waiting and waiting[0][1] < training_steps - 1:
-                    events.append((waiting.popleft()[0], 0))
+                    yield waiting.popleft()[0], 0
             for block, renamed in live.items():
                 left[self._role(block)].append((renamed, training_steps))
-        return events
 
     @cached_property
     def left_out_bytes(self) -> int:

@@ -39,10 +39,6 @@ class Rehearsal:
         varies = self.training.shapes_vary or self.validation.shapes_vary
         self._seeds = list(range(_MOST_HISTORIES if varies else 1))
 
-    def is_faithful(self) -> bool:
-        """A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing."""
-        return self.device.replay(self.recording.events, self.budget_bytes)
-
     def objection(self, size: int, room_share: float = 1.0) -> str | None:
         """What a longer run at this size would suffer. It gets the whole budget: this is what the margin is for."""
         if not self._lasts(size, int(room_share * self._room_bytes)):

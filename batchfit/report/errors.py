@@ -52,7 +52,7 @@ def nothing_fits(reports: Sequence[Report], device_name: str, margin: float) -> 
     if report.memory_taken:
         sentences = [report.memory_taken, *sentences, "Free that memory before changing the model or its settings."]
     else:
-        sentences.append(_remedy(trial, memory or MemoryUse(), trials, margin))
+        sentences.append(failure.remedy or _remedy(trial, memory or MemoryUse(), trials, margin))
     return DoesNotFitError(" ".join(sentences), trials)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import batchfit
+from batchfit.devices import cuda_trace
 from benchmarks import models
 from benchmarks.data import Fixed
 from benchmarks.named import named_workloads
@@ -68,6 +69,34 @@ def test_fragmentation_that_shows_only_in_the_second_epoch_is_caught(gpu):
     result = gpu.run(8192, search, workload, target_batch_size=144, isolation="none")
     assert "fragmentation" in result.trials[0].message
     assert result.batch_size == 72
+
+
+def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(gpu):
+    if not gpu.is_emulated:
+        pytest.skip("the size at which this happens was found on the emulated GPU")
+    workload = replace(named_workloads()["encoder-decoder"], epochs=4)
+    assert gpu.survives(8192, full_run, replace(workload, epochs=2), 313)
+    assert not gpu.survives(8192, full_run, workload, 313)
+    with pytest.raises(batchfit.DoesNotFitError, match=r"fragmentation.*expandable_segments"):
+        gpu.run(8192, search, workload, min_size=313, max_size=313, isolation="none")
+
+
+def trace_of_a_chain(length):
+    cuda_trace._BUFFER_EVENTS = 20
+    torch.cuda.init()
+    trace, counts = cuda_trace.Trace(0), []
+    for count in range(1, length + 1):
+        kept = torch.empty(count, dtype=torch.uint8, device="cuda")
+        counts.append(trace.event_count())
+    del kept
+    return trace.stop(), counts
+
+
+def test_a_recording_longer_than_pytorchs_buffer_is_whole(gpu):
+    events, counts = gpu.run(2048, trace_of_a_chain, 50)
+    assert counts == list(range(1, 100, 2))
+    assert [count for _, count in events if count] == list(range(1, 51))
+    assert [block for block, count in events if not count] == [block for block, count in events if count]
 
 
 WIDE = replace(named_workloads()["accumulation"], trainer_options=None)

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from batchfit.replay.history import History
 from batchfit.replay.recording import Recording
 from batchfit.replay.stage import FieldLengths, Stage
+from batchfit.replay.thinning import thinned
 from batchfit.settings import Settings
 from batchfit.workloads.survey import survey_sources
 from benchmarks.data import Sequences, pad
@@ -38,7 +39,7 @@ def varying(*fields):
 
 def allocated(recording, training, validation=FIXED):
     histories = (History(recording, training, validation, SIZE, seed).events() for seed in range(24))
-    return [count for events in histories for _, count in events[1:] if count]
+    return [count for events in histories for _, count in list(events)[1:] if count]
 
 
 def lengths_in(counts):
@@ -83,6 +84,16 @@ def test_packed_batches_vary_only_a_little_below_those_that_ran():
 def test_fixed_shapes_vary_only_in_the_last_batch():
     recording = recorded(*((kind, padded(10)) for kind in ("ordinary", "worst", "ordinary")))
     assert set(allocated(recording, Stage(length=10 * SIZE + 2))) == {SIZE * 10, 2 * 10}
+
+
+def test_thinning_keeps_the_first_and_last_two_micro_batches_and_what_outlives_the_rest():
+    # Each micro-batch allocates a block, and frees the one before.
+    events = [(0, 10)] + [event for block in range(1, 6) for event in ((block, 10 + block), (block - 1, 0))]
+    starts = {0: "worst"} | dict.fromkeys(range(1, 11, 2), "micro-batch")
+    assert thinned(events, starts) == (
+        [(0, 10), (0, 0), (3, 13), (4, 14), (3, 0), (5, 15), (4, 0)],
+        {0: "worst", 3: "micro-batch", 5: "micro-batch"},
+    )
 
 
 def test_the_longest_of_a_batch_follows_the_data():
