@@ -7,7 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-PARTS = ("named", "generated", "cpu", "scaling", "accumulator")
+GPU_PARTS = ("named", "generated", "long", "luck")
+PARTS = (*GPU_PARTS, "cpu", "scaling", "accumulator")
 ROOT = Path(__file__).parents[1]
 
 
@@ -16,13 +17,13 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}, report (default: all)")
     parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads")
-    parser.add_argument("--seeds", nargs=2, type=int, default=(0, 200), metavar=("FIRST", "END"))
+    parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "END"), help="of generated workloads")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*PARTS, "report"}:
         parser.error(f"unknown part: {', '.join(unknown)}")
     parts = arguments.parts or PARTS
 
-    if {"named", "generated"} & set(parts) and not _has_gpu():
+    if set(GPU_PARTS) & set(parts) and not _has_gpu():
         emulator = [ROOT / "tests/emulated_gpu/run", "--memory", "24000", "--"]
         environment = {**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"}
         sys.exit(subprocess.call([*emulator, sys.executable, "-m", "benchmarks", *sys.argv[1:]], env=environment))

@@ -42,6 +42,14 @@ def lengths(count, shortest, longest, outlier=None, seed=0):
     return found
 
 
+def log_normal_lengths(count, longest, seed=0):
+    """A heavy tail, as in real text."""
+    generator = random.Random(seed)
+    drawn = [generator.lognormvariate(0, 0.5) for _ in range(count)]
+    scale = longest / max(drawn)
+    return [max(2, round(value * scale)) for value in drawn]
+
+
 def pad(samples):
     """Each field padded to its longest; the last one again as the labels."""
     fields = [pad_sequence(field, batch_first=True) for field in zip(*samples, strict=True)]

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from benchmarks import models
-from benchmarks.data import Fixed, Sequences, lengths, pad
+from benchmarks.data import Fixed, Sequences, lengths, log_normal_lengths, pad
 from benchmarks.judge import Judge
 from benchmarks.workload import MIB, Workload
 
@@ -19,35 +19,39 @@ _OPTIMIZERS = [
     partial(torch.optim.SGD, lr=0.01, momentum=0.9),
     torch.optim.RMSprop,
 ]
+_FAMILIES = ["mlp", "convolutional", "tagger", "translator"]
 _BATCHES_IN_AN_EPOCH = 10
 
 
-def generate(seed: int, processes) -> Workload:
+def generate(seed: int, processes, heavy_tails=False) -> Workload:
     """The budget is drawn first, and the dataset then made long enough for an epoch of about ten batches."""
-    small, large = (Judge(processes, _workload(seed, 64)).peak_bytes(size) for size in (16, 48))
+    pilot = Judge(processes, _workload(seed, 192, heavy_tails))  # its validation set, too, fills both sizes
+    small, large = pilot.peak_bytes(16), pilot.peak_bytes(48)
     per_sample = max((large - small) / 32, MIB / 4)
     generator = random.Random(f"budget {seed}")
     memory = MIB * 2 ** generator.uniform(10, 13.5)
     memory = min(max(memory, small + 16 * per_sample), small + 1500 * per_sample + 256 * MIB)
     count = _BATCHES_IN_AN_EPOCH * math.ceil((memory - small) / per_sample + 16) + generator.randrange(16)
-    return replace(_workload(seed, count), memory_mib=int(memory / MIB) + 400)
+    return replace(_workload(seed, count, heavy_tails), memory_mib=int(memory / MIB) + 400)
 
 
-def _workload(seed: int, count: int) -> Workload:
+def _workload(seed: int, count: int, heavy_tails: bool) -> Workload:
     generator = random.Random(seed)
-    family = generator.choice(["mlp", "convolutional", "tagger", "translator"])
+    family = generator.choice(_FAMILIES[2:] if heavy_tails else _FAMILIES)
     width, depth = generator.choice([128, 192, 256, 384, 512]), generator.randint(1, 4)
     vocabulary = generator.choice([100, 2000, 16000])
     options = {
         "optimizer": generator.choice(_OPTIMIZERS),
         "precision": generator.choice(["32-true", "32-true", "bf16-mixed", "16-mixed"]),
-        "shuffle": generator.random() < 0.6,
+        "shuffle": generator.random() < 0.6 or heavy_tails,
     }
 
     def field(count):
         longest = generator.choice([32, 64, 128, 256])
         shortest = generator.choice([4, longest // 2, longest])
         outlier = generator.choice([None, None, 2 * longest, 4 * longest])
+        if heavy_tails:
+            return log_normal_lengths(count, outlier or longest, seed=generator.random())
         return lengths(count, shortest, longest, outlier, seed=generator.random())
 
     if family == "mlp":

@@ -21,11 +21,14 @@ class Judge:
 
     def survives(self, size):
         if size not in self._verdicts:
-            status, detail = self._processes.call(_run, self._workload, size)
-            if status != "ok" and not any(text in detail for text in _SIZE_FAILURES):
-                raise RuntimeError(f"{self._workload.name} failed at size {size} for another reason:\n{detail}")
-            self._verdicts[size] = status == "ok"
+            self._verdicts[size] = all(self.survives_once(size, seed) for seed in range(self._workload.shuffles))
         return self._verdicts[size]
+
+    def survives_once(self, size, seed):
+        status, detail = self._processes.call(_run, self._workload, size, seed)
+        if status != "ok" and not any(text in detail for text in _SIZE_FAILURES):
+            raise RuntimeError(f"{self._workload.name} failed at size {size} for another reason:\n{detail}")
+        return status == "ok"
 
     def true_maximum(self, start, precision=0.0):
         """Bisected to neighbours, or to within ``precision``, in which case the upper end is returned."""
@@ -47,7 +50,7 @@ class Judge:
         return peak
 
 
-def _run(workload, size):
+def _run(workload, size, seed=0):
     limit_process(workload)
-    full_run(workload, size)
+    full_run(workload, size, seed)
     return torch.cuda.max_memory_allocated() if workload.device == "cuda" else None

@@ -1,5 +1,7 @@
 """What batchfit itself costs, on the CPU."""
 
+import math
+import random
 import statistics
 import threading
 import time
@@ -43,8 +45,8 @@ def search_large_dataset(count):
     }
 
 
-def time_accumulator(rounds=120, parts=4, size=64):
-    """Alternating, so that both loops meet the same noise."""
+def time_accumulator(size, rounds, parts=4):
+    """In pairs of random order, so that neither a busy moment nor a cycle of the heap favours one loop."""
     import batchfit
 
     model = models.mlp(512, 1024, 8)
@@ -55,12 +57,21 @@ def time_accumulator(rounds=120, parts=4, size=64):
         for part in zip(*(field.split(size) for field in batch), strict=True):
             (classify(model, part) / parts).backward()
 
-    loops = {"by_hand_seconds": by_hand, "accumulator_seconds": lambda: accumulator.backward(classify, batch)}
-    seconds = {name: [] for name in loops}
-    for turn in range(rounds):
-        for name in sorted(loops, reverse=turn % 2):
+    def ours():
+        accumulator.backward(classify, batch)
+
+    chance, seconds = random.Random(0), {by_hand: [], ours: []}
+    for _ in range(rounds):
+        for loop in chance.sample(list(seconds), 2):
             model.zero_grad()
             started = time.perf_counter()
-            loops[name]()
-            seconds[name].append(time.perf_counter() - started)
-    return {name: statistics.median(values) for name, values in seconds.items()}
+            loop()
+            seconds[loop].append(time.perf_counter() - started)
+    overheads = sorted(a / b - 1 for a, b in zip(seconds[ours], seconds[by_hand], strict=True))
+    reach = math.ceil(0.98 * math.sqrt(rounds))  # the ranks that bound a median with 95% confidence
+    return {
+        "size": size,
+        "by_hand_seconds": statistics.median(seconds[by_hand]),
+        "overhead": statistics.median(overheads),
+        "overhead_range": [overheads[rounds // 2 - reach], overheads[rounds // 2 + reach]],
+    }

@@ -1,6 +1,6 @@
 """The parts of the benchmark. Each yields rows."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -24,8 +24,26 @@ def named(arguments):
 def generated(arguments):
     """The search has a new process to itself, so it runs there: the trials are the same, without two start-ups."""
     processes = Processes("batchfit.finder")
-    for seed in range(*arguments.seeds):
+    for seed in range(*arguments.seeds or (0, 200)):
         yield from _compare(processes, generate(seed, processes), ["batchfit auto"], precision=0.02, isolation="none")
+
+
+def long(arguments):
+    """Heavy-tailed lengths, where fragmentation may take many epochs to end a run."""
+    processes = Processes("batchfit.finder")
+    for seed in range(*arguments.seeds or (0, 30)):
+        workload = replace(generate(seed, processes, heavy_tails=True), epochs=8, shuffles=3)
+        yield from _compare(processes, workload, ["batchfit auto"], precision=0.04, isolation="none")
+
+
+def luck(arguments):
+    """How often each size survives a shuffled run, on the workload where that is most a matter of chance."""
+    processes, workload = Processes(), replace(named_workloads()["encoder-decoder"], epochs=8)
+    device, runs = _value(processes.call(_device_name)), 10
+    with processes.device_left_with(workload):
+        for size in range(290, 400, 20):
+            survived = sum(Judge(processes, workload).survives_once(size, seed) for seed in range(runs))
+            yield {"workload": workload.name, "device": device, "size": size, "runs": runs, "survived": survived}
 
 
 def cpu(arguments):
@@ -39,7 +57,8 @@ def scaling(arguments):
 
 
 def accumulator(arguments):
-    yield _value(Processes().call(overheads.time_accumulator))
+    for size in (64, 4):
+        yield _value(Processes().call(overheads.time_accumulator, size, 400))
 
 
 def _compare(processes, workload, finders, precision, **options):

@@ -8,13 +8,11 @@ from benchmarks.workload import MIB
 
 def write_report(folder):
     sections = []
-    for part, describe in _PARTS.items():
+    for part, (describe, keys) in _PARTS.items():
         if (file := folder / f"{part}.jsonl").exists():
             rows = [json.loads(line) for line in file.read_text().splitlines()]
             # A part that was run again replaces its earlier rows.
-            latest = {
-                (row.get("workload"), row.get("finder"), "finder" in row or row.get("samples")): row for row in rows
-            }
+            latest = {tuple(row[key] for key in keys): row for row in rows}
             sections.append(f"## {part}\n\n{describe(list(latest.values()), folder)}")
     text = "\n\n".join(sections)
     (folder / "report.md").write_text(text + "\n", encoding="utf-8")
@@ -132,9 +130,31 @@ def _scaling(rows, folder):
     return _table(["Samples", "Dataset, MiB", "Seconds", "A worker's own memory, MiB"], body)
 
 
+def _luck(rows, folder):
+    header = [f"{rows[0]['workload']}, size", *(row["size"] for row in rows)]
+    return _table(header, [[f"Runs that survive, of {rows[0]['runs']}", *(row["survived"] for row in rows)]])
+
+
 def _accumulator(rows, folder):
-    by_hand, ours = rows[-1]["by_hand_seconds"], rows[-1]["accumulator_seconds"]
-    return f"By hand {by_hand * 1000:.1f} ms a batch, Accumulator {ours * 1000:.1f} ms: {ours / by_hand - 1:+.1%}."
+    body = [
+        [
+            row["size"],
+            f"{row['by_hand_seconds'] * 1000:.0f}",
+            f"{row['overhead']:+.1%}",
+            " to ".join(f"{end:+.1%}" for end in row["overhead_range"]),
+        ]
+        for row in rows
+    ]
+    return _table(["Samples in a part", "By hand, ms a batch", "Overhead", "95% range"], body)
 
 
-_PARTS = {"named": _named, "generated": _generated, "cpu": _cpu, "scaling": _scaling, "accumulator": _accumulator}
+# How to describe each part, and the fields that tell its rows apart.
+_PARTS = {
+    "named": (_named, ("workload", "finder")),
+    "generated": (_generated, ("workload",)),
+    "long": (_generated, ("workload",)),
+    "luck": (_luck, ("size",)),
+    "cpu": (_cpu, ("finder",)),
+    "scaling": (_scaling, ("samples",)),
+    "accumulator": (_accumulator, ("size",)),
+}

@@ -1,4 +1,4 @@
-"""The real runs: two epochs with validation, written as a user would. Nothing here knows batchfit."""
+"""The real runs: whole epochs with validation, written as a user would. Nothing here knows batchfit."""
 
 import contextlib
 import resource
@@ -6,8 +6,6 @@ import resource
 import torch
 
 from benchmarks.workload import MIB
-
-EPOCHS = 2
 
 
 class Counter:
@@ -19,8 +17,8 @@ def limit_process(workload):
         resource.setrlimit(resource.RLIMIT_DATA, (workload.memory_mib * MIB, resource.RLIM_INFINITY))
 
 
-def full_run(workload, size):
-    torch.manual_seed(0)
+def full_run(workload, size, seed=0):
+    torch.manual_seed(seed)
     if workload.trainer_options:
         trainer_for(workload).fit(lightning_module(workload, size))
     else:
@@ -39,7 +37,7 @@ def plain_run(workload, size):
         with torch.autocast(device, dtype) if dtype else contextlib.nullcontext():
             return workload.step(model, batch)
 
-    for _ in range(EPOCHS):
+    for _ in range(workload.epochs):
         model.train()
         for batch in workload.loader(size):
             batch = [tensor.to(device) for tensor in batch]
@@ -61,7 +59,7 @@ def trainer_for(workload, *callbacks):
     return lightning.Trainer(
         accelerator=workload.device,
         devices=1,
-        max_epochs=EPOCHS,
+        max_epochs=workload.epochs,
         precision=workload.precision,
         logger=False,
         enable_checkpointing=False,

@@ -28,6 +28,8 @@ class Workload:
     optimizer: Callable = torch.optim.AdamW
     precision: str = "32-true"
     shuffle: bool = True
+    epochs: int = 2
+    shuffles: int = 1  # how many differently seeded runs a size must survive
     device: str = "cuda"
     trainer_options: Callable[[], dict] | None = None  # set when the real run is a Lightning fit
 
