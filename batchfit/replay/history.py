@@ -28,12 +28,18 @@ class History:
     def events(self) -> Iterator[Event]:
         self._chance = random.Random(self.seed)
         recording = self.recording
-        # The first batch's shape decides where the optimizer's state lies for the rest of the run.
-        order = [self._drawn(step) for step in recording.opening]
+        order = [self._opening(step) for step in recording.opening]
         for _ in range(_EPOCHS if self.training.shapes_vary or self.validation.shapes_vary else 3):
             order += self._epoch(recording.later("worst"), self.training)
             order += self._epoch(recording.later("validation"), self.validation)
         return recording.spliced(order, self.seed)
+
+    def _opening(self, step: Step) -> Scaled:
+        """The first batches decide where the optimizer's state lies. In a fixed order, they are those that ran."""
+        return (step, [[self.size]] * len(step.parts)) if self._stage(step).fixed_order else self._drawn(step)
+
+    def _stage(self, step: Step) -> Stage:
+        return self.validation if step.kind == "validation" else self.training
 
     def _epoch(self, steps: list[Step], stage: Stage) -> list[Scaled]:
         if not steps:
@@ -55,7 +61,7 @@ class History:
 
     def _drawn(self, step: Step, last_size: int | None = None) -> Scaled:
         """The step, with batches of the shapes that the data makes."""
-        stage = self.validation if step.kind == "validation" else self.training
+        stage = self._stage(step)
         sizes = [*[self.size] * (len(step.parts) - 1), last_size or self.size]
         if not stage.shapes_vary or not (weights := self.recording.weights(step)):
             return step, [[size] for size in sizes]

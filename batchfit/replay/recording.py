@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -90,6 +90,10 @@ class Recording:
         left: dict[int, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count) by size; 0 for batch data
         left_out, new_block, training_steps = self._left_out, 0, 0
         for position, (step, part_sizes) in enumerate(order):
+            if step.kind == "validation" and position >= len(self.opening) and order[position - 1][0].kind != step.kind:
+                for role, waiting in left.items():
+                    while role and len(waiting) > self._held_in_validation[role]:
+                        yield waiting.popleft()[0], 0
             live: dict[int, int] = {}
             for part, sizes in zip(step.parts, part_sizes, strict=True):
                 scaled = {count: self._scaled(count, sizes[field % len(sizes)]) for count, field in fields.items()}
@@ -109,6 +113,15 @@ class Recording:
                     yield waiting.popleft()[0], 0
             for block, renamed in live.items():
                 left[self._role(block)].append((renamed, training_steps))
+
+    @cached_property
+    def _held_in_validation(self) -> Counter[int]:
+        """What training's steps still hold when validation begins, by role. Lightning frees the gradients first."""
+        held: set[int] = set()
+        for position, step in enumerate(self._steps[: self._steps.index(self.later("validation")[0])]):
+            held |= {block for block, _ in step.allocations if position >= len(self.opening) or block in self._freed}
+            held -= {block for part in step.parts for block, count in part if not count}
+        return Counter(map(self._role, held))
 
     @cached_property
     def left_out_bytes(self) -> int:

@@ -34,6 +34,7 @@ class Stage:
     shapes_vary: bool = False
     fields: tuple[FieldLengths, ...] = ()  # those that vary; none are known if the loader hides its samples
     shuffled: bool = True
+    fixed_order: bool = False  # every run has the same batches
     length: int | None = None  # None if there is no short last batch
 
     def last_batch(self, size: int) -> int:

@@ -59,6 +59,7 @@ def _stage(scans: Sequence[Scan], length: int | None) -> Stage:
         shapes_vary=any(len(scan.weights) or scan.heaviest is None for scan in scans),
         fields=tuple(dict.fromkeys(field for scan in scans for field in scan.fields)),
         shuffled=all(scan.order == "random" for scan in scans),
+        fixed_order=all(scan.order == "fixed" for scan in scans),
         length=length,
     )
 

@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from dataclasses import replace
 
 import pytest
 from torch.utils.data import DataLoader
@@ -74,6 +75,31 @@ def test_validation_has_its_own_lengths_and_its_own_last_batch():
     assert 3 * 400 in allocated(recording, FIXED, Stage(length=SIZE + 3))
 
 
+@pytest.mark.parametrize(("fixed_order", "first_lengths"), [(True, {40}), (False, {40, 100})])
+def test_a_run_opens_with_the_longest_sample_only_if_the_order_can_put_it_first(fixed_order, first_lengths):
+    stage = replace(varying({40: 10, 100: 1}), fixed_order=fixed_order)
+    firsts = [list(History(ONE_FIELD, stage, FIXED, SIZE, seed).events())[1][1] for seed in range(24)]
+    assert lengths_in(firsts) == first_lengths
+
+
+@pytest.mark.parametrize("dropped", [True, False])
+def test_gradients_are_alive_in_validation_only_if_they_were_in_the_trial(dropped):
+    gradients, events, starts = WEIGHTS // 2, [(0, WEIGHTS)], {}
+    for step, (kind, length) in enumerate([("ordinary", 40), ("worst", 100), ("ordinary", 40)], 1):
+        starts[len(events)] = kind
+        events += [(10 + step, SIZE * length), *[(step - 1, 0)] * (step > 1), (step, gradients), (10 + step, 0)]
+    events += [(3, 0)] * dropped
+    starts[len(events)] = "validation"
+    events += [(20, SIZE * 400), (20, 0)]
+
+    live, alive_in_validation = {}, set()
+    for block, count in History(Recording(events, starts, SIZE), varying({40: 50, 100: 1}), FIXED, SIZE, 0).events():
+        live[block] = count
+        if count == SIZE * 400:
+            alive_in_validation.add(gradients in live.values())
+    assert alive_in_validation == {not dropped}
+
+
 def test_packed_batches_vary_only_a_little_below_those_that_ran():
     recording = recorded(("ordinary", [901]), ("worst", [999]), ("ordinary", [901]))
     counts = allocated(recording, varying({1: 50, 100: 1}))
@@ -107,3 +133,9 @@ def test_the_survey_counts_each_varying_field_once():
     survey = survey_sources({"data": lambda size: [DataLoader(data, size, collate_fn=pad)]}, Settings())
     assert [field.shares for field in survey.training.fields] == [(0.25, 0.5, 1), (0.25, 1)]
     assert not survey.validation.shapes_vary
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_the_survey_knows_whether_the_order_is_fixed(shuffle):
+    source = {"data": lambda size: [DataLoader(Sequences([5, 10, 10, 20]), size, shuffle, collate_fn=pad)]}
+    assert survey_sources(source, Settings()).training.fixed_order is not shuffle
