@@ -25,17 +25,17 @@ _BATCHES_IN_AN_EPOCH = 10
 
 def generate(seed: int, processes, heavy_tails=False) -> Workload:
     """The budget is drawn first, and the dataset then made long enough for an epoch of about ten batches."""
-    pilot = Judge(processes, _workload(seed, 192, heavy_tails))  # its validation set, too, fills both sizes
+    pilot = Judge(processes, drawn_workload(seed, 192, heavy_tails))  # its validation set, too, fills both sizes
     small, large = pilot.peak_bytes(16), pilot.peak_bytes(48)
     per_sample = max((large - small) / 32, MIB / 4)
     generator = random.Random(f"budget {seed}")
     memory = MIB * 2 ** generator.uniform(10, 13.5)
     memory = min(max(memory, small + 16 * per_sample), small + 1500 * per_sample + 256 * MIB)
     count = _BATCHES_IN_AN_EPOCH * math.ceil((memory - small) / per_sample + 16) + generator.randrange(16)
-    return replace(_workload(seed, count, heavy_tails), memory_mib=int(memory / MIB) + 400)
+    return replace(drawn_workload(seed, count, heavy_tails), memory_mib=int(memory / MIB) + 400)
 
 
-def _workload(seed: int, count: int, heavy_tails: bool) -> Workload:
+def drawn_workload(seed: int, count: int, heavy_tails: bool) -> Workload:
     generator = random.Random(seed)
     family = generator.choice(_FAMILIES[2:] if heavy_tails else _FAMILIES)
     width, depth = generator.choice([128, 192, 256, 384, 512]), generator.randint(1, 4)

@@ -62,7 +62,9 @@ class History:
     def _drawn(self, step: Step, last_size: int | None = None) -> Scaled:
         """The step, with batches of the shapes that the data makes."""
         stage = self._stage(step)
-        sizes = [*[self.size] * (len(step.parts) - 1), last_size or self.size]
+        # An epoch's short batch may follow full ones in its step, or open the step and so place the gradients.
+        earlier_size = self.size if self.seed % 2 else last_size or self.size
+        sizes = [*[earlier_size] * (len(step.parts) - 1), last_size or self.size]
         if not stage.shapes_vary or not (weights := self.recording.weights(step)):
             return step, [[size] for size in sizes]
         least = _BELOW_LIGHTEST * self.recording.lightest(step.kind)

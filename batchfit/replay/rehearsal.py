@@ -17,6 +17,7 @@ from batchfit.replay.stage import Stage
 _MOST_HISTORIES = 24
 _CALM_HISTORIES = 3  # enough, if the allocator never ran short in them
 _FORECAST_ROOM = 0.99  # validation draws other histories, and should pass them all the same
+_NEIGHBOURHOOD = 0.05
 _PRECISION = 0.005
 _STEP_DOWN = 0.015
 _MOST_SECONDS = 20.0
@@ -37,7 +38,8 @@ class Rehearsal:
         self._deadline = time.monotonic() + _MOST_SECONDS
         self._room_bytes = self.budget_bytes - self.recording.left_out_bytes
         varies = self.training.shapes_vary or self.validation.shapes_vary
-        self._seeds = list(range(_MOST_HISTORIES if varies else 1))
+        accumulates = len(self.recording.later("worst")[0].parts) > 1
+        self._seeds = list(range(_MOST_HISTORIES if varies else 1 + accumulates))
 
     def objection(self, size: int, room_share: float = 1.0) -> str | None:
         """What a longer run at this size would suffer. It gets the whole budget: this is what the margin is for."""
@@ -58,11 +60,20 @@ class Rehearsal:
             is_calm = done >= _CALM_HISTORIES and self.device.retry_count() == retries
             if is_calm or (done and self._is_late()):
                 break
-            history = History(self.recording, self.training, self.validation, size, seed)
+            history = History(self.recording, self.training, self.validation, self._size_in(seed, size), seed)
             if not self.device.replay(history.events(), room_bytes):
                 self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
                 return False
         return True
+
+    def _size_in(self, seed: int, size: int) -> int:
+        """The worst batch joins every field's longest sample, and real ones pack a little differently.
+
+        So a size that lasts only through a lucky packing is not trusted: a third of the histories run just below it.
+        """
+        if seed % 3 < 2 or max(len(self.training.fields), len(self.validation.fields)) < 2:
+            return size
+        return round(size * (1 - _NEIGHBOURHOOD * (seed + 1) / _MOST_HISTORIES))
 
     def _is_late(self) -> bool:
         return time.monotonic() > self._deadline

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from batchfit.lightning import BatchSizeFinder
+from batchfit.lightning import BatchSizeFinder, Tuner
 from benchmarks import models
 from benchmarks.data import Sequences, lengths, pad
 from benchmarks.named import named_workloads
@@ -43,6 +43,19 @@ def find_and_fit(workload):
     assert trainer.current_epoch == 2
     assert reserved[1] <= reserved[0]
     return finder.result
+
+
+def tune_from(workload, size):
+    tuner = Tuner(trainer_for(workload))
+    return tuner.scale_batch_size(lightning_module(workload, 2), init_val=size, max_val=size)
+
+
+def test_a_size_that_fails_after_a_short_last_batch_opened_a_step_is_refused(gpu):
+    if not gpu.is_emulated:
+        pytest.skip("the size at which this happens was found on the emulated GPU")
+    workload = NAMED["accumulation"]
+    assert not gpu.survives(workload.memory_mib, full_run, workload, 128)
+    assert gpu.run(workload.memory_mib, tune_from, workload, 128) == 64
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)

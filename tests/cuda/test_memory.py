@@ -13,6 +13,7 @@ import batchfit
 from batchfit.devices import cuda_trace
 from benchmarks import models
 from benchmarks.data import Fixed
+from benchmarks.generated import drawn_workload
 from benchmarks.named import named_workloads
 from benchmarks.runs import full_run
 from tests.support.gpu import MIB, another_process_holding
@@ -24,6 +25,7 @@ def search(workload, **options):
         workload.model(),
         workload.loader(2),
         step=workload.step,
+        optimizer=workload.optimizer,
         val_data=workload.val_loader(2),
         precision=workload.precision,
         progress=False,
@@ -79,6 +81,15 @@ def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(gpu):
     assert not gpu.survives(8192, full_run, workload, 313)
     with pytest.raises(batchfit.DoesNotFitError, match=r"fragmentation.*expandable_segments"):
         gpu.run(8192, search, workload, min_size=313, max_size=313, isolation="none")
+
+
+def test_a_size_that_lasts_only_through_the_worst_batchs_own_packing_is_refused(gpu):
+    if not gpu.is_emulated:
+        pytest.skip("the size at which this happens was found on the emulated GPU")
+    workload = drawn_workload(50, 657, heavy_tails=False)  # its longest target meets sources of 127, not 128
+    assert not gpu.survives(3391, full_run, workload, 53)
+    with pytest.raises(batchfit.DoesNotFitError, match="fragmentation"):
+        gpu.run(3391, search, workload, min_size=53, max_size=53, isolation="none")
 
 
 def trace_of_a_chain(length):

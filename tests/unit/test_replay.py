@@ -112,6 +112,12 @@ def test_fixed_shapes_vary_only_in_the_last_batch():
     assert set(allocated(recording, Stage(length=10 * SIZE + 2))) == {SIZE * 10, 2 * 10}
 
 
+def test_a_short_last_batch_opens_its_step_in_one_run_and_closes_it_in_the_next():
+    recording = recorded(*((kind, padded(10), padded(10)) for kind in ("ordinary", "worst", "ordinary")))
+    runs = [list(History(recording, Stage(length=10 * SIZE + 2), FIXED, SIZE, seed).events()) for seed in range(2)]
+    assert [[count for _, count in events if count][-2:] for events in runs] == [[20, 20], [SIZE * 10, 20]]
+
+
 def test_thinning_keeps_the_first_and_last_two_micro_batches_and_what_outlives_the_rest():
     # Each micro-batch allocates a block, and frees the one before.
     events = [(0, 10)] + [event for block in range(1, 6) for event in ((block, 10 + block), (block - 1, 0))]
