@@ -16,6 +16,7 @@ body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 76em;
 body { color: #1c1c1c; background: #fff }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } .wide { overflow-x: auto }
 th, td { padding: .2em .8em .2em 0; text-align: left; vertical-align: top } .wide tr { border-top: 1px solid #e2e2e2 }
+.wide { font-size: 13px; white-space: nowrap } .wide td:last-child { white-space: normal; min-width: 20em }
 svg { width: 290px; font-size: 11px } line { stroke: #d8d8d8 } line.budget { stroke: #b3261e; stroke-dasharray: 5 3 }
 .fits { fill: #1b6ca8; color: #1b6ca8 } .needs_plan { fill: #b86200; color: #b86200 }
 .does_not_fit { fill: #b3261e; color: #b3261e } .invalid { color: #767676 } circle { fill-opacity: .75 }
