@@ -18,7 +18,7 @@ from batchfit.job import Job, Report
 from batchfit.meter import Meter
 from batchfit.records import MemoryUse, Outcome, Trial
 from batchfit.replay.recording import Recording
-from batchfit.replay.rehearsal import CONSTANT_RETRIES, Rehearsal
+from batchfit.replay.rehearsal import CONSTANT_RETRIES, FRAGMENTS, Rehearsal
 from batchfit.replay.thinning import thinned
 from batchfit.settings import MIN_STEPS
 from batchfit.units import format_bytes
@@ -99,11 +99,13 @@ class Bench:
             return None, None
         self.heartbeat(meter, True)
         recording = Recording(*thinned(meter.events, meter.step_starts), job.size, self.device.extra_context_bytes)
+        # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
+        fits_budget = self.device.replay(meter.events, budget)
         # A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing.
-        if not recording.is_whole() or not self.device.replay(meter.events, budget):
+        if not recording.is_whole() or not (fits_budget or self.device.replay(meter.events, cap)):
             return None, None
         rehearsal = Rehearsal(recording, self.device, self.survey.training, self.survey.validation, cap, budget)
-        if job.validation and (message := rehearsal.objection(job.size)):
+        if job.validation and (message := rehearsal.objection(job.size) if fits_budget else FRAGMENTS):
             return _fragmented(message), rehearsal.forecast(job.size - 1)
         if job.validation and meter.peak_bytes > _FULL_SHARE * cap:
             return None, job.size

@@ -22,6 +22,7 @@ _PRECISION = 0.005
 _STEP_DOWN = 0.015
 _MOST_SECONDS = 20.0
 
+FRAGMENTS = "It ran, but replays of its allocations show that fragmentation would end a longer run."
 CONSTANT_RETRIES = "It fits only through allocator retries at every step, which is slow."
 
 
@@ -44,7 +45,7 @@ class Rehearsal:
     def objection(self, size: int, room_share: float = 1.0) -> str | None:
         """What a longer run at this size would suffer. It gets the whole budget: this is what the margin is for."""
         if not self._lasts(size, int(room_share * self._room_bytes)):
-            return "It ran, but replays of its allocations show that fragmentation would end a longer run."
+            return FRAGMENTS
         if (settling := self._retries(size, 3)) and self._retries(size, 7) >= settling + 4:
             return CONSTANT_RETRIES
         return None

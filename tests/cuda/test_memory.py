@@ -259,6 +259,32 @@ def two_sizes_of_block(model, batch):
     return loss(model, batch)
 
 
+def pinned_unless_flushed(model, batch):
+    """Under a cap of 800 MiB the second block flushes the first. With more room the first stays, and gets pinned."""
+    if not hasattr(model, "pin"):
+        torch.empty(400 * MIB, dtype=torch.uint8, device="cuda")
+        torch.empty(500 * MIB, dtype=torch.uint8, device="cuda")
+        large = torch.empty(450 * MIB, dtype=torch.uint8, device="cuda")
+        model.pin = torch.empty(100 * MIB, dtype=torch.uint8, device="cuda")
+        del large
+        torch.empty(640 * MIB, dtype=torch.uint8, device="cuda")
+    return loss(model, batch)
+
+
+def run_within(mib, workload, size):
+    torch.cuda.set_per_process_memory_fraction(mib * MIB / torch.cuda.mem_get_info()[1])
+    full_run(workload, size)
+
+
+def test_a_size_that_fits_under_the_margin_but_not_with_all_the_memory_is_refused(gpu):
+    workload = replace(WIDE, model=tiny_model, step=pinned_unless_flushed)
+    assert gpu.survives(4096, run_within, 800, workload, 128)
+    assert not gpu.survives(4096, run_within, 1000, workload, 128)
+    options = {"memory_limit": 1000 * MIB, "margin": 0.2, "min_size": 128, "max_size": 128, "isolation": "none"}
+    with pytest.raises(batchfit.DoesNotFitError, match="replays"):
+        gpu.run(4096, search, workload, **options)
+
+
 def test_reserved_memory_far_above_allocated_is_named(gpu):
     workload = replace(WIDE, model=tiny_model, step=two_sizes_of_block)
     result = gpu.run(4096, search, workload, memory_limit="1GiB", target_batch_size=2, isolation="none")
