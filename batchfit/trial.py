@@ -27,6 +27,10 @@ from batchfit.workloads.feed import ShortBatchError
 
 # A validation that reserved this share of its cap leaves too little to gain from a forecast.
 _FULL_SHARE = 0.95
+_NOT_REPLAYED = (
+    "The validation's allocations could not be replayed, so fragmentation in a longer run was not checked. "
+    "If the shapes of your batches vary, raise margin."
+)
 
 
 @dataclass
@@ -95,14 +99,17 @@ class Bench:
     def _rehearse(self, meter: Meter) -> tuple[Failure | None, int | None]:
         """A failure that only a longer run would meet, and the size that the replays expect to pass validation."""
         job, cap, budget = meter.job, meter.cap_bytes, meter.budget_bytes
-        if not (meter.events and cap and budget and meter.peak_bytes) or meter.growth_bytes():
+        if not (self.device.has_replays and cap and budget and meter.peak_bytes) or meter.growth_bytes():
             return None, None
         self.heartbeat(meter, True)
-        recording = Recording(*thinned(meter.events, meter.step_starts), job.size, self.device.extra_context_bytes)
+        events = meter.events or []
+        recording = Recording(*thinned(events, meter.step_starts), job.size, self.device.extra_context_bytes)
         # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
-        fits_budget = self.device.replay(meter.events, budget)
+        fits_budget = self.device.replay(events, budget)
         # A replay that cannot even repeat the trial, as with CUDA graphs' private pools, proves nothing.
-        if not recording.is_whole() or not (fits_budget or self.device.replay(meter.events, cap)):
+        if not recording.is_whole() or not (fits_budget or self.device.replay(events, cap)):
+            if job.validation and meter.peak_bytes > budget / 2:
+                meter.warn(_NOT_REPLAYED)
             return None, None
         rehearsal = Rehearsal(recording, self.device, self.survey.training, self.survey.validation, cap, budget)
         if job.validation and (message := rehearsal.objection(job.size) if fits_budget else FRAGMENTS):

@@ -46,6 +46,7 @@ class Device(ABC):
     growth_noise_bytes = 4096
     distributed_backend = "gloo"
     extra_context_bytes = 0
+    has_replays = False
 
     def __init__(self, spec: DeviceSpec) -> None:
         self.spec = spec

@@ -25,6 +25,7 @@ print(count.value)
 class CudaDevice(CachingDevice):
     api = torch.cuda
     distributed_backend = "nccl"
+    has_replays = True
     _trace: Trace | None = None
 
     @classmethod

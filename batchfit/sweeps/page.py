@@ -12,7 +12,7 @@ from batchfit.sweeps.table import config_rows, headline, moving_effects, show, s
 from batchfit.units import GIB, format_bytes
 
 _STYLE = """
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 76em; padding: 0 1em; }
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2em auto; max-width: 96em; padding: 0 1em; }
 body { color: #1c1c1c; background: #fff }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } .wide { overflow-x: auto }
 th, td { padding: .2em .8em .2em 0; text-align: left; vertical-align: top } .wide tr { border-top: 1px solid #e2e2e2 }

@@ -92,6 +92,17 @@ def test_a_size_that_lasts_only_through_the_worst_batchs_own_packing_is_refused(
         gpu.run(3391, search, workload, min_size=53, max_size=53, isolation="none")
 
 
+def warnings_with_and_without_replays():
+    replayed = search(WIDE, isolation="none").warnings
+    torch.cuda.memory._record_memory_history(context=None)
+    return replayed, search(WIDE, isolation="none").warnings
+
+
+def test_a_result_that_replays_could_not_check_says_so(gpu):
+    found = gpu.run(4096, warnings_with_and_without_replays)
+    assert ["could not be replayed" in " ".join(warnings) for warnings in found] == [False, True]
+
+
 def trace_of_a_chain(length):
     cuda_trace._BUFFER_EVENTS = 20
     torch.cuda.init()
