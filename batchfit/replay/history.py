@@ -32,7 +32,7 @@ class History:
         for _ in range(_EPOCHS if self.training.shapes_vary or self.validation.shapes_vary else 3):
             order += self._epoch(recording.later("worst"), self.training)
             order += self._epoch(recording.later("validation"), self.validation)
-        return recording.spliced(order, self.seed)
+        return recording.spliced(order, self.seed, moves_first=self.seed % 2 == 1)
 
     def _opening(self, step: Step) -> Scaled:
         """The first batches decide where the optimizer's state lies. In a fixed order, they are those that ran."""
@@ -63,7 +63,7 @@ class History:
         """The step, with batches of the shapes that the data makes."""
         stage = self._stage(step)
         # An epoch's short batch may follow full ones in its step, or open the step and so place the gradients.
-        earlier_size = self.size if self.seed % 2 else last_size or self.size
+        earlier_size = self.size if self.seed // 2 % 2 else last_size or self.size
         sizes = [*[earlier_size] * (len(step.parts) - 1), last_size or self.size]
         if not stage.shapes_vary or not (weights := self.recording.weights(step)):
             return step, [[size] for size in sizes]

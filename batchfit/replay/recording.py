@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ class Recording:
         steps = [*self.opening, *self.later("ordinary")[:1] * repeats]
         return self.spliced([(step, [[size]] * len(step.parts)) for step in steps])
 
-    def spliced(self, order: list[Scaled], seed: int = 0) -> Iterator[Event]:
+    def spliced(self, order: list[Scaled], seed: int = 0, moves_first: bool = False) -> Iterator[Event]:
         """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
         # Which field an allocation follows is unknown, so the seed guesses.
         fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
@@ -97,7 +98,7 @@ class Recording:
             live: dict[int, int] = {}
             for part, sizes in zip(step.parts, part_sizes, strict=True):
                 scaled = {count: self._scaled(count, sizes[field % len(sizes)]) for count, field in fields.items()}
-                for block, count in part:
+                for block, count in self._moving_first(part) if moves_first else part:
                     if count and block not in left_out:
                         new_block += 1
                         if position >= len(self.opening) or block in self._freed:  # weights and optimizer state stay
@@ -113,6 +114,14 @@ class Recording:
                     yield waiting.popleft()[0], 0
             for block, renamed in live.items():
                 left[self._role(block)].append((renamed, training_steps))
+
+    def _moving_first(self, part: list[Event]) -> list[Event]:
+        """The part in a loop that moves its batch to the device before ``zero_grad``, not after."""
+        frees = list(itertools.takewhile(lambda event: not event[1], part))
+        old_batch = [event for event in frees if not self._role(event[0])]
+        gradients = [event for event in frees if self._role(event[0])]
+        moved = len(frees) + len(old_batch)
+        return [*old_batch, *part[len(frees) : moved], *gradients, *part[moved:]]
 
     @cached_property
     def _held_in_validation(self) -> Counter[int]:

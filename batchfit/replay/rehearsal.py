@@ -40,7 +40,7 @@ class Rehearsal:
         self._room_bytes = self.budget_bytes - self.recording.left_out_bytes
         varies = self.training.shapes_vary or self.validation.shapes_vary
         accumulates = len(self.recording.later("worst")[0].parts) > 1
-        self._seeds = list(range(_MOST_HISTORIES if varies else 1 + accumulates))
+        self._seeds = list(range(_MOST_HISTORIES if varies else 4 if accumulates else 2))
 
     def objection(self, size: int, room_share: float = 1.0) -> str | None:
         """What a longer run at this size would suffer. It gets the whole budget: this is what the margin is for."""

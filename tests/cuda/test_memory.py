@@ -83,13 +83,20 @@ def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(gpu):
         gpu.run(8192, search, workload, min_size=313, max_size=313, isolation="none")
 
 
-def test_a_size_that_lasts_only_through_the_worst_batchs_own_packing_is_refused(gpu):
+@pytest.mark.parametrize(
+    ("seed", "samples", "mib", "size"),
+    [
+        pytest.param(50, 657, 3391, 53, id="the longest target meets sources of 127, not 128"),
+        pytest.param(275, 3822, 6046, 358, id="the loop moves its batch before zero_grad"),
+    ],
+)
+def test_a_size_that_lasts_only_through_the_trials_own_packing_is_refused(gpu, seed, samples, mib, size):
     if not gpu.is_emulated:
         pytest.skip("the size at which this happens was found on the emulated GPU")
-    workload = drawn_workload(50, 657, heavy_tails=False)  # its longest target meets sources of 127, not 128
-    assert not gpu.survives(3391, full_run, workload, 53)
+    workload = drawn_workload(seed, samples, heavy_tails=False)
+    assert not gpu.survives(mib, full_run, workload, size)
     with pytest.raises(batchfit.DoesNotFitError, match="fragmentation"):
-        gpu.run(3391, search, workload, min_size=53, max_size=53, isolation="none")
+        gpu.run(mib, search, workload, min_size=size, max_size=size, isolation="none")
 
 
 def warnings_with_and_without_replays():

@@ -112,9 +112,9 @@ def test_fixed_shapes_vary_only_in_the_last_batch():
     assert set(allocated(recording, Stage(length=10 * SIZE + 2))) == {SIZE * 10, 2 * 10}
 
 
-def test_a_short_last_batch_opens_its_step_in_one_run_and_closes_it_in_the_next():
+def test_a_short_last_batch_opens_its_step_in_one_run_and_closes_it_in_another():
     recording = recorded(*((kind, padded(10), padded(10)) for kind in ("ordinary", "worst", "ordinary")))
-    runs = [list(History(recording, Stage(length=10 * SIZE + 2), FIXED, SIZE, seed).events()) for seed in range(2)]
+    runs = [list(History(recording, Stage(length=10 * SIZE + 2), FIXED, SIZE, seed).events()) for seed in (0, 2)]
     assert [[count for _, count in events if count][-2:] for events in runs] == [[20, 20], [SIZE * 10, 20]]
 
 
