@@ -19,7 +19,8 @@ LATE = Workload(
     "late",
     8192,
     partial(models.Tagger, 256, 4, 8000),
-    Sequences(lengths(2000, 16, 48, 200)),
+    # The long sample is late, but in a full batch at every size: a short last one would hold it by luck.
+    Sequences(lengths(2000, 16, 48, 200) + lengths(400, 16, 48, seed=1)),
     collate=pad,
     shuffle=False,
 )
