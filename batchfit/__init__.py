@@ -1,19 +1,19 @@
 """Find a PyTorch batch size that survives the whole real run."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchfit.api import find_batch_size
-from batchfit.errors import BatchFitError, DoesNotFitError, WorkloadError
-from batchfit.plan import plan_batches
-from batchfit.records import Plan, Trial
-from batchfit.result import Result
+from batchfit.core.errors import BatchFitError, DoesNotFitError, WorkloadError
+from batchfit.core.plan import plan_batches
+from batchfit.core.records import Plan, Trial
+from batchfit.report.result import Result
 
 if TYPE_CHECKING:
     from batchfit.accumulator import Accumulator
-    from batchfit.isolation.call import run_isolated
+    from batchfit.report.preflight import Preflight
+    from batchfit.runners.isolated_call import run_isolated
     from batchfit.sweeps.api import preflight
-    from batchfit.sweeps.report import Preflight
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,13 +34,13 @@ __all__ = [
 # Imported on first use, so that ``import batchfit`` stays quick and free of torch.
 _LAZY = {
     "Accumulator": "batchfit.accumulator",
-    "Preflight": "batchfit.sweeps.report",
+    "Preflight": "batchfit.report.preflight",
     "preflight": "batchfit.sweeps.api",
-    "run_isolated": "batchfit.isolation.call",
+    "run_isolated": "batchfit.runners.isolated_call",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _LAZY:
         return getattr(importlib.import_module(_LAZY[name]), name)
     if name in ("lightning", "huggingface"):

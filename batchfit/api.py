@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from batchfit.errors import InputError
-from batchfit.result import Result
+from batchfit.core.errors import InputError
+from batchfit.core.settings import Settings
+from batchfit.report.result import Result
 from batchfit.search.space import Space
-from batchfit.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
+
+    from batchfit.workloads.plain import OptimizerSource, StepFunction
+    from batchfit.workloads.user import UserWorkload
 
 
 def find_batch_size(
-    model: Any,
-    data: Any,
-    step: Callable[[Any, Any], Any] | None = None,
-    optimizer: Any = None,
-    val_data: Any = None,
+    model: torch.nn.Module | Callable[[], torch.nn.Module],
+    data: object,
+    step: StepFunction | None = None,
+    optimizer: OptimizerSource = None,
+    val_data: object = None,
     task: str = "train",
-    device: Any = None,
+    device: str | int | torch.device | None = None,
     precision: str | int | None = None,
     memory_limit: int | str | None = None,
     mode: str = "auto",
@@ -30,7 +36,7 @@ def find_batch_size(
     max_size: int | None = None,
     multiple_of: int = 1,
     steps: int = 3,
-    max_trials: int = 25,
+    max_trials: int | None = None,
     timeout: float | None = None,
     isolation: str = "auto",
     progress: bool = True,
@@ -56,7 +62,7 @@ def find_batch_size(
         world_size: The number of ranks. Under torchrun it is the job's.
         min_size, max_size, multiple_of: Limits on the per-device size.
         steps: Optimizer steps in each trial; at least 3 run.
-        max_trials: Trials in all. The search goes past it only to get a size validated.
+        max_trials: Trials in all; by default as many as it takes. The search goes past it only to get a size validated.
         timeout: Seconds for one trial. By default it adapts to the steps seen.
         isolation: ``"process"`` insists on worker processes, ``"none"`` avoids them, ``"auto"`` prefers them.
         progress: Whether to show progress and warnings on standard error.
@@ -68,22 +74,42 @@ def find_batch_size(
         WorkloadError: Your code failed for a reason that no batch size cures.
         ValueError: An argument is wrong.
     """
-    return search_with(locals())
-
-
-def search_with(arguments: dict[str, Any], **space_options: Any) -> Result:
-    """``find_batch_size`` from a dict of its arguments, with the options that only batchfit's own callers need."""
-    settings = Settings(**{f.name: arguments[f.name] for f in fields(Settings) if f.name in arguments})
-    from batchfit.devices import resolve_device
-    from batchfit.finder import search
-    from batchfit.isolation.peers import Peers
+    settings = Settings(
+        memory_limit=memory_limit,
+        mode=mode,
+        margin=margin,
+        target_batch_size=target_batch_size,
+        world_size=world_size,
+        min_size=min_size,
+        max_size=max_size,
+        multiple_of=multiple_of,
+        steps=steps,
+        max_trials=max_trials,
+        timeout=timeout,
+        isolation=isolation,
+        progress=progress,
+        validation_steps=validation_steps,
+        scan_seconds=scan_seconds,
+    )
     from batchfit.workloads.user import UserWorkload
 
-    if (launched := Peers.world_size()) > 1:
+    return search_user_workload(UserWorkload(model, data, step, optimizer, val_data, task, precision), settings, device)
+
+
+def search_user_workload(
+    workload: UserWorkload,
+    settings: Settings,
+    device: object,
+    stored_size: int | None = None,
+    needs_slope: bool = False,
+) -> Result:
+    from batchfit.devices import resolve_device
+    from batchfit.finder import search
+    from batchfit.runners.launched_ranks import LaunchedRanks
+
+    if (launched := LaunchedRanks.world_size()) > 1:
         if settings.world_size not in (1, launched):
             raise InputError(f"world_size={settings.world_size}, but this job was launched with {launched} ranks.")
         settings = replace(settings, world_size=launched)
-    space = replace(Space.of(settings), **space_options)
-    workload = UserWorkload(**{f.name: arguments[f.name] for f in fields(UserWorkload) if f.name in arguments})
-    device = arguments.get("device")
+    space = replace(Space.of(settings), stored_size=stored_size, needs_slope=needs_slope)
     return search(workload, space, resolve_device(workload.accelerator() if device is None else device))

@@ -1,7 +1,5 @@
 """Load and call a FACTORY: ``module:function`` or ``file.py:function``."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import inspect
@@ -14,18 +12,18 @@ from types import ModuleType
 from typing import Any
 
 from batchfit.api import find_batch_size
-from batchfit.errors import InputError, WorkloadError
-from batchfit.settings import one_of
+from batchfit.core.errors import InputError, WorkloadError
+from batchfit.core.settings import one_of
 
 
-def load_factory(reference: str) -> Callable[..., Any]:
+def load_factory(reference: str) -> Callable[..., object]:
     location, _, name = reference.rpartition(":")
     if not location or not name.replace(".", "").isidentifier():
         raise InputError(f"FACTORY must be module:function or file.py:function, not {reference!r}.")
     if location.endswith(".py") and not Path(location).is_file():
         raise InputError(f"FACTORY: there is no file {location}.")
     try:
-        found: Any = _import(location)
+        found: object = _import(location)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{location}.".startswith(f"{error.name}."):
             raise InputError(f"FACTORY: there is no module {location}.") from None
@@ -39,7 +37,7 @@ def load_factory(reference: str) -> Callable[..., Any]:
     return found
 
 
-def call_factory(factory: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+def call_factory(factory: Callable[..., object], *arguments: object) -> dict[str, Any]:
     """The ``find_batch_size`` arguments that the factory returns."""
     try:
         made = factory(*arguments)

@@ -1,45 +1,48 @@
 """The search loop: propose a size, run it, repeat; then say what the trials add up to."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from dataclasses import replace
 
-from batchfit.errors import InputError
-from batchfit.isolation.runners import open_runner
-from batchfit.job import DataFacts, Job, Report, Runner
-from batchfit.records import Limit, MemoryUse
+from batchfit.core.errors import InputError
+from batchfit.core.records import Limit, MemoryUse
+from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
+from batchfit.report import messages
 from batchfit.report.errors import error_for, nothing_fits
 from batchfit.report.progress import Progress
+from batchfit.report.result import Result
 from batchfit.report.text import describe_plan
 from batchfit.report.warnings import search_warnings
-from batchfit.result import Result
+from batchfit.runners.choose import Runner, open_runner
 from batchfit.search import limited_by, next_attempt
 from batchfit.search.bracket import best_validation, narrowed
 from batchfit.search.space import Attempt, Space
-from batchfit.workloads.base import Workload
+from batchfit.trial.workload import Workload
 
 
 def search(workload: Workload, space: Space, device_name: str) -> Result:
     settings = space.settings
     progress = Progress(settings.progress and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0")
-    reports: list[Report] = []
+    replies: list[TrialReply] = []
+    fatal: Failure | None = None
     with contextlib.ExitStack() as exits:
-        with progress.doing("starting a worker and scanning the data"):
-            runner, facts = exits.enter_context(open_runner(workload, settings, device_name))
-        space = _within_data(space, facts)
-        while attempt := next_attempt([report.trial for report in reports], space):
-            with progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
-                report = runner.run(_job(attempt, space))
-            reports.append(report)
-            progress.trial_done(report.trial)
-            if report.failure and report.failure.is_fatal:
-                raise error_for(report.failure, [report.trial for report in reports])
-            if report.needs_two_samples and facts.keeps_last_batch:
-                space = replace(space, lone_sample_length=facts.length)
+        try:
+            with progress.doing("starting a worker and scanning the data"):
+                runner, facts = exits.enter_context(open_runner(workload, settings, device_name))
+            space = _within_data(space, facts)
+            while not fatal and (attempt := next_attempt([reply.trial for reply in replies], space)):
+                with progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
+                    replies.append(reply := runner.run(_request(attempt, space)))
+                progress.trial_done(reply.trial)
+                fatal = reply.failure if reply.failure and reply.failure.is_fatal else None
+                if reply.needs_two_samples and facts.keeps_last_batch:
+                    space = replace(space, lone_sample_length=facts.length)
+        except SetupError as error:
+            fatal = error.failure
+            if not best_validation([reply.trial for reply in replies]):
+                raise error_for(fatal, []) from error.__cause__
 
-    result = _conclude(reports, space, runner, facts)
+    result = _conclude(replies, space, runner, facts, fatal)
     progress.say(f"{describe_plan(result.plan)}, limited by {result.limited_by}", "bold")
     for warning in result.warnings:
         progress.say(f"warning: {warning}", "yellow")
@@ -56,9 +59,9 @@ def _within_data(space: Space, facts: DataFacts) -> Space:
     return space.below(facts.length, Limit.DATASET)
 
 
-def _job(attempt: Attempt, space: Space) -> Job:
+def _request(attempt: Attempt, space: Space) -> TrialRequest:
     settings = space.settings
-    return Job(
+    return TrialRequest(
         size=attempt.size,
         accumulation_steps=space.accumulation_for(attempt),
         steps=max(settings.steps, settings.validation_steps or 0) if attempt.validation else settings.steps,
@@ -68,17 +71,19 @@ def _job(attempt: Attempt, space: Space) -> Job:
     )
 
 
-def _conclude(reports: list[Report], space: Space, runner: Runner, facts: DataFacts) -> Result:
-    trials = [report.trial for report in reports]
+def _conclude(
+    replies: list[TrialReply], space: Space, runner: Runner, facts: DataFacts, fatal: Failure | None
+) -> Result:
+    trials = [reply.trial for reply in replies]
     validated = best_validation(trials)
     if validated is None:
-        raise nothing_fits(reports, runner.device_name, space.settings.margin)
-    final = next(report for report in reports if report.trial is validated)
+        raise error_for(fatal, trials) if fatal else nothing_fits(replies, runner.device_name, space.settings.margin)
+    final = next(reply for reply in replies if reply.trial is validated)
     plan = narrowed(space, trials).plan(validated.batch_size)
     assert plan is not None
-    limit = limited_by(trials, space)
-    own_warnings = search_warnings(reports, final, plan, limit, space, runner.isolated)
-    heaviest = [f"worst batch: built around {facts.heaviest_sample}"] if facts.heaviest_sample else []
+    limit = Limit.ERROR if fatal else limited_by(trials, space)
+    own_warnings = search_warnings(replies, final, plan, limit, space, runner.isolated, fatal)
+    heaviest = [messages.WORST_BATCH.format(sample=facts.heaviest_sample)] if facts.heaviest_sample else []
     return Result(
         batch_size=validated.batch_size,
         max_batch_size=max(trial.batch_size for trial in trials if trial.fits),

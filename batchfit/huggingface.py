@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
-from batchfit.errors import InputError
-from batchfit.extras import require
+from batchfit._compat.transformers import set_batch_size
+from batchfit.core.errors import InputError
+from batchfit.core.extras import require
+from batchfit.core.settings import Settings
+from batchfit.report import messages
 from batchfit.report.progress import Progress
-from batchfit.result import Result
+from batchfit.report.result import Result
 from batchfit.search.space import Space
-from batchfit.settings import Settings
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 __all__ = ["tune"]
 
 
 def tune(
-    trainer: Any,
+    trainer: Trainer,
     *,
     target_batch_size: int | None = None,
     memory_limit: int | str | None = None,
@@ -31,10 +36,10 @@ def tune(
     """
     if not isinstance(trainer, require("transformers", "huggingface").Trainer):
         raise InputError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}.")
+    from batchfit.data.loaders import length_of
     from batchfit.devices import resolve_device
     from batchfit.finder import search
     from batchfit.workloads.huggingface import HuggingFaceWorkload
-    from batchfit.workloads.loaders import length_of
 
     args = trainer.args
     _check_supported(trainer)
@@ -52,19 +57,17 @@ def tune(
     )
     result = search(HuggingFaceWorkload.of(trainer), Space.of(settings), resolve_device(args.device))
 
-    args.per_device_train_batch_size = args.per_device_eval_batch_size = trainer._train_batch_size = result.batch_size
+    set_batch_size(trainer, result.batch_size)
     args.gradient_accumulation_steps = result.plan.accumulation_steps
     args.auto_find_batch_size = False  # it would shrink the effective batch without a word
-    vars(trainer).pop("_eval_dataloaders", None)
     keeps_predictions = trainer.compute_metrics and not (args.eval_accumulation_steps or args.batch_eval_metrics)
     if keeps_predictions and trainer.eval_dataset is not None and args.device.type != "cpu":
-        note = "compute_metrics keeps all predictions on the device, unlike the trials. Set eval_accumulation_steps."
-        Progress(progress).say(f"warning: {note}", "yellow")
-        result = replace(result, warnings=[*result.warnings, note])
+        Progress(progress).say(f"warning: {messages.PREDICTIONS_KEPT}", "yellow")
+        result = replace(result, warnings=[*result.warnings, messages.PREDICTIONS_KEPT])
     return result
 
 
-def _check_supported(trainer: Any) -> None:
+def _check_supported(trainer: Trainer) -> None:
     unsupported = {
         "DeepSpeed": trainer.is_deepspeed_enabled,
         "FSDP": trainer.is_fsdp_enabled,

@@ -1,8 +1,10 @@
+import contextlib
 import os
 
 import psutil
 import pytest
 
+from batchfit.runners.process.template import shared_template
 from tests.support.gpu import Gpu, why_no_gpu
 
 os.environ.update(WANDB_MODE="disabled", RAY_USAGE_STATS_ENABLED="0", HF_HUB_OFFLINE="1")
@@ -23,17 +25,32 @@ def gpu(request):
         yield device
 
 
+@pytest.fixture
+def emulated_gpu(gpu):
+    return gpu if gpu.is_emulated else pytest.skip("the size at which this happens was found on the emulated GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_template_for_all_searches():
+    """As in a sweep. Tests that run a script still start their own."""
+    with shared_template():
+        yield
+
+
+def batchfit_processes():
+    found = set()
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "batchfit.runners.process" in " ".join(child.cmdline()):
+                found.add(child)
+    return found
+
+
 @pytest.fixture(autouse=True)
 def no_worker_is_left_behind():
+    templates = batchfit_processes()
     yield
-    left = []
-    for child in psutil.Process().children(recursive=True):
-        try:
-            if "batchfit.isolation.child" in " ".join(child.cmdline()):
-                left.append(child)
-        except psutil.Error:
-            continue
-    assert not left
+    assert batchfit_processes() <= templates
 
 
 @pytest.fixture

@@ -1,34 +1,32 @@
 """Run a plan in a plain loop, and recover when memory runs out all the same."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import itertools
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.parallel import DistributedDataParallel
 
+from batchfit._compat.training import BatchNorm, NormWithStatistics
 from batchfit.accumulator.ddp import synchronised_after
 from batchfit.accumulator.undo import Undo
-from batchfit.errors import DoesNotFitError, InputError
-from batchfit.failures import classify
-from batchfit.records import Outcome
-from batchfit.settings import positive_int
-from batchfit.workloads import batches, splitting
+from batchfit.core.errors import DoesNotFitError, InputError
+from batchfit.core.records import Outcome
+from batchfit.core.settings import positive_int
+from batchfit.data import batches, splitting
+from batchfit.trial.failures import classify
 from batchfit.workloads.plain import is_sharded
 
 _log = logging.getLogger("batchfit")
 _LONGEST_WAIT_BATCHES = 256
 
 Step = Callable[[Any, Any], torch.Tensor]
-Weight = Callable[[Any], Any]
+Weight = Callable[[Any], SupportsFloat]
 
 
 class Accumulator:
@@ -40,19 +38,19 @@ class Accumulator:
         scaler: A ``GradScaler``, to scale each part's loss with.
     """
 
-    def __init__(self, model: nn.Module, micro_batch_size: int, *, scaler: Any = None) -> None:
+    def __init__(self, model: nn.Module, micro_batch_size: int, *, scaler: torch.amp.GradScaler | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be an nn.Module, not a {type(model).__name__}.")
         self.model, self.micro_batch_size = model, positive_int(micro_batch_size, "micro_batch_size")
         self._scaler = scaler
         self._ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-        self._norms = [module for module in model.modules() if isinstance(module, _NormBase)]
+        self._norms = [module for module in model.modules() if isinstance(module, NormWithStatistics)]
         # Sharded ranks communicate inside every part, so one of them cannot redo a batch alone.
         self._can_recover = not is_sharded(model)
         self._reduced_size = self.micro_batch_size
         self._batches_to_wait = self._next_wait = 0
 
-    def backward(self, step: Step, batch: Any, weight: Weight | None = None) -> torch.Tensor:
+    def backward(self, step: Step, batch: object, weight: Weight | None = None) -> torch.Tensor:
         """Add the whole batch's gradients to the model's, and return its loss, detached.
 
         Args:
@@ -78,7 +76,7 @@ class Accumulator:
                 undo.add_back_earlier_gradients()
 
     def _until_it_fits(
-        self, step: Step, batch: Any, weight: Weight | None, device: torch.device, undo: Undo
+        self, step: Step, batch: object, weight: Weight | None, device: torch.device, undo: Undo
     ) -> torch.Tensor:
         count = splitting.count_samples(batch)
         is_planned = self._batches_to_wait == 0
@@ -105,10 +103,10 @@ class Accumulator:
             size = math.ceil(size / 2)
             _log.warning("Ran out of memory on a part (%s); redoing the batch in parts of %d.", shapes, size)
 
-    def _parts(self, batch: Any, count: int, size: int, weight: Weight | None) -> list[tuple[Any, int, float]]:
+    def _parts(self, batch: object, count: int, size: int, weight: Weight | None) -> list[tuple[object, int, float]]:
         """Each part, where it starts, and its share of the loss."""
         edges = [*range(0, count, size), count]
-        if size > 2 and count > size and count % size == 1 and any(isinstance(n, _BatchNorm) for n in self._norms):
+        if size > 2 and count > size and count % size == 1 and any(isinstance(n, BatchNorm) for n in self._norms):
             edges[-2] -= 1  # BatchNorm refuses a lone sample
         spans = list(itertools.pairwise(edges))
         parts = [splitting.take(batch, start, stop, count) for start, stop in spans]
@@ -123,7 +121,7 @@ class Accumulator:
             (part, span[0], value / total) for part, span, value in zip(parts, spans, weights, strict=True) if value
         ]
 
-    def _try_part(self, step: Step, part: Any, share: float, device: torch.device) -> torch.Tensor | None:
+    def _try_part(self, step: Step, part: object, share: float, device: torch.device) -> torch.Tensor | None:
         """None if memory ran out. By the time this returns, the error and the tensors in its frames are gone."""
         try:
             if device.type != "cpu" and all(tensor.is_cpu for tensor in batches.tensors(part)):

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from batchfit.errors import BatchFitError
+from batchfit._compat.training import forward_through, rebuild_buckets
+from batchfit.core.errors import BatchFitError
 
 
 @contextlib.contextmanager
@@ -24,7 +25,7 @@ def synchronised_after(model: DistributedDataParallel, device: torch.device) -> 
         return
     # A forward pass would broadcast the buffers, and a rank that redoes one would do so alone.
     model.require_forward_param_sync = False
-    model.reducer._rebuild_buckets()  # DDP does this once, early, and it is a collective too
+    rebuild_buckets(model)  # DDP does this once, early, and it is a collective too
     try:
         with model.no_sync():
             yield
@@ -49,11 +50,7 @@ def _reduce_gradients(model: DistributedDataParallel) -> None:
     if model.find_unused_parameters:
         trained = [parameter for parameter in trained if parameter.grad is not None] or trained[:1]
     model.require_forward_param_sync = True
-    vars(model)["_run_ddp_forward"] = lambda *_, **__: _Touch.apply(*trained)
-    try:
-        model.forward(None).backward()
-    finally:
-        del vars(model)["_run_ddp_forward"]
+    forward_through(model, lambda: _Touch.apply(*trained)).backward()
 
 
 class _Touch(torch.autograd.Function):
@@ -65,5 +62,5 @@ class _Touch(torch.autograd.Function):
         return parameters[0].new_zeros(())
 
     @staticmethod
-    def backward(context: Any, *_: Any) -> tuple[None, ...]:
+    def backward(context: Any, *_: object) -> tuple[None, ...]:
         return (None,) * context.count

@@ -1,7 +1,5 @@
 """What a failed attempt at a batch must not leave behind."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,12 +1,10 @@
 """The ``batchfit`` command."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
 
 from batchfit.cli.arguments import build_parser
-from batchfit.errors import BatchFitError, DoesNotFitError
+from batchfit.core.errors import BatchFitError, DoesNotFitError
 
 FITS, DOES_NOT_FIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 

@@ -1,12 +1,10 @@
 """The command's flags."""
 
-from __future__ import annotations
-
 import argparse
 
 import batchfit
 from batchfit.cli import find, preflight
-from batchfit.settings import MODES
+from batchfit.core.settings import MODES
 
 _FACTORY = "module:function or file.py:function"
 

@@ -1,28 +1,29 @@
 """``batchfit find`` and ``batchfit demo``."""
 
-from __future__ import annotations
-
 import argparse
 from typing import Any
 
 from batchfit.api import find_batch_size
+from batchfit.core.files import check_writable, write_whole
+from batchfit.core.settings import Settings
 from batchfit.factory import call_factory, load_factory
-from batchfit.files import check_writable, write_whole
-from batchfit.settings import Settings
+from batchfit.runners.process.template import shared_template
 
 _SETTINGS = ("memory_limit", "margin", "mode", "target_batch_size", "max_size", "multiple_of", "world_size")
 
 
 def run_find(arguments: argparse.Namespace) -> bool:
     options = _options(arguments)
-    return _find(call_factory(load_factory(arguments.factory)) | options, arguments)
+    with shared_template():  # it imports while this process does
+        return _find(call_factory(load_factory(arguments.factory)) | options, arguments)
 
 
 def run_demo(arguments: argparse.Namespace) -> bool:
     options = _options(arguments)
-    from batchfit.demo import demo_arguments
+    with shared_template():
+        from batchfit.cli.demo import demo_arguments
 
-    return _find(demo_arguments(options.get("device")) | options, arguments)
+        return _find(demo_arguments(options.get("device")) | options, arguments)
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:

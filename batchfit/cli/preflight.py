@@ -1,15 +1,15 @@
 """``batchfit preflight``."""
 
-from __future__ import annotations
-
 import argparse
 import hashlib
 import os
 import sys
 from pathlib import Path
 
-from batchfit.errors import InputError
-from batchfit.files import check_writable, write_whole
+import platformdirs
+
+from batchfit.core.errors import InputError
+from batchfit.core.files import check_writable, write_whole
 
 _PASSED_ON = ("batch_key", "batch_size", "max_configs", "seed", "device", "memory_limit", "margin", "resume", "ray")
 
@@ -48,9 +48,8 @@ def _forget(journal: str | Path | None, arguments: argparse.Namespace) -> None:
 
 def _cached_journal(arguments: argparse.Namespace) -> Path | None:
     """Where progress is kept when there is no --json; None if the cache cannot be written."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "batchfit")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = platformdirs.user_cache_path("batchfit", appauthor=False, ensure_exists=True)
     except OSError:
         return None
     name = hashlib.sha256(os.fsencode(f"{Path(arguments.file).resolve()} {arguments.factory}")).hexdigest()[:16]

@@ -1,20 +1,18 @@
 """One backend a file, and the choice between them."""
 
-from __future__ import annotations
-
 import os
 import sys
 from functools import cache
 
 import torch
 
+from batchfit.core.errors import InputError
 from batchfit.devices.base import Device, DeviceSpec
 from batchfit.devices.cpu import CpuDevice, LinuxCpuDevice
 from batchfit.devices.cuda import CudaDevice
 from batchfit.devices.mps import MpsDevice
 from batchfit.devices.xla import XlaDevice
 from batchfit.devices.xpu import XpuDevice
-from batchfit.errors import InputError
 
 # Best first.
 BACKENDS: dict[str, type[Device]] = {

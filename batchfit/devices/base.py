@@ -1,19 +1,17 @@
 """The device interface: measure, cap and release memory."""
 
-from __future__ import annotations
-
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 
-from batchfit.replay.recording import Event
+from batchfit.memory.trace import Event
 
 
 @dataclass(frozen=True)
-class Caller:
+class CallerState:
     """What the calling process knows about a device that a worker cannot see."""
 
     free_bytes: int | None = None  # measured only if the caller already has a context there
@@ -25,7 +23,7 @@ class Caller:
 class DeviceSpec:
     name: str
     memory_limit: int | None = None
-    caller: Caller = Caller()
+    caller: CallerState = CallerState()
     sharers: int = 1  # ranks on this machine; they divide the host's memory
 
     @property
@@ -39,6 +37,14 @@ class Peak:
     tensor_bytes: int | None  # what was really in use
 
 
+class AllocationTrace(Protocol):
+    max_split_bytes: float
+
+    def event_count(self) -> int: ...
+
+    def stop(self) -> list[Event]: ...
+
+
 class Device(ABC):
     """One device, as the process that runs trials sees it. A figure that a backend cannot give is None."""
 
@@ -46,7 +52,6 @@ class Device(ABC):
     growth_noise_bytes = 4096
     distributed_backend = "gloo"
     extra_context_bytes = 0
-    has_replays = False
 
     def __init__(self, spec: DeviceSpec) -> None:
         self.spec = spec
@@ -59,8 +64,8 @@ class Device(ABC):
         """How many such devices there are, found without creating a context."""
 
     @classmethod
-    def caller_view(cls, name: str) -> Caller:
-        return Caller()
+    def caller_view(cls, name: str) -> CallerState:
+        return CallerState()
 
     @abstractmethod
     def budget_bytes(self) -> int | None:
@@ -106,20 +111,10 @@ class Device(ABC):
         """How often the allocator has had to flush its cache to serve a request."""
         return 0
 
-    def start_recording(self) -> None:  # noqa: B027
-        """Record allocations for a rehearsal, where the backend can."""
-
-    def recorded_events(self) -> int:
-        """How many allocations and frees there have been since recording began."""
-        return 0
-
-    def stop_recording(self) -> list[Event] | None:
+    def start_trace(self) -> AllocationTrace | None:
+        """None on a backend that keeps no cache to fragment. Raises ``NotTracedError`` if it has one, and cannot."""
         return None
 
-    def replay(self, events: Iterable[Event], cap_bytes: int) -> bool:
-        """Whether recorded allocations fit under the cap. Needed only where recording gives any."""
-        raise NotImplementedError
-
-    def taken_note(self) -> str | None:
-        """A sentence on memory that was in use before any trial, if that is much."""
-        return None
+    def taken_bytes(self) -> tuple[int, int]:
+        """What the caller, and what other processes, held before any trial, where that is much."""
+        return 0, 0

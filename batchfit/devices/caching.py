@@ -1,18 +1,18 @@
 """Backends with PyTorch's caching allocator, whose ``torch.<backend>`` modules share one API."""
 
-from __future__ import annotations
-
+from types import ModuleType
 from typing import Any
 
-from batchfit.devices.base import Caller, Device, DeviceSpec, Peak
-from batchfit.units import GIB, MIB, format_bytes
+from batchfit.core.units import GIB, MIB
+from batchfit.devices.base import AllocationTrace, CallerState, Device, DeviceSpec, Peak
+from batchfit.memory.trace import NotTracedError
 
 # A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
 LARGEST_CONTEXT_BYTES = 640 * MIB
 
 
 class CachingDevice(Device):
-    api: Any
+    api: ModuleType
 
     def __init__(self, spec: DeviceSpec) -> None:
         super().__init__(spec)
@@ -34,15 +34,15 @@ class CachingDevice(Device):
         return bool(cls.api.is_initialized())
 
     @classmethod
-    def caller_view(cls, name: str) -> Caller:
+    def caller_view(cls, name: str) -> CallerState:
         index = int(name.partition(":")[2] or 0)
         if not cls.api.is_initialized():
-            return Caller()
+            return CallerState()
         get_fraction = getattr(cls.api, "get_per_process_memory_fraction", lambda _: 1.0)
         if not cls.has_context(index):
-            return Caller(memory_fraction=get_fraction(index))
+            return CallerState(memory_fraction=get_fraction(index))
         cls.empty_cache()
-        return Caller(cls.api.mem_get_info(index)[0], cls.api.memory_reserved(index), get_fraction(index))
+        return CallerState(cls.api.mem_get_info(index)[0], cls.api.memory_reserved(index), get_fraction(index))
 
     @classmethod
     def empty_cache(cls) -> None:
@@ -85,15 +85,12 @@ class CachingDevice(Device):
     def retry_count(self) -> int:
         return int(self.api.memory_stats_as_nested_dict(self.index).get("num_alloc_retries", 0))
 
-    def taken_note(self) -> str | None:
-        holders = []
-        if (held := self.spec.caller.held_bytes) > 0.02 * self.total_bytes:
-            holders.append(f"{format_bytes(held)} by this process (tensors that an earlier run or cell left alive)")
-        if self._outside_bytes > LARGEST_CONTEXT_BYTES + 0.005 * self.total_bytes:
-            holders.append(f"{format_bytes(self._outside_bytes)} by another process and the driver's contexts")
-        if not holders:
-            return None
-        return f"Memory on {self.spec.name} was already taken before the first trial: {', and '.join(holders)}."
+    def start_trace(self) -> AllocationTrace:
+        raise NotTracedError(f"{self.spec.kind} keeps no history of them")
+
+    def taken_bytes(self) -> tuple[int, int]:
+        held, outside, total = self.spec.caller.held_bytes, self._outside_bytes, self.total_bytes
+        return held * (held > 0.02 * total), outside * (outside > LARGEST_CONTEXT_BYTES + 0.005 * total)
 
     @staticmethod
     def _tensor_stat(stats: dict[str, Any], which: str) -> int:

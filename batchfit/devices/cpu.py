@@ -1,7 +1,5 @@
 """The CPU, where the budget covers the whole process."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import sys
@@ -12,10 +10,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from batchfit import host
-from batchfit.devices import glibc
+from batchfit.core.units import MIB
+from batchfit.devices import glibc, host
 from batchfit.devices.base import Device, DeviceSpec, Peak
-from batchfit.units import MIB
 
 
 class CpuDevice(Device):

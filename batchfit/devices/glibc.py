@@ -1,7 +1,5 @@
 """glibc's malloc, where it is the allocator. Elsewhere these do nothing."""
 
-from __future__ import annotations
-
 import ctypes
 import platform
 

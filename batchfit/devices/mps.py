@@ -1,7 +1,5 @@
 """Apple GPUs."""
 
-from __future__ import annotations
-
 import torch
 
 from batchfit.devices.base import Device, Peak

@@ -1,7 +1,5 @@
 """XLA devices, through torch-xla."""
 
-from __future__ import annotations
-
 import importlib.util
 
 import torch

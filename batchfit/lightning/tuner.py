@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 import importlib
-import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 import lightning.pytorch.tuner
 
-from batchfit.errors import InputError
-from batchfit.lightning.request import Request, package_of
-from batchfit.result import Result
-from batchfit.workloads.lightning.data import Nest, resized_nest
-from batchfit.workloads.lightning.recipe import is_a
-from batchfit.workloads.loaders import lightning_instance
+from batchfit._compat.lightning import SCRIPT_LAUNCHER, data_connector, tuner_arguments_check
+from batchfit.core.errors import InputError
+from batchfit.data.loaders import lightning_instance
+from batchfit.lightning.options import TunerOptions, package_of, skips_search
+from batchfit.report.result import Result
+from batchfit.workloads.lightning.data import LoaderTree, resized_loaders
+from batchfit.workloads.lightning.trainer_options import callbacks_of, is_a
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 
 class Tuner(lightning.pytorch.tuner.Tuner):
     """Lightning's Tuner, with batchfit's search behind ``scale_batch_size``."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer)
         self._package = package_of(trainer)
         self.result: Result | None = None
 
     def scale_batch_size(
         self,
-        model: Any,
-        train_dataloaders: Any = None,
-        val_dataloaders: Any = None,
-        dataloaders: Any = None,
-        datamodule: Any = None,
+        model: LightningModule,
+        train_dataloaders: object = None,
+        val_dataloaders: object = None,
+        dataloaders: object = None,
+        datamodule: LightningDataModule | None = None,
         method: Literal["fit", "validate", "test", "predict"] = "fit",
         mode: str = "power",
         steps_per_trial: int = 3,
@@ -45,16 +49,15 @@ class Tuner(lightning.pytorch.tuner.Tuner):
         include_frozen: bool = True,
     ) -> int | None:
         """Find the per-device batch size, set it, and return it. The options are those of ``BatchSizeFinder``."""
-        trainer: Any = self._trainer
-        self._tuning()._check_tuner_configuration(train_dataloaders, val_dataloaders, dataloaders, method)
-        if any(is_a(callback, "BatchSizeFinder") for callback in trainer.callbacks):
+        trainer: Trainer = self._trainer
+        tuner_arguments_check(self._tuning())(train_dataloaders, val_dataloaders, dataloaders, method)
+        if callbacks_of(trainer, "BatchSizeFinder"):
             raise InputError(
                 "Trainer is already configured with a `BatchSizeFinder` callback. Remove it to use the Tuner."
             )
         shared = (mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val)
-        request = Request(*shared, target_batch_size, memory_limit, include_frozen)
-        if trainer.fast_dev_run:
-            warnings.warn("Skipping batch size scaler since `fast_dev_run` is enabled.", stacklevel=2)
+        options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen)
+        if skips_search(trainer):
             return None
         if not lightning_instance(getattr(model, "_orig_mod", model), "LightningModule"):
             raise InputError(f"model must be a LightningModule, not a {type(model).__name__}.")
@@ -63,18 +66,18 @@ class Tuner(lightning.pytorch.tuner.Tuner):
         passed = {name: value for name, value in given.items() if value is not None}
         for name in list(passed):
             if lightning_instance(passed[name], "LightningDataModule"):
-                datamodule = passed.pop(name)
+                datamodule = cast("LightningDataModule", passed.pop(name))
         if passed and datamodule is not None:
             misconfigured = importlib.import_module(f"{self._package}.utilities.exceptions").MisconfigurationException
             raise misconfigured(f"You cannot pass both `{next(iter(passed))}` and a datamodule.")
-        request.check(trainer, model, datamodule, passed, method)
+        options.check(trainer, model, datamodule, passed, method)
 
-        if is_a(trainer.strategy.launcher, "_SubprocessScriptLauncher"):
+        if (launcher := trainer.strategy.launcher) and is_a(launcher, SCRIPT_LAUNCHER):
             # Start or join the other ranks as ``fit`` would; they run this script too, and arrive here.
-            trainer.strategy.launcher.launch(trainer.strategy.setup_environment, trainer=trainer)
-        self.result = request.search(trainer, model, datamodule, passed, method, running=False)
+            launcher.launch(trainer.strategy.setup_environment, trainer=trainer)
+        self.result = options.search(trainer, model, datamodule, passed, method, running=False)
         if passed:
-            connector = trainer._data_connector
+            connector = data_connector(trainer)
             earlier = getattr(connector.attach_dataloaders, "sizes", [])
             sizes = [*((value, self.result.batch_size) for value in passed.values()), *earlier]
             connector.attach_dataloaders = _Resizing(connector, self._package, sizes)
@@ -84,7 +87,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
         """Lightning's own, from the Trainer's package."""
         return self._tuning().Tuner(self._trainer).lr_find(*args, **kwargs)
 
-    def _tuning(self) -> Any:
+    def _tuning(self) -> ModuleType:
         return importlib.import_module(f"{self._package}.tuner.tuning")
 
 
@@ -94,19 +97,19 @@ class _Resizing:
 
     connector: Any
     package: str
-    sizes: list[tuple[Any, int]]
+    sizes: list[tuple[object, int]]
 
-    def __call__(self, model: Any, **given: Any) -> None:
+    def __call__(self, model: object, **given: object) -> None:
         rebuilt = {name: self._rebuilt(value) for name, value in given.items()}
         type(self.connector).attach_dataloaders(self.connector, model, **rebuilt)
 
-    def _rebuilt(self, value: Any) -> Any:
+    def _rebuilt(self, value: object) -> object:
         if value is None:
             return None
         # The same loaders may come back in a new list or dict.
-        loaders = Nest.of(value, self.package, training=False).loaders
+        loaders = LoaderTree.of(value, self.package, training=False).loaders
         for tuned, size in self.sizes:
-            known = Nest.of(tuned, self.package, training=False).loaders
+            known = LoaderTree.of(tuned, self.package, training=False).loaders
             if loaders and all(any(loader is other for other in known) for loader in loaders):
-                return resized_nest(value, self.package, size)
+                return resized_loaders(value, self.package, size)
         return value

@@ -1,17 +1,13 @@
 """The error to raise when a search cannot give a size."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from batchfit.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
-from batchfit.failures import Failure
-from batchfit.job import Report
-from batchfit.records import MemoryUse, Outcome, Trial
+from batchfit.core.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
+from batchfit.core.records import MemoryUse, Outcome, Trial
+from batchfit.core.requests import Failure, TrialReply
+from batchfit.core.units import format_bytes
+from batchfit.report import messages
 from batchfit.report.text import describe_memory, first_line
-from batchfit.units import format_bytes
-
-HOST_ADVICE = "Use fewer DataLoader workers or a smaller prefetch_factor, or give the host more RAM or /dev/shm."
 
 
 def error_for(failure: Failure, trials: Sequence[Trial]) -> BatchFitError:
@@ -29,28 +25,28 @@ def error_for(failure: Failure, trials: Sequence[Trial]) -> BatchFitError:
     return WorkloadError(f"{message}\n{failure.remedy}" if failure.remedy else message, trials, failure.traceback)
 
 
-def nothing_fits(reports: Sequence[Report], device_name: str, margin: float) -> BatchFitError:
-    trials = [report.trial for report in reports]
-    failed = [report for report in reports if report.failure and report.trial.outcome is not Outcome.TOO_SMALL]
+def nothing_fits(replies: Sequence[TrialReply], device_name: str, margin: float) -> BatchFitError:
+    trials = [reply.trial for reply in replies]
+    failed = [reply for reply in replies if reply.failure and reply.trial.outcome is not Outcome.TOO_SMALL]
     if not failed:
         last = trials[-1]
         kind = InputError if last.available_size is not None else WorkloadError
         return kind(f"No allowed batch size runs. At {last.batch_size}, {last.message}", trials)
-    report = min(reversed(failed), key=lambda report: report.trial.batch_size)
-    trial, failure = report.trial, report.failure
+    reply = min(reversed(failed), key=lambda reply: reply.trial.batch_size)
+    trial, failure = reply.trial, reply.failure
     assert failure is not None
     if failure.ambiguous or trial.outcome not in (Outcome.OUT_OF_MEMORY, Outcome.HOST_OUT_OF_MEMORY):
         message = f"Even batch size {trial.batch_size} fails, so the size is not the cause. {failure.message}"
         return WorkloadError(message, trials, failure.traceback)
     if trial.outcome is Outcome.HOST_OUT_OF_MEMORY:
-        message = f"Batch size {trial.batch_size} runs out of host memory: {first_line(failure.message)} {HOST_ADVICE}"
-        return DoesNotFitError(message, trials)
+        message = f"Batch size {trial.batch_size} runs out of host memory: {first_line(failure.message)}"
+        return DoesNotFitError(f"{message} {messages.LESS_HOST_MEMORY}", trials)
 
-    memory = next((r.memory for r in (report, *reports) if r.memory and r.memory.weights_bytes), report.memory)
+    memory = next((r.memory for r in (reply, *replies) if r.memory and r.memory.weights_bytes), reply.memory)
     sentences = [f"Batch size {trial.batch_size} does not fit in {format_bytes(trial.cap_bytes)} on {device_name}"]
     sentences[0] += f": {describe_memory(memory)}." if memory and describe_memory(memory) else "."
-    if report.memory_taken:
-        sentences = [report.memory_taken, *sentences, "Free that memory before changing the model or its settings."]
+    if reply.memory_taken:
+        sentences = [reply.memory_taken, *sentences, "Free that memory before changing the model or its settings."]
     else:
         sentences.append(failure.remedy or _remedy(trial, memory or MemoryUse(), trials, margin))
     return DoesNotFitError(" ".join(sentences), trials)

@@ -1,12 +1,10 @@
 """Show what a search is doing, on standard error."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 
-from batchfit.records import Trial
-from batchfit.units import format_bytes
+from batchfit.core.records import Trial
+from batchfit.core.units import format_bytes
 
 
 class Progress:

@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from batchfit.records import Limit, MemoryUse, Plan, Trial
-from batchfit.units import MIB, format_bytes
+from batchfit.core.records import Limit, MemoryUse, Plan, Trial
+from batchfit.core.units import MIB, format_bytes
 
 if TYPE_CHECKING:
-    from batchfit.result import Result
+    from batchfit.report.result import Result
 
 _LIMITS = {
     Limit.MEMORY: "the device's memory",
     Limit.HOST_MEMORY: "the host's memory",
-    Limit.KERNEL: "a failure other than lack of memory",
+    Limit.KERNEL: "a kernel's limit",
+    Limit.TIMEOUT: "a larger size that timed out",
+    Limit.ERROR: "a crash or an error at a larger size",
     Limit.DATASET: "the size of the data",
     Limit.MAX_SIZE: "max_size",
     Limit.TARGET: "the target, which fits",
@@ -68,8 +70,16 @@ def first_line(message: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
+    for row in rows:
+        grid.add_row(*map(Text, row))  # as Text, so that brackets in the user's words are not markup
+    # However wide, a row stays on one line.
+    lines = Console(width=1 << 16, force_jupyter=False).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
 _TRIAL_HEADER = ("size", "outcome", "peak", "steps", "seconds", "")

@@ -1,22 +1,26 @@
 """What the user should know about a finished search."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
-from batchfit.job import Report
-from batchfit.records import Limit, Outcome, Plan
-from batchfit.report.errors import HOST_ADVICE
+from batchfit.core.records import Limit, Outcome, Plan
+from batchfit.core.requests import Failure, TrialReply
+from batchfit.core.units import format_bytes
+from batchfit.report import messages
 from batchfit.report.text import first_line
 from batchfit.search.bracket import Bracket
 from batchfit.search.space import Space
-from batchfit.units import format_bytes
 
 
 def search_warnings(
-    reports: Sequence[Report], final: Report, plan: Plan, limit: Limit, space: Space, isolated: bool
+    replies: Sequence[TrialReply],
+    final: TrialReply,
+    plan: Plan,
+    limit: Limit,
+    space: Space,
+    isolated: bool,
+    fatal: Failure | None,
 ) -> Iterator[str]:
-    trials = [report.trial for report in reports]
+    trials = [reply.trial for reply in replies]
     if final.memory_taken:
         yield f"{final.memory_taken} The size allows for that."
     if leaks := [trial for trial in trials if trial.leaked_bytes]:
@@ -25,12 +29,20 @@ def search_warnings(
             f"{len(leaks)} trial(s) leaked memory: up to {format_bytes(max(t.leaked_bytes for t in leaks))} stayed "
             f"reserved after the model was dropped, probably in a global or a cache. {after}"
         )
-    if failure := Bracket.of(trials).failure:
+    if unclean := next((reply for reply in replies if reply.clean_up_error), None):
+        yield f"Cleaning up after size {unclean.trial.batch_size} failed too ({first_line(unclean.clean_up_error)})."
+    if fatal:
+        yield (
+            f"The search ended on an error that is not lack of memory: {first_line(fatal.message)} Size "
+            f"{final.trial.batch_size} had been validated before it. If the cause is a bug or a bad sample rather than "
+            "a larger size, the real run can meet it too."
+        )
+    elif failure := Bracket.of(trials).failure:
         said = f"Batch size {failure.batch_size} failed ({first_line(failure.message)})"
         if failure.ambiguous:
             yield f"{said}. That has other possible causes; it was taken as a limit because smaller sizes pass."
         if failure.outcome is Outcome.HOST_OUT_OF_MEMORY:
-            yield f"Host memory limits the size, and the margin does not cover it. {HOST_ADVICE}"
+            yield f"Host memory limits the size, and the margin does not cover it. {messages.LESS_HOST_MEMORY}"
         elif failure.outcome is Outcome.KERNEL_LIMIT:
             yield f"{said}. That is a kernel's limit: more memory will not help, but accumulation will."
     if limit is Limit.MAX_TRIALS:

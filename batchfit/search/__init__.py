@@ -1,10 +1,9 @@
 """Which size to try next, and what the trials add up to. Pure functions of the history."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
+from dataclasses import replace
 
-from batchfit.records import Limit, Outcome, Trial
+from batchfit.core.records import Limit, Outcome, Trial
 from batchfit.search.bracket import Bracket, best_validation, narrowed
 from batchfit.search.confirm import confirm
 from batchfit.search.predictive import predict
@@ -12,8 +11,13 @@ from batchfit.search.scalers import binsearch, power
 from batchfit.search.space import Attempt, Space
 
 _SCALERS = {"power": power, "binsearch": binsearch}
-# A bracket this narrow has found its limit, even if the trials ran out before it closed.
-_NARROW = 1.02
+_LIMITS = {
+    Outcome.OUT_OF_MEMORY: Limit.MEMORY,
+    Outcome.HOST_OUT_OF_MEMORY: Limit.HOST_MEMORY,
+    Outcome.KERNEL_LIMIT: Limit.KERNEL,
+    Outcome.TIMEOUT: Limit.TIMEOUT,
+    Outcome.ERROR: Limit.ERROR,
+}
 
 
 def next_attempt(trials: Sequence[Trial], space: Space) -> Attempt | None:
@@ -43,12 +47,10 @@ def limited_by(trials: Sequence[Trial], space: Space) -> Limit:
     bracket, validated = Bracket.of(trials), best_validation(trials)
     if space.stored_size and trials[0].fits:
         return space.ceiling_reason if trials[0].batch_size == space.ceiling else Limit.MAX_SIZE
-    largest = (bracket.fit or validated or trials[-1]).batch_size
-    if _cut_short(trials, space) and not (bracket.failure and bracket.failure.batch_size <= largest * _NARROW):
+    if _cut_short(trials, space):
         return Limit.MAX_TRIALS
     if bracket.failure:
-        causes = {Outcome.OUT_OF_MEMORY: Limit.MEMORY, Outcome.HOST_OUT_OF_MEMORY: Limit.HOST_MEMORY}
-        return causes.get(bracket.failure.outcome, Limit.KERNEL)
+        return _LIMITS[bracket.failure.outcome]
     top = space.usable(space.most_to_recommend(space.ceiling))
     return space.ceiling_reason if validated and validated.batch_size >= (top or 0) else Limit.MEMORY
 
@@ -56,13 +58,12 @@ def limited_by(trials: Sequence[Trial], space: Space) -> Limit:
 def _out_of_trials(trials: Sequence[Trial], space: Space) -> bool:
     """One trial is kept for validation. A search that has no fit yet goes on regardless."""
     fits = sum(trial.fits for trial in trials)
-    spent = len(trials) >= space.settings.max_trials - 1 or (space.max_fits is not None and fits >= space.max_fits)
+    spent = len(trials) >= space.settings.trial_limit - 1 or (space.max_fits is not None and fits >= space.max_fits)
     return spent and Bracket.of(trials).fit is not None
 
 
 def _cut_short(trials: Sequence[Trial], space: Space) -> bool:
-    if space.settings.mode == "auto":
-        return (
-            len(trials) >= space.settings.max_trials and predict(trials, space.with_trials(len(trials) + 2)) is not None
-        )
-    return _SCALERS[space.settings.mode]([trial for trial in trials if not trial.validation], space) is not None
+    if space.settings.mode != "auto":
+        return _SCALERS[space.settings.mode]([trial for trial in trials if not trial.validation], space) is not None
+    unlimited = replace(space, settings=replace(space.settings, max_trials=None))
+    return len(trials) >= space.settings.trial_limit and predict(trials, unlimited) is not None

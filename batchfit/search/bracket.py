@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from batchfit.records import Limit, Outcome, Trial
+from batchfit.core.records import Limit, Outcome, Trial
 from batchfit.search.space import Space
 
 
@@ -31,7 +31,9 @@ def narrowed(space: Space, trials: Sequence[Trial]) -> Space:
     """The space without the sizes that proved too small, or larger than the data."""
     for trial in trials:
         if trial.outcome is Outcome.TOO_SMALL and trial.batch_size >= space.floor:
-            space = replace(space, floor=trial.batch_size + space.step, first=max(space.first, 2 * trial.batch_size))
+            space = replace(
+                space, floor=trial.batch_size + space.multiple, first=max(space.first, 2 * trial.batch_size)
+            )
         elif trial.available_size is not None:
             space = space.below(trial.available_size, Limit.DATASET)
     return space

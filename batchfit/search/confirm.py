@@ -1,10 +1,8 @@
 """After a scaler: choose the size to validate, and step down while validation fails."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from batchfit.records import Outcome, Trial
+from batchfit.core.records import Outcome, Trial
 from batchfit.search.bracket import Bracket, bounds_from_above
 from batchfit.search.estimate import Estimate
 from batchfit.search.space import Space
@@ -24,7 +22,7 @@ def confirm(trials: Sequence[Trial], space: Space) -> int | None:
     failed = [trial.batch_size for trial in validations if bounds_from_above(trial)]
     if passed is not None:
         is_guess = failed and space.settings.mode != "power" and not validations[-2].forecast_size
-        may_go_on = is_guess and len(trials) < space.settings.max_trials
+        may_go_on = is_guess and len(trials) < space.settings.trial_limit
         return _halfway_back(passed, min(failed), space) if may_go_on else None
     if not failed:
         return _first_candidate(searched.fit, searched.failure, Estimate.of(trials), space)
@@ -36,7 +34,7 @@ def confirm(trials: Sequence[Trial], space: Space) -> int | None:
 
 def step_down(failed: int, share: float, space: Space) -> int | None:
     """A usable size below ``failed``, or None if there is none."""
-    below = failed - space.step
+    below = failed - space.multiple
     return space.usable(min(below, max(space.floor, failed * (1 - min(share, 0.5))))) or space.usable(below)
 
 

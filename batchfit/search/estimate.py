@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from batchfit.records import Trial
+from batchfit.core.records import Trial
 
 
 @dataclass(frozen=True)

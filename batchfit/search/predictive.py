@@ -3,13 +3,11 @@
 Every trial runs under the margin, so that probes and validations share one bracket.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from batchfit.records import Limit, Outcome, Trial
+from batchfit.core.records import Limit, Outcome, Phase, Trial
 from batchfit.search.bracket import Bracket, best_validation, bounds_from_above
 from batchfit.search.confirm import step_down
 from batchfit.search.estimate import Estimate
@@ -28,17 +26,14 @@ GRID_LIMIT = 65535  # CUDA's grid size in y and z, the usual kernel limit on a b
 
 def predict(trials: Sequence[Trial], space: Space) -> Attempt | None:
     bracket, validated = Bracket.of(trials), best_validation(trials)
-    last_trial = len(trials) >= space.settings.max_trials - 1
+    last_trial = len(trials) >= space.settings.trial_limit - 1
     if bracket.fit is None:
         return None if validated else _first_fit(trials, bracket, space, last_trial)
-    if validated and len(trials) >= space.settings.max_trials:
+    if validated and len(trials) >= space.settings.trial_limit:
         return None
     if not last_trial and (attempt := _larger(trials, bracket.fit, bracket.failure, space)):
         return attempt
     size = space.usable(bracket.fit.batch_size)
-    if size is None:
-        # No plan uses sizes this small.
-        size = space.usable(bracket.failure.batch_size - space.step if bracket.failure else space.ceiling)
     return Attempt.validating(size) if size and (validated is None or size > validated.batch_size) else None
 
 
@@ -60,7 +55,7 @@ def _first_fit(trials: Sequence[Trial], bracket: Bracket, space: Space, last_tri
 def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: Space) -> Attempt | None:
     """A trial above the largest fit, unless that is close enough to the limit."""
     low = fit.batch_size
-    high = min(space.ceiling, failure.batch_size - space.step) if failure else space.ceiling
+    high = min(space.ceiling, failure.batch_size - space.multiple) if failure else space.ceiling
     if (space.usable(high) or 0) <= low:
         return None
     estimate = Estimate.of(trials)
@@ -86,7 +81,7 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
             recent = sum(bounds_from_above(trial) and trial.batch_size <= 1.3 * failure.batch_size for trial in trials)
             guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (recent - 1), space) or low
         if fit.validation or guess <= low:
-            guess = max(guess if failure is None else low, (low + possible) / 2, low + space.step)
+            guess = max(guess if failure is None else low, (low + possible) / 2, low + space.multiple)
         if possible >= space.ceiling and guess >= space.ceiling * (1 - CLOSE_ENOUGH):
             guess = space.ceiling
     # Small gains are not worth another validation, except the one that reaches what the user asked for.
@@ -107,17 +102,17 @@ def _forecast(trials: Sequence[Trial], estimate: Estimate, cap_bytes: int, space
 
 def _measuring(size: float, high: int, space: Space) -> Attempt:
     """A probe to forecast from. At a prime size, the allocations that follow the size are those that it divides."""
-    multiples = range(space.clip(size) // space.step, high // space.step + 1)
+    multiples = range(space.clip(size) // space.multiple, high // space.multiple + 1)
     prime = next((n for n in multiples if n > 3 and all(n % d for d in range(2, math.isqrt(n) + 1))), None)
-    chosen = prime * space.step if prime and prime * space.step <= 2 * size + 3 else min(high, space.clip(size))
+    chosen = prime * space.multiple if prime and prime * space.multiple <= 2 * size + 3 else min(high, space.clip(size))
     return Attempt(chosen, with_margin=True, forecast_up_to=high)
 
 
 def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, space: Space) -> Attempt:
     """From one size alone: charge all that the forward pass added to the samples, which errs on the low side."""
     phases = fit.phase_bytes
-    added = max(phases.get("forward", 0), phases.get("validation", 0)) - phases.get("resident", 0)
-    guess = fit.batch_size * (cap_bytes - phases.get("resident", 0)) / max(added, 1)
+    added = max(phases.get(Phase.FORWARD, 0), phases.get(Phase.EVALUATION, 0)) - phases.get(Phase.RESIDENT, 0)
+    guess = fit.batch_size * (cap_bytes - phases.get(Phase.RESIDENT, 0)) / max(added, 1)
     if failure is None and guess * PROBE_SHARE >= high and (size := space.usable(high)):
         return Attempt.validating(size)
     size = min(high, space.clip(max(2 * fit.batch_size, min(guess, high) * PROBE_SHARE)))
@@ -132,9 +127,9 @@ def _bisect(low: int, high: int, failure: Trial | None, space: Space) -> Attempt
         at_limit = space.usable(GRID_LIMIT)
         if at_limit and low < at_limit <= high:
             return Attempt.validating(at_limit)
-        if low == at_limit and (past_limit := space.snap(GRID_LIMIT) + space.step) < failure.batch_size:
+        if low == at_limit and (past_limit := space.snap(GRID_LIMIT) + space.multiple) < failure.batch_size:
             return _probe(past_limit)
     if high <= low * (1 + CLOSE_ENOUGH / 2):
         return None
-    middle = math.sqrt(low * high) if high > 4 * low else (low + high + space.step) / 2
-    return _probe(min(high, max(space.clip(middle), low + space.step)))
+    middle = math.sqrt(low * high) if high > 4 * low else (low + high + space.multiple) / 2
+    return _probe(min(high, max(space.clip(middle), low + space.multiple)))

@@ -1,10 +1,8 @@
 """``power`` and ``binsearch``: history in, next size out, None when done."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
-from batchfit.records import Trial
+from batchfit.core.records import Trial
 from batchfit.search.bracket import Bracket
 from batchfit.search.space import Space
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from batchfit.errors import InputError
-from batchfit.plan import best_plan
-from batchfit.records import Limit, Plan
-from batchfit.settings import Settings
+from batchfit.core.errors import InputError
+from batchfit.core.plan import best_plan
+from batchfit.core.records import Limit, Plan
+from batchfit.core.settings import Settings
 
 # Data without a length and a model whose memory ignores the batch would otherwise have no end.
 LARGEST_SIZE = 1 << 30
@@ -58,10 +58,13 @@ class Space:
                     f"max_size={settings.max_size} and multiple_of={settings.multiple_of}."
                 )
             space = space.below(whole.micro_batch_size, Limit.TARGET)
+            # A fit below the smallest size that any plan uses would be no answer.
+            floor = next(size for size in range(floor, space.ceiling + 1, space.multiple) if space.plan(size))
+            space = replace(space, floor=floor, first=max(floor, 2))
         return space
 
     @property
-    def step(self) -> int:
+    def multiple(self) -> int:
         return self.settings.multiple_of
 
     def below(self, ceiling: int, reason: Limit) -> Space:
@@ -70,11 +73,8 @@ class Space:
             return self
         return replace(self, ceiling=ceiling, ceiling_reason=reason)
 
-    def with_trials(self, max_trials: int) -> Space:
-        return replace(self, settings=replace(self.settings, max_trials=max_trials))
-
     def snap(self, size: float) -> int:
-        return int(size) // self.step * self.step
+        return int(size) // self.multiple * self.multiple
 
     def clip(self, size: float) -> int:
         return max(self.floor, self.snap(min(size, self.ceiling)))
@@ -89,14 +89,14 @@ class Space:
             return None
         if settings.target_batch_size is None:
             return Plan(size, settings.accumulation_steps, settings.world_size)
-        return best_plan(settings.target_batch_size, size, settings.world_size, self.floor, self.step)
+        return best_plan(settings.target_batch_size, size, settings.world_size, self.floor, self.multiple)
 
     def usable(self, limit: float) -> int | None:
         """The size to recommend when nothing above ``limit`` may be."""
         size = self.snap(min(limit, self.ceiling))
         if self.settings.target_batch_size is None and self.settings.mode != "power":
-            while size - self.step >= max(self.floor, 2) and self.leaves_lone_sample(size):
-                size -= self.step
+            while size - self.multiple >= max(self.floor, 2) and self.leaves_lone_sample(size):
+                size -= self.multiple
         plan = self.plan(size)
         return plan.micro_batch_size if plan else None
 

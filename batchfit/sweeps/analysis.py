@@ -1,14 +1,13 @@
 """What the checked configurations say about the whole space."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
 
-from batchfit.sweeps.report import Checked, Effect, Verdict
-from batchfit.sweeps.space import Parameter, Point, SweepSpace, is_number
+from batchfit.core.sweep_records import Checked, Effect, Verdict, is_number
+from batchfit.report import messages
+from batchfit.sweeps.space import Parameter, Point, SweepSpace
 
 Entry = tuple[Point, Checked]
 
@@ -108,14 +107,13 @@ def _chance_of_failing(checked: Checked, batch: Parameter | None, margin: float)
 def cautions(valid: Sequence[Entry], found: Sequence[Effect], safe: int | None) -> Iterator[str]:
     checks = [checked for _, checked in valid]
     if any(checked.verdict is Verdict.DOES_NOT_FIT for checked in checks):
-        rest = f" {safe} is safe for the checked ones that do fit." if safe else ""
-        yield f"Some configurations fit at no batch size, so no size is safe everywhere; narrow the space.{rest}"
+        yield messages.NO_SAFE_SIZE + (messages.SAFE_FOR_THE_REST.format(size=safe) if safe else "")
     size = reference_size(valid)
     chosen = [checked for checked in checks if checked.role != "sample"]
     if any(all(is_heavier(checked, other, size) for other in chosen) for checked in checks if checked.role == "sample"):
-        yield "A random configuration was heavier than the corners, so a heavier one may exist. Raise max_configs."
+        yield messages.HEAVIER_THAN_CORNERS
     if unknown := [effect.parameter for effect in found if effect.direction == "unknown"]:
-        yield f"Not measured on their own: {', '.join(unknown)}. Raising max_configs may cover them."
+        yield messages.NOT_ISOLATED.format(names=", ".join(unknown))
     # Warnings of one kind differ only in their figures; the heaviest configuration's stands for them.
     by_kind: dict[str, str] = {}
     for checked in sorted(checks, key=lambda checked: -weight(checked, size)):

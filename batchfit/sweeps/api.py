@@ -1,7 +1,5 @@
 """``preflight``."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import inspect
@@ -9,34 +7,35 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from batchfit.errors import InputError
-from batchfit.files import check_writable, write_whole
+from batchfit.core.errors import InputError
+from batchfit.core.files import check_writable, write_whole
+from batchfit.core.schema import config_key
+from batchfit.core.settings import Settings, positive_int
+from batchfit.core.sweep_records import Checked, Verdict
+from batchfit.report.preflight import Preflight
+from batchfit.report.preflight_text import describe_check
 from batchfit.report.progress import Progress
-from batchfit.settings import Settings, positive_int
 from batchfit.sweeps import analysis
 from batchfit.sweeps.batch_key import find_batch_index
-from batchfit.sweeps.check import Checker
+from batchfit.sweeps.check import Checker, Factory
+from batchfit.sweeps.check_log import CheckLog
 from batchfit.sweeps.executors import Executor, LocalExecutor, RayExecutor
 from batchfit.sweeps.explore import Explorer
 from batchfit.sweeps.formats import read_space
-from batchfit.sweeps.ledger import Ledger
-from batchfit.sweeps.report import Checked, Preflight, Verdict, config_key
 from batchfit.sweeps.safe_size import safe_size
 from batchfit.sweeps.space import SweepSpace
-from batchfit.sweeps.table import describe_check
 
 
 def preflight(
-    space: Any,
-    factory: Any,
+    space: object,
+    factory: Factory | str,
     *,
     batch_key: str | None = None,
     batch_size: int | None = None,
     max_configs: int = 30,
     seed: int = 0,
-    device: Any = None,
+    device: object = None,
     memory_limit: int | str | None = None,
     margin: float | None = None,
     json_path: str | os.PathLike[str] | None = None,
@@ -97,15 +96,15 @@ def preflight(
         display.say(f"{len(draft.configs)}/{min(most, count or most)} {describe_check(checked)}")
 
     with contextlib.closing(_executor(checker, ray)) as executor, display.doing("checking configurations"):
-        ledger = Ledger(sweep, checker, executor, most, on_checked, list(draft.configs))
-        Explorer(ledger, batch_index, seed).explore()
-        if not ledger.valid:
+        log = CheckLog(sweep, checker, executor, most, on_checked, list(draft.configs))
+        Explorer(log, batch_index, seed).explore()
+        if not log.valid:
             if json_path:  # resuming would only repeat the error, even once the factory is mended
                 write_whole(json_path, replace(draft, verdict=Verdict.INVALID, complete=True).to_json() + "\n")
             config, message = draft.configs[0].config, draft.configs[0].message
             raise InputError(f"No configuration that was tried is valid. For {config_key(config)}: {message}")
         display.say("validating one size for the whole sweep")
-        report = _conclude(draft, ledger, safe_size(ledger), batch_index, settings.margin)
+        report = _conclude(draft, log, safe_size(log), batch_index, settings.margin)
     if json_path:
         write_whole(json_path, report.to_json() + "\n")
     return report
@@ -123,8 +122,8 @@ def _executor(checker: Checker, ray: bool | str) -> Executor:
     return LocalExecutor([asked if asked and asked.startswith("cuda") else None])
 
 
-def _conclude(draft: Preflight, ledger: Ledger, safe: int | None, batch_index: int | None, margin: float) -> Preflight:
-    valid, sweep = ledger.valid, ledger.space
+def _conclude(draft: Preflight, log: CheckLog, safe: int | None, batch_index: int | None, margin: float) -> Preflight:
+    valid, sweep = log.valid, log.space
     verdicts = {checked.verdict for _, checked in valid}
     verdict = next(v for v in (Verdict.DOES_NOT_FIT, Verdict.NEEDS_PLAN, Verdict.FITS) if v in verdicts)
     share, share_range = analysis.failing_share(
@@ -135,7 +134,7 @@ def _conclude(draft: Preflight, ledger: Ledger, safe: int | None, batch_index: i
         draft,
         verdict=verdict,
         safe_micro_batch_size=None if verdict is Verdict.DOES_NOT_FIT else safe,
-        configs=[checked for _, checked in ledger.entries.values()],
+        configs=[checked for _, checked in log.entries.values()],
         failing_share=share,
         failing_share_range=share_range,
         effects=effects,

@@ -1,12 +1,11 @@
 """Which parameter is the batch size."""
 
-from __future__ import annotations
-
 import re
 
-from batchfit.errors import InputError
-from batchfit.settings import one_of
-from batchfit.sweeps.space import SweepSpace, is_number
+from batchfit.core.errors import InputError
+from batchfit.core.settings import one_of
+from batchfit.core.sweep_records import is_number
+from batchfit.sweeps.space import SweepSpace
 
 _BATCH = re.compile(r"(^|[._/-])(bs|bsz|batch|(mini)?batch[_-]?size)$", re.IGNORECASE)
 _NOT_FOR_TRAINING = re.compile(

@@ -1,37 +1,37 @@
 """Check one configuration. This runs in a process of its own, so that nothing it leaves can reach the next."""
 
-from __future__ import annotations
-
 import copy
 import gc
 import os
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from batchfit.api import search_with
-from batchfit.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
+from batchfit.api import search_user_workload
+from batchfit.core.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
+from batchfit.core.records import Limit, Outcome
+from batchfit.core.settings import Settings, positive_int
+from batchfit.core.sweep_records import Checked, Verdict, value_of
 from batchfit.factory import call_factory, load_factory
-from batchfit.failures import classify
-from batchfit.records import Limit, Outcome
+from batchfit.report.result import Result
 from batchfit.report.text import first_line
-from batchfit.result import Result
 from batchfit.search.estimate import Estimate
-from batchfit.settings import positive_int
-from batchfit.sweeps.report import Checked, Verdict, value_of
+from batchfit.trial.failures import classify
 
+Factory = Callable[..., object]
 # A configuration that builds but does not run costs a worker to find out.
 _MOST_FAILED_SEARCHES = 4
 
 
 @dataclass(frozen=True)
 class Checker:
-    factory: Any  # a function, or the FACTORY text that names one
+    factory: Factory | str  # a function, or the FACTORY text that names one
     batch_key: str | None
     batch_size: int | None
     options: dict[str, Any]  # find_batch_size arguments that win over the factory's
     folder: str = field(default_factory=os.getcwd)
 
-    def first_valid(self, candidates: list[dict[str, Any]], device: str | None) -> list[tuple[int, Checked]]:
+    def first_valid(self, candidates: Sequence[dict[str, object]], device: str | None) -> list[tuple[int, Checked]]:
         """The first candidate's verdict and, if it is invalid, that of the first valid one after it, by position."""
         factory = self._loaded_factory(device)
         answers, searches = [], 0
@@ -46,29 +46,31 @@ class Checker:
                 gc.collect()
         return answers
 
-    def largest_micro_batch(self, config: dict[str, Any], most: int, expect_fit: bool, device: str | None) -> Result:
+    def largest_micro_batch(self, config: dict[str, object], most: int, expect_fit: bool, device: str | None) -> Result:
         """With accumulation, which keeps the gradients alive, because runs will use the size that way."""
         arguments = self._arguments(self._loaded_factory(device), config, device)
         limits = {"target_batch_size": None, "max_size": min(most, arguments.get("max_size") or most)}
-        return search_with(arguments | limits | {"accumulation_steps": 2}, stored_size=most if expect_fit else None)
+        return _search(arguments | limits | {"accumulation_steps": 2}, stored_size=most if expect_fit else None)
 
-    def _loaded_factory(self, device: str | None) -> Any:
+    def _loaded_factory(self, device: str | None) -> Factory:
         if os.path.isdir(self.folder):  # on another machine it may not be
             os.chdir(self.folder)
         if device and device.startswith("cuda:"):
             import torch
 
+            from batchfit._compat.cuda import call_on_init
+
             # So that a factory's .cuda() means this check's GPU, without making a context for one that has none.
-            torch.cuda._lazy_call(lambda: torch.cuda.set_device(device))
+            call_on_init(lambda: torch.cuda.set_device(device))
         return load_factory(self.factory) if isinstance(self.factory, str) else self.factory
 
-    def _arguments(self, factory: Any, config: dict[str, Any], device: str | None) -> dict[str, Any]:
+    def _arguments(self, factory: Factory, config: dict[str, object], device: str | None) -> dict[str, Any]:
         arguments = call_factory(factory, copy.deepcopy(config))
         if device and str(arguments.get("device") or "cuda").startswith(("cuda", "gpu")):
             arguments["device"] = device
         return arguments | self.options | {"progress": False}
 
-    def _check(self, factory: Any, config: dict[str, Any], device: str | None) -> tuple[Checked, bool]:
+    def _check(self, factory: Factory, config: dict[str, object], device: str | None) -> tuple[Checked, bool]:
         """The verdict, and whether a search was started to reach it."""
         checked, searched = Checked(config, Verdict.INVALID), False
         try:
@@ -77,7 +79,7 @@ class Checker:
             arguments = self._arguments(factory, config, device)
             size = checked.batch_size or self._size_without_key(arguments)
             checked, searched = replace(checked, batch_size=size), True
-            result = search_with(arguments | {"target_batch_size": size}, needs_slope=True)
+            result = _search(arguments | {"target_batch_size": size}, needs_slope=True)
         except NoBatchSizeError:
             raise
         except BatchFitError as error:
@@ -102,6 +104,17 @@ class Checker:
         return _whole(size, "The loader's batch size")
 
 
+def _search(arguments: dict[str, Any], stored_size: int | None = None, needs_slope: bool = False) -> Result:
+    """``arguments`` are those of ``find_batch_size``, as the factory gave them."""
+    from batchfit.workloads.user import UserWorkload
+
+    def taken_by(kind: type) -> dict[str, Any]:
+        return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}
+
+    workload, settings = UserWorkload(**taken_by(UserWorkload)), Settings(**taken_by(Settings))
+    return search_user_workload(workload, settings, arguments.get("device"), stored_size, needs_slope)
+
+
 class NoBatchSizeError(InputError):
     """True of the whole sweep, not of one configuration."""
 
@@ -117,7 +130,7 @@ def _in_one_line(error: BatchFitError) -> str:
     return outer if cause is error or root in outer else f"{outer} ({root})"
 
 
-def _whole(value: Any, name: str) -> int:
+def _whole(value: object, name: str) -> int:
     return positive_int(int(value) if isinstance(value, float) and value.is_integer() else value, name)
 
 

@@ -1,16 +1,14 @@
 """Read a YAML or JSON file as people save it, safely and within limits."""
 
-from __future__ import annotations
-
-import codecs
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
+from charset_normalizer import from_bytes
 
-from batchfit.errors import InputError
+from batchfit.core.errors import InputError
 
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 32
@@ -19,7 +17,7 @@ _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         lines: dict[str, int] = {}
         for key, _ in node.value if not hasattr(node, "merged") else ():
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
@@ -44,7 +42,7 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def read_document(path: Path) -> Any:
+def read_document(path: Path) -> object:
     try:
         with open(path, "rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -74,19 +72,14 @@ def unquoted(value: Any) -> Any:
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = str(from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best() or "")
     # Pasting from a web page or a chat turns spaces into non-breaking ones, which YAML takes for part of a key.
     return text.replace("\u00a0", " ").rstrip("\x1a")
 
 
-def _parse_json(text: str) -> Any:
-    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+def _parse_json(text: str) -> object:
+    def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
         for key, value in pairs:
             if key in found:
                 raise InputError(f"the key {key!r} appears twice in one object.")
@@ -107,7 +100,7 @@ def _parse_json(text: str) -> Any:
             raise error from None
 
 
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(text: str) -> object:
     _check_limits(text)
     documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     if len(documents) != 1:

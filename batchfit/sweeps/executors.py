@@ -1,7 +1,5 @@
 """Where checks run: side by side on this machine's GPUs, or on a Ray cluster. Each gets a new process."""
 
-from __future__ import annotations
-
 import contextlib
 import io
 import os
@@ -10,18 +8,21 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
-from batchfit.errors import CannotSendError
-from batchfit.extras import require
-from batchfit.isolation.call import IsolatedCall
-from batchfit.isolation.modules import CodePickler, ModuleFiles, adopt_callers_code
+from batchfit.core.errors import CannotSendError
+from batchfit.core.extras import require
+from batchfit.runners.isolated_call import IsolatedCall
+from batchfit.runners.pickling.code import CodePickler, ModuleFiles, adopt_callers_code
+from batchfit.runners.process.template import shared_template
+
+Value = TypeVar("Value")
 
 
 class Executor(Protocol):
     width: int
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Callable[..., Value], *arguments: object) -> Value:
         """``function(*arguments, device)``. Up to ``width`` threads may call at once."""
 
     def cancel(self) -> None: ...
@@ -33,31 +34,25 @@ class LocalExecutor:
     def __init__(self, devices: list[str | None]) -> None:
         self.width = len(devices)
         self._cancelled = threading.Event()
-        self._idle: queue.SimpleQueue[tuple[str | None, IsolatedCall]] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         for device in devices:
-            self._prepare(device)
+            self._idle.put(device)
+        self._exits = contextlib.ExitStack()
+        self._template = self._exits.enter_context(shared_template())
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        device, call = self._idle.get()
-        following = self._start()  # it imports while this one works
+    def call(self, function: Callable[..., Value], *arguments: object) -> Value:
+        device = self._idle.get()
         try:
-            with contextlib.closing(call):
+            with contextlib.closing(IsolatedCall(True, self._template, self._cancelled)) as call:
                 return call.run(function, *arguments, device)
         finally:
-            self._idle.put((device, following))
+            self._idle.put(device)
 
     def cancel(self) -> None:
         self._cancelled.set()
 
     def close(self) -> None:
-        while not self._idle.empty():
-            self._idle.get()[1].close()
-
-    def _prepare(self, device: str | None) -> None:
-        self._idle.put((device, self._start()))
-
-    def _start(self) -> IsolatedCall:
-        return IsolatedCall(quiet=True, preload=["batchfit.finder"], cancelled=self._cancelled)
+        self._exits.close()
 
 
 class RayExecutor:
@@ -74,7 +69,7 @@ class RayExecutor:
         self._task = ray.remote(num_gpus=1 if gpus else 0, num_cpus=1 if gpus else cpus)(_call_on_node)
         self._cancelled = threading.Event()
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, function: Callable[..., Value], *arguments: object) -> Value:
         stream = io.BytesIO()
         pickler = CodePickler(stream)
         try:
@@ -99,13 +94,13 @@ class RayExecutor:
             self._ray.shutdown()
 
 
-def _call_on_node(paths: list[str], module_files: ModuleFiles, pickled: bytes) -> Any:
+def _call_on_node(paths: list[str], module_files: ModuleFiles, pickled: bytes) -> object:
     sys.path += [path for path in paths if path not in sys.path]
     with contextlib.closing(IsolatedCall(quiet=True)) as call:
         return call.run(_unpack_and_call, module_files, pickled)
 
 
-def _unpack_and_call(module_files: ModuleFiles, pickled: bytes) -> Any:
+def _unpack_and_call(module_files: ModuleFiles, pickled: bytes) -> object:
     adopt_callers_code(module_files)
     function, arguments = pickle.loads(pickled)
     return function(*arguments, None)  # Ray shows the task only its own GPU

@@ -1,14 +1,12 @@
 """Choose which configurations to check: the heavy corner, one change at a time from it, and a seeded sample."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from batchfit.sweeps.analysis import differences, differs, is_heavier, reference_size
-from batchfit.sweeps.ledger import Entry, Ledger
+from batchfit.sweeps.check_log import CheckLog, Entry
 from batchfit.sweeps.space import Parameter, Point
 
 _MOST_NEIGHBOURS = 64
@@ -19,19 +17,19 @@ _SELDOM_MATTERS = re.compile(r"lr|learning_rate|seed|decay|momentum|warmup|epoch
 
 @dataclass
 class Explorer:
-    ledger: Ledger
+    log: CheckLog
     batch_index: int | None
     seed: int
 
     def explore(self) -> None:
-        ledger, space = self.ledger, self.ledger.space
-        if space.count <= ledger.most:
-            ledger.check([[point] for point in space.every_point()], "grid")
+        log, space = self.log, self.log.space
+        if space.count <= log.most:
+            log.check([[point] for point in space.every_point()], "grid")
             return
-        samples = ledger.most // 3
+        samples = log.most // 3
         top = tuple(parameter.ends[parameter.is_numeric] for parameter in space.parameters)
         anywhere = [self._with_batch_of(top, point) for point in space.sample(_MOST_NEIGHBOURS, "fallback")]
-        if not (found := ledger.check([[top, *self._neighbours(top), *anywhere]], "corner")):
+        if not (found := log.check([[top, *self._neighbours(top), *anywhere]], "corner")):
             return
         base = found[0]
 
@@ -39,22 +37,22 @@ class Explorer:
         varied = sorted(
             self._varied(), key=lambda index: bool(_SELDOM_MATTERS.search(space.parameters[index].path[-1]))
         )
-        changes = ledger.check(self._changes(base[0], varied, _extremes), "screen", keep)
+        changes = log.check(self._changes(base[0], varied, _extremes), "screen", keep)
         # The largest value is not always the worst, and neither is the smallest.
-        size = reference_size(ledger.valid)
+        size = reference_size(log.valid)
         moving = {
             i for point, checked in changes if differs(base[1], checked, size) for i in differences(base[0], point)
         }
         choices = [index for index in varied if space.parameters[index].is_choice]
         inner = choices + [index for index in varied if index in moving and index not in choices]
-        changes += ledger.check(self._changes(base[0], inner, _middles), "screen", keep)
+        changes += log.check(self._changes(base[0], inner, _middles), "screen", keep)
 
         corner = self._combined(base, changes)
-        ledger.check([[corner, *self._neighbours(corner)]], "corner", samples)
-        ledger.check([[point] for point in space.sample(ledger.remaining, self.seed)], "sample")
+        log.check([[corner, *self._neighbours(corner)]], "corner", samples)
+        log.check([[point] for point in space.sample(log.remaining, self.seed)], "sample")
 
     def _varied(self) -> list[int]:
-        parameters = enumerate(self.ledger.space.parameters)
+        parameters = enumerate(self.log.space.parameters)
         return [index for index, parameter in parameters if parameter.count > 1 and index != self.batch_index]
 
     def _with_batch_of(self, source: Point, point: Point) -> Point:
@@ -64,7 +62,7 @@ class Explorer:
         self, base: Point, indices: list[int], values_of: Callable[[Parameter], list[object]]
     ) -> list[list[Point]]:
         """Round by round, so that a parameter with many values cannot use up the budget."""
-        parameters = self.ledger.space.parameters
+        parameters = self.log.space.parameters
         columns = [
             [_changed(base, index, value) for value in values_of(parameters[index]) if value != base[index]]
             for index in indices
@@ -78,7 +76,7 @@ class Explorer:
 
     def _neighbours(self, point: Point, changed: int | None = None) -> list[Point]:
         """Nearest first. A range that was just changed moves first; a choice that was just changed stays."""
-        parameters = self.ledger.space.parameters
+        parameters = self.log.space.parameters
 
         def around(indices: list[int], farthest: int) -> Iterator[Point]:
             for steps in range(1, farthest + 1):
@@ -96,7 +94,7 @@ class Explorer:
 
     def _combined(self, base: Entry, changes: list[Entry]) -> Point:
         """Every parameter at the value that was heaviest on its own."""
-        size, corner = reference_size(self.ledger.valid), base[0]
+        size, corner = reference_size(self.log.valid), base[0]
         best = dict.fromkeys(self._varied(), base[1])
         for point, checked in changes:
             # A change that needed a neighbour is taken whole or not at all.

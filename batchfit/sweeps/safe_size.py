@@ -1,25 +1,23 @@
 """One micro-batch size for the whole sweep."""
 
-from __future__ import annotations
-
 from functools import partial
 
-from batchfit.errors import DoesNotFitError
-from batchfit.records import Limit
-from batchfit.result import Result
+from batchfit.core.errors import DoesNotFitError
+from batchfit.core.records import Limit
+from batchfit.core.sweep_records import Checked, Verdict
+from batchfit.report.result import Result
 from batchfit.sweeps.analysis import reference_size, weight
-from batchfit.sweeps.ledger import Ledger
-from batchfit.sweeps.report import Checked, Verdict
+from batchfit.sweeps.check_log import CheckLog
 
 # Fragmentation can put a slightly lighter configuration over the limit, so those near the heaviest are validated too.
 _NEAR_SHARE = 0.9
 _MOST_VALIDATED = 3
 
 
-def safe_size(ledger: Ledger) -> int | None:
+def safe_size(log: CheckLog) -> int | None:
     """Validated on the heaviest configurations that fit at all."""
-    size = reference_size(ledger.valid)
-    planned = sorted((checked for _, checked in ledger.valid if checked.plan), key=lambda c: -weight(c, size))
+    size = reference_size(log.valid)
+    planned = sorted((checked for _, checked in log.valid if checked.plan), key=lambda c: -weight(c, size))
     if not planned:
         return None
     largest = max(c.plan.micro_batch_size * c.plan.accumulation_steps for c in planned if c.plan)
@@ -36,7 +34,7 @@ def safe_size(ledger: Ledger) -> int | None:
 
     def search(checked: Checked, most: int, expect_fit: bool) -> int:
         try:
-            result: Result = ledger.executor.call(ledger.checker.largest_micro_batch, checked.config, most, expect_fit)
+            result: Result = log.executor.call(log.checker.largest_micro_batch, checked.config, most, expect_fit)
         except DoesNotFitError:
             return 0
         return most if result.limited_by is Limit.DATASET else result.batch_size
@@ -45,7 +43,7 @@ def safe_size(ledger: Ledger) -> int | None:
     passed = chosen[:1]
     # A lower size is run again on those that passed a higher one, since fit is not always monotonic.
     while safe and (others := [checked for checked in chosen if checked not in passed]):
-        sizes = ledger.side_by_side([partial(search, checked, safe, True) for checked in others], lambda _: None)
+        sizes = log.side_by_side([partial(search, checked, safe, True) for checked in others], lambda _: None)
         passed = (passed if min(sizes) == safe else []) + [
             c for c, s in zip(others, sizes, strict=True) if s == min(sizes)
         ]

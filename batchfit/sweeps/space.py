@@ -1,7 +1,5 @@
 """The neutral search space that every sweep format translates into. It is never enumerated unless it is small."""
 
-from __future__ import annotations
-
 import bisect
 import itertools
 import math
@@ -10,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchfit.errors import InputError
+from batchfit.core.errors import InputError
+from batchfit.core.sweep_records import is_number
 
 Path = tuple[str, ...]
 Point = tuple[Any, ...]  # a value for each parameter
@@ -47,10 +46,6 @@ class Parameter:
             return [candidate for candidate in candidates if low <= candidate <= high]
         index = bisect.bisect_left(self.levels, value) if self.is_numeric else self.levels.index(value)
         return [self.levels[other] for other in (index - steps, index + steps) if 0 <= other < len(self.levels)]
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def choice(path: Path, values: Sequence[Any], weights: Sequence[float] | None = None) -> Parameter:

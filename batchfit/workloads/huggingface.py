@@ -8,21 +8,22 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 import transformers
+from transformers import Trainer
 
-from batchfit.job import Job
-from batchfit.meter import Meter
-from batchfit.settings import Settings
-from batchfit.workloads import batches
-from batchfit.workloads.base import Survey, Workload
-from batchfit.workloads.feed import Feed
+from batchfit._compat.transformers import RUN_STATE, forget_devices, set_batch_size
+from batchfit.core.settings import Settings
+from batchfit.data import batches
+from batchfit.data.loaders import Loader
+from batchfit.data.profile import DataProfile, profile_data
+from batchfit.data.source import BatchSource
+from batchfit.data.trial_loader import TrialLoader
+from batchfit.report import messages
+from batchfit.trial.schedule import Schedule
+from batchfit.trial.workload import StopTrainer, TrialContext, Workload
 from batchfit.workloads.optimizers import blank_like
-from batchfit.workloads.schedule import Schedule
-from batchfit.workloads.served import Finished, Served
-from batchfit.workloads.survey import survey_sources
 
 _CONSTRUCTOR_ARGUMENTS = (
     "data_collator",
@@ -35,7 +36,7 @@ _CONSTRUCTOR_ARGUMENTS = (
 )
 # The state of a run, as opposed to what a subclass was given.
 _RUN_STATE = {"args", "model", "model_wrapped", "model_init", "optimizer", "lr_scheduler", "callback_handler", "state"}
-_RUN_STATE |= {"control", "accelerator", "gather_function", "compute_metrics", "_memory_tracker", "_eval_dataloaders"}
+_RUN_STATE |= {"control", "accelerator", "gather_function", "compute_metrics", *RUN_STATE}
 _WRITE_NOTHING = {
     "report_to": [],
     "save_strategy": "no",
@@ -54,59 +55,54 @@ _WRITE_NOTHING = {
 
 @dataclass
 class HuggingFaceWorkload(Workload):
-    model: Any
-    optimizer: Any
+    model: torch.nn.Module
+    optimizer: torch.optim.Optimizer | None
     trainer_class: type
-    args: Any
-    trainer: dict[str, Any]  # the attributes of the user's Trainer
+    args: transformers.TrainingArguments
+    trainer: dict[str, object]  # the attributes of the user's Trainer
     has_metrics: bool
 
     @classmethod
-    def of(cls, trainer: Any) -> HuggingFaceWorkload:
+    def of(cls, trainer: Trainer) -> HuggingFaceWorkload:
         args = copy.copy(trainer.args)
-        # The worker sets up its own devices.
-        for name in [name for name in vars(args) if name.endswith("_setup_devices")]:
-            del vars(args)[name]
-        args.distributed_state = None
+        forget_devices(args)  # the worker sets up its own
         attributes = {name: value for name, value in vars(trainer).items() if name not in _RUN_STATE}
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate wraps it
         return cls(trainer.model, optimizer, type(trainer), args, attributes, trainer.compute_metrics is not None)
 
-    def survey(self, settings: Settings, device: torch.device) -> Survey:
+    def profile(self, settings: Settings, device: torch.device) -> DataProfile:
         with self._trial_trainer(1, 1) as trainer:
             stages = {"train_dataset": _training_loaders, "eval_dataset": _evaluation_loaders}
-            return survey_sources({name: partial(make, trainer) for name, make in stages.items()}, settings)
+            return profile_data({name: partial(make, trainer) for name, make in stages.items()}, settings)
 
-    def run(self, job: Job, survey: Survey, meter: Meter) -> None:
-        meter.watch_model(self.model, training=True)
-        with self._trial_trainer(job.size, job.accumulation_steps) as trainer, contextlib.suppress(Finished):
-            meter.assume(
-                f"step, collator and optimizer: the Trainer's; precision: {trainer.accelerator.mixed_precision}"
+    def run(self, trial: TrialContext) -> None:
+        size, schedule, scans = trial.request.size, trial.schedule, trial.profile.scans
+        with self._trial_trainer(size, trial.request.accumulation_steps) as trainer, contextlib.suppress(StopTrainer):
+            trial.notes.assumptions.append(
+                messages.HUGGING_FACE_STEP.format(precision=trainer.accelerator.mixed_precision)
             )
-            feed = Feed(_training_loaders(trainer, job.size)[0], survey.scans["train_dataset"][0], job.size, meter)
-            schedule = Schedule([feed], job, meter)
-            latest: list[Any] = []
+            source = BatchSource(_training_loaders(trainer, size)[0], scans["train_dataset"][0], size)
 
-            def training_batches() -> Iterator[Any]:
-                for (batch,) in schedule:
-                    # The real loader moves a whole step's batches before the first of them runs.
-                    latest.append(batches.move(batch, trainer.args.device))
-                    yield latest[-1]
-                raise Finished
+            def training_batches() -> Iterator[object]:
+                # The real loader moves a whole step's batches before the first of them runs.
+                for (batch,) in schedule.steps([source], trains=True):
+                    yield batches.move(batch, trainer.args.device)
+                raise StopTrainer
 
-            def end_step(*_: Any, **__: Any) -> None:
-                meter.end_step(latest)
-                latest.clear()
-                if schedule.validates_after(len(meter.steps)):
-                    found = zip(_evaluation_loaders(trainer, job.size), survey.scans["eval_dataset"], strict=True)
-                    _evaluate(trainer, [Feed(loader, scan, job.size, meter, False) for loader, scan in found], meter)
+            def evaluate_if_due(*_: object, **__: object) -> None:
+                if schedule.evaluation_is_due():
+                    for loader, scan in zip(_evaluation_loaders(trainer, size), scans["eval_dataset"], strict=True):
+                        _evaluate(trainer, BatchSource(loader, scan, size, must_fill=False), schedule)
 
-            _instrument(trainer, meter, end_step)
-            trainer.get_train_dataloader = lambda: Served(training_batches, feed.loader, schedule.most_batches)
+            callback = transformers.TrainerCallback()
+            callback.on_step_end = evaluate_if_due
+            trainer.add_callback(callback)
+            length = schedule.most_batches([source])
+            trainer.get_train_dataloader = lambda: TrialLoader(training_batches, source.loader, length)
             trainer.train()
 
     @contextlib.contextmanager
-    def _trial_trainer(self, size: int, accumulation_steps: int) -> Iterator[Any]:
+    def _trial_trainer(self, size: int, accumulation_steps: int) -> Iterator[Trainer]:
         with tempfile.TemporaryDirectory(prefix="batchfit-") as folder:
             sizes = {"per_device_train_batch_size": size, "per_device_eval_batch_size": size}
             vars(self.args).update(
@@ -114,7 +110,7 @@ class HuggingFaceWorkload(Workload):
             )
             self.args.device  # noqa: B018  Setting up the devices resets accelerate, so it must come first.
             # A subclass's constructor may take anything, so the base one runs, and its additions are copied.
-            trainer: Any = object.__new__(self.trainer_class)
+            trainer: Trainer = object.__new__(self.trainer_class)
             transformers.Trainer.__init__(
                 trainer,
                 self.model,
@@ -127,52 +123,33 @@ class HuggingFaceWorkload(Workload):
             yield trainer
 
 
-def _instrument(trainer: Any, meter: Meter, end_step: Any) -> None:
-    training_step, backward = trainer.training_step, trainer.accelerator.backward
-
-    def measured(phase: str, function: Any, *arguments: Any, **named: Any) -> Any:
-        meter.begin(phase)
-        return function(*arguments, **named)
-
-    trainer.training_step = partial(measured, "forward", training_step)
-    trainer.accelerator.backward = partial(measured, "backward", backward)
-    callback = transformers.TrainerCallback()
-    scaled = trainer.accelerator.scaler is not None
-    callback.on_train_begin = lambda *_, **__: meter.watch_optimizers([trainer.optimizer], scaled)
-    callback.on_pre_optimizer_step = lambda *_, **__: meter.begin("optimizer")
-    callback.on_step_end = end_step
-    trainer.add_callback(callback)
-
-
-def _evaluate(trainer: Any, feeds: list[Feed], meter: Meter) -> None:
-    for feed in feeds:
-        meter.begin("validation")
-        served = Served(feed.evaluation_batches, feed.loader, feed.evaluation_length)
-        trainer.get_eval_dataloader = lambda *_, served=served: served
-        trainer.evaluate(feed.loader.dataset)
-        del trainer.get_eval_dataloader
+def _evaluate(trainer: Trainer, source: BatchSource, schedule: Schedule) -> None:
+    served = TrialLoader(
+        lambda: (batch for (batch,) in schedule.evaluation([source])), source.loader, len(source.worst) + 2
+    )
+    trainer.get_eval_dataloader = lambda *_: served
+    trainer.evaluate(served.dataset)
+    del trainer.get_eval_dataloader
 
 
 @contextlib.contextmanager
-def _unprepared(trainer: Any, size: int) -> Iterator[None]:
+def _unprepared(trainer: Trainer, size: int) -> Iterator[None]:
     """Inside, the Trainer makes plain DataLoaders of that size, whose samples can be scanned."""
-    trainer._train_batch_size = trainer.args.per_device_train_batch_size = trainer.args.per_device_eval_batch_size = (
-        size
-    )
+    set_batch_size(trainer, size)
     trainer.accelerator.prepare = lambda loader: loader
     try:
         yield
     finally:
         del trainer.accelerator.prepare
-        vars(trainer).pop("_eval_dataloaders", None)
+        set_batch_size(trainer, size)  # drops the evaluation loaders that it has cached
 
 
-def _training_loaders(trainer: Any, size: int) -> list[Any]:
+def _training_loaders(trainer: Trainer, size: int) -> list[Loader]:
     with _unprepared(trainer, size):
         return [trainer.get_train_dataloader()]
 
 
-def _evaluation_loaders(trainer: Any, size: int) -> list[Any]:
+def _evaluation_loaders(trainer: Trainer, size: int) -> list[Loader]:
     datasets = trainer.eval_dataset
     with _unprepared(trainer, size):
         names = [] if datasets is None else list(datasets) if isinstance(datasets, dict) else [None]

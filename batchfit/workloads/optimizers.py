@@ -1,17 +1,13 @@
-"""Fresh optimizers like the user's, and steps that are never skipped."""
-
-from __future__ import annotations
+"""Fresh optimizers like the user's."""
 
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import Any
 
-import torch
 from torch.optim import Optimizer
 
-from batchfit.isolation.compiled import Compiled
+from batchfit._compat.dynamo import Compiled, recompile
+from batchfit._compat.training import copy_step_hooks, install_step_hooks
 
 
 def blank_like(optimizer: Optimizer) -> Optimizer:
@@ -31,31 +27,16 @@ def blank_like(optimizer: Optimizer) -> Optimizer:
                 blank_like(value) if isinstance(value, Optimizer) else copy.copy(value) if is_container else value
             )
         blank.param_groups = groups
-        blank._patch_step_function()
-    for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
-        setattr(blank, name, copy.copy(getattr(optimizer, name)))
+        install_step_hooks(blank)
+    copy_step_hooks(optimizer, blank)
     if compiled := Compiled.of(vars(optimizer).get("step")):
-        vars(blank)["step"] = compiled.apply(blank.step)
+        vars(blank)["step"] = recompile(blank.step, compiled.options)
     return blank
 
 
-def stateless_attributes(optimizer: Optimizer) -> dict[str, Any]:
+def stateless_attributes(optimizer: Optimizer) -> dict[str, object]:
     attributes = {**vars(optimizer), "state": defaultdict(dict)}
     # A learning-rate scheduler wraps ``step`` with a weak reference to the original optimizer.
     if not Compiled.of(attributes.get("step")):
         attributes.pop("step", None)
     return attributes
-
-
-def held_parameters(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
-    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def keep_gradients_finite(parameters: Iterable[torch.Tensor]) -> list[Any]:
-    """GradScaler skips steps that overflow, and a skipped step allocates no state. Returns the hooks' handles."""
-    return [p.register_post_accumulate_grad_hook(_zero_overflow) for p in parameters if p.requires_grad]
-
-
-def _zero_overflow(parameter: torch.Tensor) -> None:
-    if (gradient := parameter.grad) is not None:
-        (gradient._values() if gradient.is_sparse else gradient).nan_to_num_(0.0, 0.0, 0.0)

@@ -1,11 +1,10 @@
 """The plain PyTorch training loop."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,15 +13,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from batchfit.errors import InputError
-from batchfit.job import Job
-from batchfit.meter import Meter
-from batchfit.workloads import batches
-from batchfit.workloads.feed import Feed
+from batchfit.core.errors import InputError
+from batchfit.data import batches
+from batchfit.data.source import BatchSource
+from batchfit.report import messages
+from batchfit.trial.workload import TrialContext
+from batchfit.workloads.inferred_step import InferredStep, own_loss
 from batchfit.workloads.optimizers import blank_like
-from batchfit.workloads.schedule import Schedule
-from batchfit.workloads.steps import InferredStep, own_loss
 
+StepFunction = Callable[[nn.Module, Any], object]
+OptimizerSource = Optimizer | Callable[[Iterator[nn.Parameter]], Optimizer] | None
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
 
 
@@ -31,91 +31,73 @@ class PlainLoop:
     """``zero_grad``, forward, backward, ``step``, keeping nothing but the batch and the loss between steps."""
 
     model: nn.Module
-    step: Callable[[nn.Module, Any], Any] | None
-    optimizer: Any
+    step_function: StepFunction | None
+    optimizer: OptimizerSource
     precision: str
-    meter: Meter
     ddp_options: dict[str, Any]
+    trial: TrialContext
 
     def __post_init__(self) -> None:
-        self.device = self.meter.device.torch_device
+        self.device, self._assume = self.trial.device, self.trial.notes.assumptions.append
         bits, _, kind = self.precision.partition("-")
         self.autocast_dtype = _DTYPES[bits] if kind == "mixed" else None
         self.weight_dtype = _DTYPES.get(bits) if kind == "true" else None
-        self.meter.assume(f"precision: {self.precision}")
+        self._assume(messages.PRECISION.format(precision=self.precision))
 
-    def train(self, job: Job, feed: Feed, validation_feeds: Callable[[], Sequence[Feed]]) -> None:
-        meter = self.meter
-        model = self._distributed(self._placed(training=True).train())
+    def train(self, source: BatchSource, evaluation_sources: Callable[[], Sequence[BatchSource]]) -> None:
+        schedule, accumulation_steps = self.trial.schedule, self.trial.request.accumulation_steps
+        self.trial.notes.lean_loop = True
+        model = self._distributed(self._placed().train())
         optimizer = self._optimizer()
         scaler = torch.amp.GradScaler(self.device.type, enabled=self.autocast_dtype is torch.float16)
-        step = self.step or InferredStep(meter, training=True)
-        meter.watch_optimizers([optimizer], scaled=scaler.is_enabled())
+        step = self.step_function or InferredStep(self.trial.notes, training=True)
 
-        schedule = Schedule([feed], job, meter)
-        for index, (batch,) in enumerate(schedule):
-            if index % job.accumulation_steps == 0:
+        for index, (batch,) in enumerate(schedule.steps([source], trains=True)):
+            if index % accumulation_steps == 0:
                 optimizer.zero_grad()
-                meter.note_early_zero_grad()
-            is_last = (index + 1) % job.accumulation_steps == 0
-            meter.begin("forward")
+            is_last = (index + 1) % accumulation_steps == 0
             batch = batches.move(batch, self.device, self.weight_dtype)
-            with (
-                model.no_sync()
-                if not is_last and isinstance(model, DistributedDataParallel)
-                else contextlib.nullcontext()
-            ):
+            skips_sync = not is_last and isinstance(model, DistributedDataParallel)
+            with model.no_sync() if skips_sync else contextlib.nullcontext():  # type: ignore[operator]
                 with self._autocast():
                     loss = _checked_loss(step(model, batch))
-                meter.begin("backward")
                 scaler.scale(loss).backward()
-            if is_last:
-                meter.begin("optimizer")
-                if isinstance(optimizer, torch.optim.LBFGS):
-                    optimizer.step(lambda: self._closure(step, model, batch, optimizer))  # noqa: B023
-                else:
-                    scaler.step(optimizer)
-                    scaler.update()
-                meter.end_step(batch)
-                if schedule.validates_after(len(meter.steps)):
-                    # The last step's batch and gradients are still alive, as they are in a real loop.
-                    model.eval()
-                    self._pass_over(validation_feeds(), step)
-                    model.train()
+            if is_last and isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.step(partial(self._closure, step, model, batch, optimizer))
+            elif is_last:
+                scaler.step(optimizer)
+                scaler.update()
+            if schedule.evaluation_is_due():
+                # The last step's batch and gradients are still alive, as they are in a real loop.
+                model.eval()
+                for other in evaluation_sources():
+                    self._evaluate(step, schedule.evaluation([other]))
+                model.train()
 
-    def evaluate(self, job: Job, feeds: Sequence[Feed]) -> None:
-        model = self._placed(training=False).eval()
-        step = self.step or InferredStep(self.meter, training=False)
-        for (batch,) in Schedule(feeds[:1], job, self.meter):
-            self._evaluate(step, model, batch)
-            self.meter.end_step(batch)
-        self._pass_over(feeds[1:], step)
+    def evaluate(self, sources: Sequence[BatchSource]) -> None:
+        self._placed().eval()
+        step, schedule = self.step_function or InferredStep(self.trial.notes, training=False), self.trial.schedule
+        self._evaluate(step, schedule.steps(sources[:1], trains=False))
+        for other in sources[1:]:
+            self._evaluate(step, schedule.evaluation([other]))
 
-    def _pass_over(self, feeds: Sequence[Feed], step: Callable[[nn.Module, Any], Any]) -> None:
-        for feed in feeds:
-            for batch in feed.evaluation_batches():
-                self._evaluate(step, self.model, batch)
+    def _evaluate(self, step: StepFunction, served: Iterator[list[object]]) -> None:
+        output: list[object] = []  # alive until the next batch is asked for, so that a lazy backend really computes it
+        for (batch,) in served:
+            output.clear()
+            with torch.no_grad(), self._autocast():
+                output.append(step(self.model, batches.move(batch, self.device, self.weight_dtype)))
 
-    def _evaluate(self, step: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any) -> None:
-        self.meter.begin("validation")
-        with torch.no_grad(), self._autocast():
-            output = step(model, batches.move(batch, self.device, self.weight_dtype))
-        self.meter.device.finish_step()
-        del output  # kept until here so that a lazy backend really computes it
-
-    def _closure(
-        self, step: Callable[[nn.Module, Any], Any], model: nn.Module, batch: Any, optimizer: Optimizer
-    ) -> Any:
+    def _closure(self, step: StepFunction, model: nn.Module, batch: object, optimizer: Optimizer) -> torch.Tensor:
         optimizer.zero_grad()
         with self._autocast():
             loss = _checked_loss(step(model, batch))
         loss.backward()
         return loss
 
-    def _placed(self, training: bool) -> nn.Module:
+    def _placed(self) -> nn.Module:
         if self.weight_dtype:
             self.model.to(self.weight_dtype)
-        self.meter.watch_model(self.model, training)
         if is_sharded(self.model) or hasattr(self.model, "hf_device_map"):
             return self.model  # whatever sharded it has placed it
         holder = self.optimizer if isinstance(self.optimizer, Optimizer) else None
@@ -128,12 +110,12 @@ class PlainLoop:
         return self.model
 
     def _distributed(self, model: nn.Module) -> nn.Module:
-        if self.meter.world_size == 1 or isinstance(model, DistributedDataParallel):
+        if self.trial.world_size == 1 or isinstance(model, DistributedDataParallel):
             return model
         if is_sharded(model):
-            self.meter.assume(f"ranks: {self.meter.world_size}, sharded by the model function (FSDP2)")
+            self._assume(messages.SHARDED.format(ranks=self.trial.world_size))
             return model
-        self.meter.assume(f"ranks: {self.meter.world_size}, in DistributedDataParallel")
+        self._assume(messages.REPLICATED.format(ranks=self.trial.world_size))
         return DistributedDataParallel(model, **self.ddp_options)
 
     def _optimizer(self) -> Optimizer:
@@ -147,16 +129,18 @@ class PlainLoop:
             if not any(parameter.requires_grad for parameter in self.model.parameters()):
                 raise InputError('model has no trainable parameters. To size it for inference, pass task="eval".')
             optimizer = torch.optim.AdamW(self.model.parameters())
-        self.meter.assume(f"optimizer: {type(optimizer).__name__}{'' if self.optimizer else ' (the default)'}")
+        self._assume(
+            (messages.OPTIMIZER if self.optimizer else messages.DEFAULT_OPTIMIZER).format(name=type(optimizer).__name__)
+        )
         return optimizer
 
-    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def _autocast(self) -> contextlib.AbstractContextManager[object]:
         if self.autocast_dtype is None:
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, self.autocast_dtype)
 
 
-def _checked_loss(returned: Any) -> torch.Tensor:
+def _checked_loss(returned: object) -> torch.Tensor:
     loss = returned.mean() if isinstance(returned, torch.Tensor) and returned.ndim else own_loss(returned)
     if loss is None or not loss.requires_grad:
         found = type(returned).__name__ if loss is None else "a tensor with no gradient"

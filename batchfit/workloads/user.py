@@ -1,8 +1,7 @@
 """The arguments of ``find_batch_size`` as a workload."""
 
-from __future__ import annotations
-
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,29 +12,29 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
-from batchfit.errors import InputError
-from batchfit.job import Job
-from batchfit.meter import Meter
-from batchfit.settings import Settings, one_of, parse_precision
-from batchfit.workloads import loaders
-from batchfit.workloads.base import Survey, Workload
-from batchfit.workloads.feed import Feed, ShortBatchError
-from batchfit.workloads.optimizers import held_parameters
-from batchfit.workloads.plain import PlainLoop
-from batchfit.workloads.survey import Source, survey_sources
+from batchfit._compat.dynamo import uncompiled
+from batchfit.core.errors import InputError
+from batchfit.core.settings import Settings, one_of, parse_precision
+from batchfit.data import loaders
+from batchfit.data.profile import DataProfile, LoadersAt, profile_data
+from batchfit.data.source import BatchSource, ShortBatchError
+from batchfit.trial.model_sizes import held_parameters
+from batchfit.trial.workload import TrialContext, Workload
+from batchfit.workloads.lightning.default_trainer import DefaultTrainer, own_optimizer
+from batchfit.workloads.plain import OptimizerSource, PlainLoop, StepFunction
 
 _PREPARED = "_batchfit_prepared"
 
 
 @dataclass
 class UserWorkload(Workload):
-    model: Any
-    data: Any
-    step: Any = None
-    optimizer: Any = None
-    val_data: Any = None
+    model: nn.Module | Callable[[], nn.Module]
+    data: object
+    step: StepFunction | None = None
+    optimizer: OptimizerSource = None
+    val_data: object = None
     task: str = "train"
-    precision: Any = None
+    precision: str | int | None = None
     ddp_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -49,8 +48,8 @@ class UserWorkload(Workload):
         if not isinstance(self.model, nn.Module):
             _check_function(self.model, 0, "model must be an nn.Module, or a function () -> nn.Module")
         loaders.check_data(self.data, "data")
-        for validation_data in _several(self.val_data):
-            loaders.check_data(validation_data, "val_data")
+        for evaluation_data in _several(self.val_data):
+            loaders.check_data(evaluation_data, "val_data")
         for argument, value in (("data", self.data), ("val_data", self.val_data)):
             if inspect.isfunction(value):
                 _check_function(value, 1, f"{argument} as a function must be (batch_size) -> loader")
@@ -63,36 +62,39 @@ class UserWorkload(Workload):
         parameters = self.model.parameters() if isinstance(self.model, nn.Module) else ()
         return next((str(p.device) for p in parameters if p.device.type not in ("cpu", "meta")), None)
 
-    def survey(self, settings: Settings, device: torch.device) -> Survey:
-        return survey_sources(self._sources(), settings)
+    def profile(self, settings: Settings, device: torch.device) -> DataProfile:
+        return profile_data(self._data(), settings)
 
-    def run(self, job: Job, survey: Survey, meter: Meter) -> None:
+    def run(self, trial: TrialContext) -> None:
         model = self.model if isinstance(self.model, nn.Module) else self.model()
         if not isinstance(model, nn.Module):
             raise InputError(f"The model function must return an nn.Module, not a {type(model).__name__}.")
-        sources, scans = self._sources(), survey.scans
-        feed = Feed(sources["data"](job.size)[0], scans["data"][0], job.size, meter)
-        if feed.size < job.size:
-            raise ShortBatchError(feed.size)
+        data, scans, size = self._data(), trial.profile.scans, trial.request.size
+        source = BatchSource(data["data"](size)[0], scans["data"][0], size)
+        if source.size < size:
+            raise ShortBatchError(source.size)
 
-        def validation_feeds() -> list[Feed]:
-            found = zip(sources["val_data"](job.size), scans["val_data"], strict=True)
-            return [Feed(loader, scan, job.size, meter, must_fill=False) for loader, scan in found]
+        def evaluation_sources() -> list[BatchSource]:
+            found = zip(data["val_data"](size), scans["val_data"], strict=True)
+            return [BatchSource(loader, scan, size, must_fill=False) for loader, scan in found]
 
-        if loaders.lightning_instance(getattr(model, "_orig_mod", model), "LightningModule"):
-            from batchfit.workloads.lightning.module import own_optimizer, run_module
-
+        if loaders.lightning_instance(uncompiled(model), "LightningModule"):
             if self.step is None:
-                run_module(model, [feed, *validation_feeds()], self, job, meter)
+                is_datamodule = self.val_data is None and loaders.lightning_instance(self.data, "LightningDataModule")
+                module = DefaultTrainer(model, self.optimizer, str(self.precision), trial)
+                if self.task == "train":
+                    module.train(source, evaluation_sources(), self.data if is_datamodule else None)
+                else:
+                    module.evaluate([source, *evaluation_sources()])
                 return
             self.optimizer = self.optimizer or own_optimizer(model)
-        loop = PlainLoop(model, self.step, self.optimizer, self.precision, meter, self.ddp_options)
+        loop = PlainLoop(model, self.step, self.optimizer, str(self.precision), self.ddp_options, trial)
         if self.task == "train":
-            loop.train(job, feed, validation_feeds)
+            loop.train(source, evaluation_sources)
         else:
-            loop.evaluate(job, [feed, *validation_feeds()])
+            loop.evaluate([source, *evaluation_sources()])
 
-    def _sources(self) -> dict[str, Source]:
+    def _data(self) -> dict[str, LoadersAt]:
         data, val_data = self.data, _several(self.val_data)
         if loaders.lightning_instance(data, "LightningDataModule"):
             hooks = ["train_dataloader", "val_dataloader"]
@@ -125,15 +127,15 @@ _EVALUATION_HOOKS = ("val_dataloader", "test_dataloader", "predict_dataloader")
 _STAGES = {"test_dataloader": "test", "predict_dataloader": "predict"}
 
 
-def _several(data: Any) -> list[Any]:
+def _several(data: object) -> list[object]:
     if isinstance(data, (list, tuple)) and data and all(isinstance(item, DataLoader) for item in data):
         return list(data)
     return [] if data is None else [data]
 
 
-def _loaders_at(sources: list[Any], argument: str, size: int) -> list[Any]:
+def _loaders_at(several: list[object], argument: str, size: int) -> list[loaders.Loader]:
     found = []
-    for data in sources:
+    for data in several:
         if loaders.lightning_instance(data, "LightningDataModule"):
             found += _datamodule_loaders(data, "val_dataloader", size)
         else:
@@ -159,7 +161,7 @@ def _datamodule_loaders(datamodule: Any, hook: str, size: int) -> list[Any]:
     return [loaders.resized(loader, size) if loaders.is_resizable(loader) else loader for loader in several]
 
 
-def _check_function(value: Any, argument_count: int, requirement: str) -> None:
+def _check_function(value: object, argument_count: int, requirement: str) -> None:
     if not callable(value):
         raise InputError(f"{requirement}, not a {type(value).__name__}.")
     try:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from batchfit import Accumulator, DoesNotFitError
-from batchfit.workloads.splitting import count_samples, take
+from batchfit.data.splitting import count_samples, take
 from tests.support.small import TORCHRUN, classifier, labelled, loss, run_script
 
 

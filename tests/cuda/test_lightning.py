@@ -51,12 +51,10 @@ def tune_from(workload, size):
     return tuner.scale_batch_size(lightning_module(workload, 2), init_val=size, max_val=size)
 
 
-def test_a_size_that_fails_after_a_short_last_batch_opened_a_step_is_refused(gpu):
-    if not gpu.is_emulated:
-        pytest.skip("the size at which this happens was found on the emulated GPU")
+def test_a_size_that_fails_after_a_short_last_batch_opened_a_step_is_refused(emulated_gpu):
     workload = NAMED["accumulation"]
-    assert not gpu.survives(workload.memory_mib, full_run, workload, 128)
-    assert gpu.run(workload.memory_mib, tune_from, workload, 128) == 64
+    assert not emulated_gpu.survives(workload.memory_mib, full_run, workload, 128)
+    assert emulated_gpu.run(workload.memory_mib, tune_from, workload, 128) == 64
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)

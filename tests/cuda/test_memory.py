@@ -63,24 +63,20 @@ def test_the_size_survives_a_full_run_and_is_85_percent_of_the_most(gpu, name, m
     assert not gpu.survives(workload.memory_mib, full_run, workload, math.floor(result.batch_size / 0.85) + 1)
 
 
-def test_fragmentation_that_shows_only_in_the_second_epoch_is_caught(gpu):
-    if not gpu.is_emulated:
-        pytest.skip("the size at which this happens was found on the emulated GPU")
+def test_fragmentation_that_shows_only_in_the_second_epoch_is_caught(emulated_gpu):
     workload = named_workloads()["heavy-validation"]
-    assert not gpu.survives(8192, full_run, workload, 144)
-    result = gpu.run(8192, search, workload, target_batch_size=144, isolation="none")
+    assert not emulated_gpu.survives(8192, full_run, workload, 144)
+    result = emulated_gpu.run(8192, search, workload, target_batch_size=144, isolation="none")
     assert "fragmentation" in result.trials[0].message
     assert result.batch_size == 72
 
 
-def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(gpu):
-    if not gpu.is_emulated:
-        pytest.skip("the size at which this happens was found on the emulated GPU")
+def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(emulated_gpu):
     workload = replace(named_workloads()["encoder-decoder"], epochs=4)
-    assert gpu.survives(8192, full_run, replace(workload, epochs=2), 313)
-    assert not gpu.survives(8192, full_run, workload, 313)
+    assert emulated_gpu.survives(8192, full_run, replace(workload, epochs=2), 313)
+    assert not emulated_gpu.survives(8192, full_run, workload, 313)
     with pytest.raises(batchfit.DoesNotFitError, match=r"fragmentation.*expandable_segments"):
-        gpu.run(8192, search, workload, min_size=313, max_size=313, isolation="none")
+        emulated_gpu.run(8192, search, workload, min_size=313, max_size=313, isolation="none")
 
 
 @pytest.mark.parametrize(
@@ -90,13 +86,11 @@ def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(gpu):
         pytest.param(275, 3822, 6046, 358, id="the loop moves its batch before zero_grad"),
     ],
 )
-def test_a_size_that_lasts_only_through_the_trials_own_packing_is_refused(gpu, seed, samples, mib, size):
-    if not gpu.is_emulated:
-        pytest.skip("the size at which this happens was found on the emulated GPU")
+def test_a_size_that_lasts_only_through_the_trials_own_packing_is_refused(emulated_gpu, seed, samples, mib, size):
     workload = drawn_workload(seed, samples, heavy_tails=False)
-    assert not gpu.survives(mib, full_run, workload, size)
+    assert not emulated_gpu.survives(mib, full_run, workload, size)
     with pytest.raises(batchfit.DoesNotFitError, match="fragmentation"):
-        gpu.run(mib, search, workload, min_size=size, max_size=size, isolation="none")
+        emulated_gpu.run(mib, search, workload, min_size=size, max_size=size, isolation="none")
 
 
 def warnings_with_and_without_replays():
@@ -113,7 +107,7 @@ def test_a_result_that_replays_could_not_check_says_so(gpu):
 def trace_of_a_chain(length):
     cuda_trace._BUFFER_EVENTS = 20
     torch.cuda.init()
-    trace, counts = cuda_trace.Trace(0), []
+    trace, counts = cuda_trace.CudaTrace(0), []
     for count in range(1, length + 1):
         kept = torch.empty(count, dtype=torch.uint8, device="cuda")
         counts.append(trace.event_count())

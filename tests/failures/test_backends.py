@@ -1,10 +1,13 @@
 """Backends that this machine lacks. XLA runs for real where torch-xla is installed; MPS is checked against a mock."""
 
+from unittest.mock import create_autospec
+
 import pytest
 import torch
 
 from batchfit.devices import open_device
-from batchfit.devices.base import DeviceSpec
+from batchfit.devices.base import DeviceSpec, Peak
+from batchfit.devices.caching import CachingDevice
 from tests.support.small import in_workers, loss
 
 
@@ -39,9 +42,17 @@ def test_mps_is_capped_by_a_share_of_the_recommended_size_and_has_no_peak(monkey
     assert device.take_peak().reserved_bytes is None
 
 
-@pytest.mark.parametrize("api", [torch.cuda, torch.xpu])
-def test_the_shared_allocator_api_exists(api):
-    used = "set_device mem_get_info memory_reserved memory_stats_as_nested_dict reset_peak_memory_stats empty_cache"
-    assert all(
-        callable(getattr(api, name)) for name in [*used.split(), "synchronize", "is_initialized", "device_count"]
-    )
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_the_shared_backend_calls_what_each_api_has_with_arguments_that_it_takes(kind, monkeypatch):
+    api = create_autospec(getattr(torch, kind))
+    figures = {"all": {"peak": 700, "current": 500}}
+    api.memory_stats_as_nested_dict.return_value = {"reserved_bytes": figures, "requested_bytes": figures}
+    api.mem_get_info.return_value, api.memory_reserved.return_value = (3000, 8000), 1000
+    api.get_per_process_memory_fraction.return_value = 0.75
+    backend = type("Backend", (CachingDevice,), {"api": api})
+    device = backend(DeviceSpec(f"{kind}:1", caller=backend.caller_view(f"{kind}:1")))
+    device.cap(device.budget_bytes())
+    device.finish_step()
+    device.set_baseline()
+    api.set_per_process_memory_fraction.assert_called_once_with(0.5, 1)
+    assert (device.take_peak(), device.tensor_bytes(), device.retry_count()) == (Peak(700, 700), 500, 0)

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from batchfit.failures import classify, classify_death
-from batchfit.isolation.merge import root_cause
-from batchfit.isolation.watch import Patience
+from batchfit.runners.merge import root_cause
+from batchfit.runners.watch import Timeouts
+from batchfit.trial.failures import classify, classify_death
 
 KINDS = {
     ("out_of_memory", False): [
@@ -92,10 +92,10 @@ def test_a_lost_connection_is_only_a_symptom():
 
 
 def test_the_default_timeout_follows_the_steps_seen_and_allows_for_compilation():
-    patience = Patience()
-    assert patience.silence_allowed(8, compiling=False) == 900
-    patience.learn(8, 0.01)
-    assert patience.silence_allowed(16, compiling=False) == 30
-    patience.learn(16, 5.0)
-    assert patience.silence_allowed(64, compiling=False) == 200
-    assert patience.silence_allowed(64, compiling=True) == 3600
+    timeouts = Timeouts()
+    assert timeouts.silence_allowed(8, is_busy=False) == 900
+    timeouts.learn(8, 0.01)
+    assert timeouts.silence_allowed(16, is_busy=False) == 30
+    timeouts.learn(16, 5.0)
+    assert timeouts.silence_allowed(64, is_busy=False) == 200
+    assert timeouts.silence_allowed(64, is_busy=True) == 3600

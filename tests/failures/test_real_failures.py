@@ -10,7 +10,8 @@ import pytest
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
-from batchfit import WorkloadError
+from batchfit import WorkloadError, finder
+from batchfit.search.space import Attempt
 from tests.support.small import classifier, failing_above, in_process, in_workers, labelled, raising
 
 
@@ -26,8 +27,8 @@ def killing_collate(samples):
     ("options", "outcome", "limit", "said"),
     [
         ({"step": failing_above(3, kill)}, "host_out_of_memory", "host_memory", "SIGKILL"),
-        ({"step": failing_above(3, lambda: ctypes.string_at(0))}, "error", "kernel", "SIGSEGV"),
-        ({"step": failing_above(3, lambda: time.sleep(999)), "timeout": 10}, "timeout", "kernel", "timeout=10"),
+        ({"step": failing_above(3, lambda: ctypes.string_at(0))}, "error", "error", "SIGSEGV"),
+        ({"step": failing_above(3, lambda: time.sleep(999)), "timeout": 4}, "timeout", "timeout", "timeout=4"),
         (
             {"data": DataLoader(labelled(), num_workers=1, collate_fn=killing_collate)},
             "host_out_of_memory",
@@ -86,3 +87,30 @@ def test_xlas_graph_limit_stops_at_once_with_its_remedy():
     with pytest.raises(WorkloadError, match=r"(?s)546.*at any batch size") as caught:
         in_process(step=failing_above(0, raising(limit)))
     assert len(caught.value.trials) == 1
+
+
+def test_an_error_at_a_larger_size_keeps_the_size_that_was_validated(monkeypatch):
+    def validate_4_then_8(trials, space):
+        return Attempt.validating(4 + 4 * len(trials))
+
+    monkeypatch.setattr(finder, "next_attempt", validate_4_then_8)
+    result = in_workers(step=failing_above(4, raising(KeyError("bad sample"))))
+    assert (result.batch_size, result.validated, result.limited_by) == (4, True, "error")
+    assert any("KeyError: 'bad sample'" in warning for warning in result.warnings)
+
+
+def test_a_worker_that_cannot_start_keeps_the_size_that_was_validated(monkeypatch, tmp_path):
+    class OpensOnce(list):
+        def __reduce__(self):
+            return lambda samples: samples if (tmp_path / "there").exists() else sys.exit("gone"), (list(self),)
+
+    def validate_4_then_8(trials, space):
+        if trials:
+            (tmp_path / "there").unlink()
+        return Attempt.validating(4 + 4 * len(trials))
+
+    (tmp_path / "there").touch()
+    monkeypatch.setattr(finder, "next_attempt", validate_4_then_8)
+    result = in_workers(data=OpensOnce(labelled()))
+    assert (result.batch_size, result.limited_by) == (4, "error")
+    assert any("gone" in warning for warning in result.warnings)

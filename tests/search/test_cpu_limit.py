@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from batchfit import DoesNotFitError
-from batchfit.isolation import watch
-from batchfit.isolation.process import Process
+from batchfit.runners import watch
+from batchfit.runners.process.parent import Process
 from tests.support.small import in_workers, labelled, loss, run_script
 
 MLP = """
@@ -77,17 +77,17 @@ def test_a_leak_is_reported_and_its_worker_replaced():
     assert any("leaked memory: up to 38 MiB" in warning for warning in result.warnings)
 
 
-def overgrow(link):
-    link.send("beat", (600 << 20, False))
+def overgrow(parent):
+    parent.send("beat", (600 << 20, False))
     held = bytearray(b"x") * (900 << 20)
-    link.receive()
+    parent.receive()
     return held
 
 
 def test_where_no_limit_is_enforced_the_parent_stops_the_worker():
     process = Process(f"{__name__}:overgrow")
     try:
-        (wait,) = watch.wait_for([process], watch.Patience(timeout=60), 1, on_cpu=True, peers=None)
+        (wait,) = watch.wait_for([process], watch.Timeouts(timeout=60), 1, on_cpu=True, ranks=None)
     finally:
         process.close()
     assert wait.answer.outcome == "out_of_memory"

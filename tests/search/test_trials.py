@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
-from batchfit import Result
+from batchfit import Result, WorkloadError
 from batchfit.devices import BACKENDS
 from tests.support.small import classifier, in_process, labelled, loss
 
@@ -198,16 +198,50 @@ def test_a_result_survives_json_and_prints_a_report():
             Result.from_json(text)
 
 
-def test_a_clean_up_that_fails_is_not_recorded_as_restored(monkeypatch):
-    device, steps = BACKENDS["cpu"], []
+def clean_up_raises(monkeypatch, message, above=0):
+    """Returns a step function. The clean-up after it has run on more than ``above`` samples raises."""
+    device, sizes = BACKENDS["cpu"], []
     release = device.release
 
-    def failing_once(self):
-        if steps:
-            steps.clear()
-            raise RuntimeError("the driver refused")
+    def failing(self):
+        if sizes and sizes.pop() > above:
+            sizes.clear()
+            raise RuntimeError(message)
         release(self)
 
-    monkeypatch.setattr(device, "release", failing_once)
-    result = in_process(step=lambda model, batch: steps.append(1) or loss(model, batch), target_batch_size=4)
-    assert [trial.baseline_restored for trial in result.trials] == [False]
+    monkeypatch.setattr(device, "release", failing)
+    return lambda model, batch: sizes.append(len(batch[0])) or loss(model, batch)
+
+
+def test_an_unknown_error_in_the_clean_up_is_raised(monkeypatch):
+    with pytest.raises(WorkloadError, match=r"the driver refused.*cleaning up") as caught:
+        in_process(step=clean_up_raises(monkeypatch, "the driver refused"), target_batch_size=4)
+    assert [(trial.fits, trial.baseline_restored) for trial in caught.value.trials] == [(False, False)]
+
+
+def test_an_asynchronous_error_that_arrives_in_the_clean_up_bounds_the_search(monkeypatch):
+    step = clean_up_raises(monkeypatch, "CUDA error: an illegal memory access was encountered", above=4)
+    result = in_process(step=step, mode="power")
+    assert (result.batch_size, result.limited_by) == (4, "kernel")
+
+
+def test_a_clean_up_that_fails_after_lack_of_memory_is_named(monkeypatch):
+    step = clean_up_raises(monkeypatch, "the driver refused", above=4)
+    result = in_process(step=lambda m, b: step(m, b) + torch.empty(1 << 40 if len(b[0]) > 4 else 0).sum(), mode="power")
+    assert (result.batch_size, result.limited_by) == (4, "memory")
+    assert any("after size 8 failed too" in warning and "refused" in warning for warning in result.warnings)
+
+
+def test_a_collate_function_that_needs_several_samples_still_shows_their_lengths():
+    def in_pairs(lengths):
+        return [torch.ones(len(lengths), max(lengths[0], lengths[1], *lengths))]
+
+    assert [(4, 90)] in shapes_seen(DataLoader([3] * 500 + [90] + [3] * 11, collate_fn=in_pairs), 4)[0]
+
+
+def test_a_collate_function_that_fails_on_one_sample_is_reported():
+    def fragile(samples):
+        return [torch.ones(len(samples), 100 // min(samples))]
+
+    with pytest.raises(WorkloadError, match="ZeroDivisionError"):
+        shapes_seen(DataLoader([5] * 25 + [0] + [5] * 50, collate_fn=fragile), 4)

@@ -16,6 +16,8 @@ import traceback
 from functools import cache
 from pathlib import Path
 
+from batchfit.runners.process.template import shared_template
+
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
 
@@ -43,6 +45,7 @@ class Gpu:
             env={**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
         )
         self.is_emulated = bool(emulator)
+        self._server.stdout.readline()
         return self
 
     def __exit__(self, *_):
@@ -112,6 +115,8 @@ def _answer(memory_mib, call):
 def _serve():
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
+    answers.write(b"ready\n")
+    answers.flush()
     import lightning  # noqa: F401
     import torch._dynamo  # noqa: F401
 
@@ -131,4 +136,5 @@ def _serve():
 
 
 if __name__ == "__main__":
-    _serve()
+    with shared_template():
+        _serve()

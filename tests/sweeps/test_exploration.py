@@ -42,7 +42,7 @@ def simulated_search(arguments, **_):
     plan = batchfit.plan_batches(target, most) if target else batchfit.Plan(min(most, arguments["max_size"]))
     size = plan.micro_batch_size
     trials = [
-        batchfit.Trial(n, batchfit.records.Outcome.FIT, phase_bytes={"forward": int(n * cost)})
+        batchfit.Trial(n, batchfit.core.records.Outcome.FIT, phase_bytes={"forward": int(n * cost)})
         for n in (size + 1, size)
     ]
     return batchfit.Result(
@@ -60,7 +60,7 @@ def calls(monkeypatch):
 
     executor = SimpleNamespace(width=2, call=call, cancel=lambda: None, close=lambda: None)
     monkeypatch.setattr(api, "_executor", lambda *_: executor)
-    monkeypatch.setattr(check, "search_with", simulated_search)
+    monkeypatch.setattr(check, "_search", simulated_search)
     return made
 
 
@@ -140,14 +140,14 @@ def test_an_interrupted_check_keeps_its_measurements_and_resumes(calls, monkeypa
             raise KeyboardInterrupt
         return simulated_search(*arguments, **named)
 
-    monkeypatch.setattr(check, "search_with", interrupted)
+    monkeypatch.setattr(check, "_search", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(json_path=path)
     partial = batchfit.Preflight.from_json(path.read_text())
     assert not partial.complete
     assert len(partial.configs) >= 10
 
-    monkeypatch.setattr(check, "search_with", simulated_search)
+    monkeypatch.setattr(check, "_search", simulated_search)
     calls.clear()
     assert run(json_path=path) == whole == batchfit.Preflight.from_json(path.read_text())
     assert len(calls) <= uninterrupted - 9

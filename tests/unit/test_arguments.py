@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import batchfit
-from batchfit.units import parse_bytes
+from batchfit.core.units import parse_bytes
 from tests.support.small import classifier, labelled
 
 

@@ -1,7 +1,8 @@
-import psutil
-import pytest
+from types import SimpleNamespace
 
-from batchfit import host
+import psutil
+
+from batchfit.devices import host
 
 MIB = 1 << 20
 
@@ -25,7 +26,9 @@ def test_v1_inside_a_container_where_only_the_root_is_mounted(tmp_path):
     assert host.available_bytes(tmp_path / "cgroup", tmp_path) == 200 * MIB
 
 
-def test_without_cgroups_the_machine_decides(tmp_path):
-    assert host.available_bytes(tmp_path / "none", tmp_path) == pytest.approx(
-        psutil.virtual_memory().available, rel=0.2
-    )
+def test_without_a_cgroup_limit_or_under_a_looser_one_the_machine_decides(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=123 * MIB))
+    write(tmp_path, memory_max=100 * MIB, memory_current=0, memory_stat="")
+    assert host.available_bytes(tmp_path / "none", tmp_path) == 123 * MIB
+    write(tmp_path, cgroup="0::/\n", memory_max=500 * MIB)
+    assert host.available_bytes(tmp_path / "cgroup", tmp_path) == 123 * MIB

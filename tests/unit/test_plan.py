@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchfit import Plan, plan_batches
-from batchfit.plan import best_plan
+from batchfit.core.plan import best_plan
 
 seeded = settings(derandomize=True, max_examples=500, deadline=None)
 

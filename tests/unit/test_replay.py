@@ -7,16 +7,16 @@ from dataclasses import replace
 import pytest
 from torch.utils.data import DataLoader
 
-from batchfit.replay.history import History
-from batchfit.replay.recording import Recording
-from batchfit.replay.stage import FieldLengths, Stage
-from batchfit.replay.thinning import thinned
-from batchfit.settings import Settings
-from batchfit.workloads.survey import survey_sources
+from batchfit.core.settings import Settings
+from batchfit.data.profile import profile_data
+from batchfit.memory.batch_shapes import BatchShapes, FieldLengths
+from batchfit.memory.longer_run import LongerRun
+from batchfit.memory.thinning import thinned
+from batchfit.memory.trace import Trace
 from benchmarks.data import Sequences, pad
 
 SIZE, WEIGHTS = 7, 1000
-FIXED = Stage()
+FIXED = BatchShapes()
 
 
 def recorded(*steps):
@@ -27,7 +27,7 @@ def recorded(*steps):
             starts[len(events)] = "micro-batch" if index else kind
             blocks = range(len(events), len(events) + len(counts))
             events += [*zip(blocks, counts, strict=True), *((block, 0) for block in blocks)]
-    return Recording(events, starts, SIZE)
+    return Trace(events, starts, SIZE)
 
 
 def padded(*lengths):
@@ -35,11 +35,11 @@ def padded(*lengths):
 
 
 def varying(*fields):
-    return Stage(shapes_vary=True, fields=tuple(FieldLengths.of(field) for field in fields))
+    return BatchShapes(shapes_vary=True, fields=tuple(FieldLengths.of(field) for field in fields))
 
 
 def allocated(recording, training, validation=FIXED):
-    histories = (History(recording, training, validation, SIZE, seed).events() for seed in range(24))
+    histories = (LongerRun(recording, training, validation, SIZE, seed, seed % 2 == 1).events() for seed in range(24))
     return [count for events in histories for _, count in list(events)[1:] if count]
 
 
@@ -70,15 +70,15 @@ def test_every_micro_batch_of_a_step_is_drawn_on_its_own():
 
 def test_validation_has_its_own_lengths_and_its_own_last_batch():
     steps = [("ordinary", padded(10)), ("worst", padded(10)), ("ordinary", padded(10))]
-    recording = recorded(*steps, ("validation", padded(200)), ("validation", padded(400)))
+    recording = recorded(*steps, ("evaluation", padded(200)), ("evaluation", padded(400)))
     assert lengths_in(allocated(recording, FIXED, varying({200: 50, 300: 3, 400: 1}))) == {10, 200, 300, 400}
-    assert 3 * 400 in allocated(recording, FIXED, Stage(length=SIZE + 3))
+    assert 3 * 400 in allocated(recording, FIXED, BatchShapes(length=SIZE + 3))
 
 
 @pytest.mark.parametrize(("fixed_order", "first_lengths"), [(True, {40}), (False, {40, 100})])
 def test_a_run_opens_with_the_longest_sample_only_if_the_order_can_put_it_first(fixed_order, first_lengths):
     stage = replace(varying({40: 10, 100: 1}), fixed_order=fixed_order)
-    firsts = [list(History(ONE_FIELD, stage, FIXED, SIZE, seed).events())[1][1] for seed in range(24)]
+    firsts = [list(LongerRun(ONE_FIELD, stage, FIXED, SIZE, seed).events())[1][1] for seed in range(24)]
     assert lengths_in(firsts) == first_lengths
 
 
@@ -89,11 +89,12 @@ def test_gradients_are_alive_in_validation_only_if_they_were_in_the_trial(droppe
         starts[len(events)] = kind
         events += [(10 + step, SIZE * length), *[(step - 1, 0)] * (step > 1), (step, gradients), (10 + step, 0)]
     events += [(3, 0)] * dropped
-    starts[len(events)] = "validation"
+    starts[len(events)] = "evaluation"
     events += [(20, SIZE * 400), (20, 0)]
 
     live, alive_in_validation = {}, set()
-    for block, count in History(Recording(events, starts, SIZE), varying({40: 50, 100: 1}), FIXED, SIZE, 0).events():
+    run = LongerRun(Trace(events, starts, SIZE), varying({40: 50, 100: 1}), FIXED, SIZE, 0)
+    for block, count in run.events():
         live[block] = count
         if count == SIZE * 400:
             alive_in_validation.add(gradients in live.values())
@@ -109,12 +110,15 @@ def test_packed_batches_vary_only_a_little_below_those_that_ran():
 
 def test_fixed_shapes_vary_only_in_the_last_batch():
     recording = recorded(*((kind, padded(10)) for kind in ("ordinary", "worst", "ordinary")))
-    assert set(allocated(recording, Stage(length=10 * SIZE + 2))) == {SIZE * 10, 2 * 10}
+    assert set(allocated(recording, BatchShapes(length=10 * SIZE + 2))) == {SIZE * 10, 2 * 10}
 
 
 def test_a_short_last_batch_opens_its_step_in_one_run_and_closes_it_in_another():
     recording = recorded(*((kind, padded(10), padded(10)) for kind in ("ordinary", "worst", "ordinary")))
-    runs = [list(History(recording, Stage(length=10 * SIZE + 2), FIXED, SIZE, seed).events()) for seed in (0, 2)]
+    runs = [
+        list(LongerRun(recording, BatchShapes(length=10 * SIZE + 2), FIXED, SIZE, 0, False, opens).events())
+        for opens in (True, False)
+    ]
     assert [[count for _, count in events if count][-2:] for events in runs] == [[20, 20], [SIZE * 10, 20]]
 
 
@@ -134,14 +138,14 @@ def test_the_longest_of_a_batch_follows_the_data():
     assert share_long == pytest.approx(1 - 0.99**50, abs=0.03)
 
 
-def test_the_survey_counts_each_varying_field_once():
+def test_the_profile_counts_each_varying_field_once():
     data = Sequences([5, 10, 10, 20], [8] * 4, [3, 3, 3, 12])
-    survey = survey_sources({"data": lambda size: [DataLoader(data, size, collate_fn=pad)]}, Settings())
-    assert [field.shares for field in survey.training.fields] == [(0.25, 0.5, 1), (0.25, 1)]
-    assert not survey.validation.shapes_vary
+    profile = profile_data({"data": lambda size: [DataLoader(data, size, collate_fn=pad)]}, Settings())
+    assert [field.shares for field in profile.training.fields] == [(0.25, 0.5, 1), (0.25, 1)]
+    assert not profile.evaluation.shapes_vary
 
 
 @pytest.mark.parametrize("shuffle", [True, False])
-def test_the_survey_knows_whether_the_order_is_fixed(shuffle):
+def test_the_profile_knows_whether_the_order_is_fixed(shuffle):
     source = {"data": lambda size: [DataLoader(Sequences([5, 10, 10, 20]), size, shuffle, collate_fn=pad)]}
-    assert survey_sources(source, Settings()).training.fixed_order is not shuffle
+    assert profile_data(source, Settings()).training.fixed_order is not shuffle

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from batchfit.errors import InputError
-from batchfit.records import Limit, Outcome, Trial
+from batchfit.core.errors import InputError
+from batchfit.core.plan import best_plan
+from batchfit.core.records import Limit, Outcome, Trial
+from batchfit.core.settings import MODES, Settings
 from batchfit.search import limited_by, next_attempt
 from batchfit.search.bracket import best_validation
 from batchfit.search.space import Space
-from batchfit.settings import MODES, Settings
 
 BUDGET = 10**9
 seeded = settings(derandomize=True, max_examples=600, deadline=None)
@@ -45,6 +46,11 @@ def bumpy(seed):
     return lambda size: 1 + 0.15 * random.Random(f"{seed} {size}").random()
 
 
+def is_usable(size, target, limits):
+    allowed = size >= limits["min_size"] and size % limits["multiple_of"] == 0
+    return allowed and (not target or best_plan(target, size, 1, limits["min_size"], limits["multiple_of"]))
+
+
 @seeded
 @given(
     mode=st.sampled_from(MODES),
@@ -55,7 +61,7 @@ def bumpy(seed):
     multiple_of=st.sampled_from([1, 1, 3, 8]),
     length=st.none() | st.integers(24, 10**5),
     target=st.none() | st.integers(1, 5000),
-    max_trials=st.sampled_from([1, 3, 25, 25]),
+    max_trials=st.sampled_from([1, 3, 25, None]),
 )
 def test_the_answer_ran_under_the_margin_and_every_trial_respects_the_limits(
     mode, per_sample, seed, min_size, max_size, multiple_of, length, target, max_trials
@@ -69,8 +75,9 @@ def test_the_answer_ran_under_the_margin_and_every_trial_respects_the_limits(
     ceiling = min(filter(None, [max_size, length, target and target * 1.01]), default=math.inf)
     assert all(min_size <= t.batch_size <= ceiling and t.batch_size % multiple_of == 0 for t in trials)
     if size is None:
-        smallest = math.ceil(min_size / multiple_of) * multiple_of
-        assert target or (10**8 + per_sample * smallest) * 1.15 > 0.95 * BUDGET
+        # The smallest size that any plan uses must really be too large.
+        smallest = next((n for n in range(1, int(min(ceiling, 5050)) + 1) if is_usable(n, target, limits)), None)
+        assert smallest is None or (10**8 + per_sample * smallest) * (1.15 if seed else 1) > 0.95 * BUDGET
     else:
         assert any(t.batch_size == size and t.fits and t.validation and t.peak_bytes <= 0.95 * BUDGET for t in trials)
 
@@ -79,7 +86,7 @@ def test_the_answer_ran_under_the_margin_and_every_trial_respects_the_limits(
 @given(st.integers(10**5, 10**8))
 def test_binsearch_finds_the_exact_maximum_and_power_the_power_of_two_below(per_sample):
     largest, with_margin = 9 * 10**8 // per_sample, 85 * 10**7 // per_sample
-    size, limit, trials = simulate(device(per_sample), mode="binsearch", max_trials=40)
+    size, limit, trials = simulate(device(per_sample), mode="binsearch")
     assert max(t.batch_size for t in trials if t.fits) == largest
     assert with_margin - 1 <= size <= with_margin
     assert limit == "memory"
@@ -141,3 +148,11 @@ def test_auto_finds_the_grid_limit_without_bisecting():
     size, limit, trials = simulate(device(10**3, outcome=lambda size: Outcome.KERNEL_LIMIT if size > 65535 else None))
     assert (size, limit) == (65535, "kernel")
     assert len(trials) <= 6
+
+
+@pytest.mark.parametrize("per_sample", [10**5, 10**3, 7])
+def test_binsearch_converges_at_any_size_unless_max_trials_is_given(per_sample):
+    _, limit, trials = simulate(device(per_sample), mode="binsearch")
+    assert (max(t.batch_size for t in trials if t.fits), limit) == (9 * 10**8 // per_sample, "memory")
+    _, limit, trials = simulate(device(per_sample), mode="binsearch", max_trials=25)
+    assert (len(trials), limit) == (25, "max_trials")

@@ -1,19 +1,16 @@
 """Recognise a sweep's format, and translate it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path as FilePath
-from typing import Any
 
-from batchfit.errors import InputError
+from batchfit.core.errors import InputError
 from batchfit.sweeps.document import MOST_DEPTH, read_document
 from batchfit.sweeps.formats import hydra, optuna, ray, wandb
 from batchfit.sweeps.space import Parameter, Path, SweepSpace, choice
 
 
-def read_space(source: Any) -> SweepSpace:
+def read_space(source: object) -> SweepSpace:
     if not isinstance(source, (str, os.PathLike)):
         return _translate(source)
     try:
@@ -22,7 +19,7 @@ def read_space(source: Any) -> SweepSpace:
         raise InputError(f"{source}: {error}") from None
 
 
-def _translate(given: Any) -> SweepSpace:
+def _translate(given: object) -> SweepSpace:
     if type(given).__module__.startswith("omegaconf"):
         given = hydra.plain(given)
     if isinstance(given, list) and given and all(isinstance(item, str) and "=" in item for item in given):
@@ -47,7 +44,7 @@ def _translate(given: Any) -> SweepSpace:
     return SweepSpace(parameters)
 
 
-def _holds_objects(given: Any, depth: int = 0) -> bool:
+def _holds_objects(given: object, depth: int = 0) -> bool:
     if depth > MOST_DEPTH:
         raise InputError(f"the space is nested deeper than the limit of {MOST_DEPTH} levels.")
     if optuna.recognises(given) or ray.recognises(given):
@@ -55,7 +52,7 @@ def _holds_objects(given: Any, depth: int = 0) -> bool:
     return isinstance(given, Mapping) and any(_holds_objects(value, depth + 1) for value in given.values())
 
 
-def _from_objects(given: Mapping[Any, Any], prefix: Path) -> list[Parameter]:
+def _from_objects(given: Mapping[object, object], prefix: Path) -> list[Parameter]:
     parameters = []
     for key, value in given.items():
         path = (*prefix, str(key))
@@ -63,7 +60,7 @@ def _from_objects(given: Mapping[Any, Any], prefix: Path) -> list[Parameter]:
             parameters.append(optuna.translate(path, value))
         elif ray.recognises(value):
             parameters.append(ray.translate(path, value))
-        elif _holds_objects(value):
+        elif isinstance(value, Mapping) and _holds_objects(value):
             parameters += _from_objects(value, path)
         elif isinstance(value, (list, tuple)) and any(map(_holds_objects, value)):
             raise InputError(f"{'.'.join(path)} is a list of distributions. Give each its own key.")

@@ -1,27 +1,26 @@
 """Hydra's sweeper parameters, read by Hydra's own parser."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from batchfit.errors import InputError
-from batchfit.extras import require
+from batchfit._compat.hydra import choices_of
+from batchfit.core.errors import InputError
+from batchfit.core.extras import require
 from batchfit.sweeps.document import unquoted
 from batchfit.sweeps.space import Parameter, choice, interval
 
 
-def plain(config: Any) -> Any:
+def plain(config: object) -> object:
     return require("omegaconf", "hydra").OmegaConf.to_container(config)
 
 
-def looks_like_params(given: Mapping[Any, Any]) -> bool:
+def looks_like_params(given: Mapping[object, object]) -> bool:
     return any(isinstance(value, str) and re.search(r",|^\w+\(.*\)$", value) for value in given.values())
 
 
-def from_config(config: Mapping[str, Any]) -> list[Parameter]:
+def from_config(config: Mapping[str, object]) -> list[Parameter]:
     """The file's own values come along as constants, under dotted keys."""
     flat = dict(_flattened(config, ""))
     prefix = "hydra.sweeper.params."
@@ -69,10 +68,10 @@ def _parameter(key: str, override: Any) -> Parameter:
         return interval((key,), value.start, value.end, 1 if isinstance(value.start, int) else None, log)
     if not hasattr(value, "list"):
         raise InputError(f"{key}: glob() depends on the application's config groups. List them with choice().")
-    return choice((key,), [type(override)._convert_value(item) for item in value.list])
+    return choice((key,), choices_of(override))
 
 
-def _flattened(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+def _flattened(config: Mapping[str, object], prefix: str) -> Iterator[tuple[str, object]]:
     for key, value in config.items():
         if isinstance(value, Mapping) and value:
             yield from _flattened(value, f"{prefix}{key}.")
@@ -80,5 +79,5 @@ def _flattened(config: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, An
             yield f"{prefix}{key}", value
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     return "null" if value is None else str(value)

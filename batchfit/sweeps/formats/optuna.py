@@ -1,14 +1,12 @@
 """Optuna's distributions. Whoever made one has the package, so nothing is imported."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from batchfit.errors import InputError
+from batchfit.core.errors import InputError
 from batchfit.sweeps.space import Parameter, Path, choice, interval
 
 
-def recognises(value: Any) -> bool:
+def recognises(value: object) -> bool:
     return any(kind.__module__ == "optuna.distributions" for kind in type(value).__mro__)
 
 

@@ -1,18 +1,16 @@
 """Ray Tune's domains, sampled by Ray itself."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
 
-from batchfit.errors import InputError
+from batchfit.core.errors import InputError
 from batchfit.sweeps.space import Parameter, Path, choice, from_draws, stepped
 
 _DRAWS = 1000
 
 
-def recognises(value: Any) -> bool:
+def recognises(value: object) -> bool:
     if isinstance(value, Mapping):
         return list(value) == ["grid_search"]
     return any(kind.__module__ == "ray.tune.search.sample" for kind in type(value).__mro__)

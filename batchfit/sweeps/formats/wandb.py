@@ -1,17 +1,16 @@
 """W&B sweeps. The wandb package has no parser for them: its server does the sampling."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Callable, Mapping
 from statistics import NormalDist
-from typing import Any
+from typing import Any, TypeGuard
 
-from batchfit.errors import InputError
-from batchfit.settings import one_of
+from batchfit.core.errors import InputError
+from batchfit.core.settings import one_of
+from batchfit.core.sweep_records import is_number
 from batchfit.sweeps.document import unquoted
-from batchfit.sweeps.space import Parameter, Path, between, choice, from_draws, interval, is_number, stepped
+from batchfit.sweeps.space import Parameter, Path, between, choice, from_draws, interval, stepped
 
 _QUANTIZABLE = ("uniform", "log_uniform", "log_uniform_values", "normal", "log_normal", "beta")
 _DISTRIBUTIONS = (
@@ -25,7 +24,7 @@ _KEYS = ("distribution", "value", "values", "probabilities", "min", "max", "q", 
 _TAIL = 0.001
 
 
-def is_parameter(value: Any) -> bool:
+def is_parameter(value: object) -> TypeGuard[Mapping[str, object]]:
     return isinstance(value, Mapping) and any(
         key in value for key in ("distribution", "value", "values", "min", "parameters")
     )
@@ -45,7 +44,7 @@ def from_sweep(sweep: Mapping[str, Any]) -> list[Parameter]:
     return from_parameters(parameters, ())
 
 
-def _is_merged(anchor: Mapping[str, Any], parameters: Mapping[str, Any]) -> bool:
+def _is_merged(anchor: Mapping[str, object], parameters: Mapping[str, object]) -> bool:
     """Whether a parameter took values from it with ``<<``."""
     specs = [spec for spec in parameters.values() if isinstance(spec, Mapping)]
     return any(
@@ -55,7 +54,7 @@ def _is_merged(anchor: Mapping[str, Any], parameters: Mapping[str, Any]) -> bool
     )
 
 
-def from_parameters(parameters: Any, prefix: Path) -> list[Parameter]:
+def from_parameters(parameters: object, prefix: Path) -> list[Parameter]:
     if not isinstance(parameters, Mapping) or not parameters:
         raise InputError(f"{'.'.join(prefix)}.parameters is empty. Was the indentation lost?")
     found = []
@@ -75,14 +74,14 @@ def from_parameters(parameters: Any, prefix: Path) -> list[Parameter]:
 def _parameter(path: Path, spec: Mapping[str, Any]) -> Parameter:
     name = ".".join(path)
 
-    def number(key: str, default: float | None = None, positive: bool = False) -> Any:
+    def number(key: str, default: float | None = None, positive: bool = False) -> float:
         value = unquoted(spec.get(key, default))
         if not is_number(value) or (positive and value <= 0):
             found = f"not {spec[key]!r}" if key in spec else "and is missing"
             raise InputError(f"{name}: `{key}` must be a {'positive ' * positive}number, {found}.")
         return value
 
-    def bounds(positive: bool = False) -> tuple[Any, Any]:
+    def bounds(positive: bool = False) -> tuple[float, float]:
         low, high = number("min", positive=positive), number("max", positive=positive)
         if low > high:
             raise InputError(f"{name}: min ({low}) is above max ({high}).")
@@ -127,7 +126,7 @@ def _listed(path: Path, spec: Mapping[str, Any], kind: str) -> Parameter:
 
 
 def _quantile(
-    kind: str, number: Callable[..., Any], bounds: Callable[..., tuple[Any, Any]]
+    kind: str, number: Callable[..., float], bounds: Callable[..., tuple[float, float]]
 ) -> Callable[[float], float]:
     if kind == "uniform":
         return between(*bounds())

@@ -5,22 +5,28 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from batchfit.workloads import loaders
+from batchfit._compat.lightning import combining_mode, nested_like
+from batchfit.data import loaders
+from batchfit.data.loaders import Loader
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule, LightningModule
+    from lightning.pytorch.utilities import CombinedLoader
 
 
-def _holders(module: Any, datamodule: Any, name: str) -> list[Any]:
+def _holders(module: LightningModule, datamodule: LightningDataModule | None, name: str) -> list[Any]:
     owners = [owner for owner in (module, datamodule) if owner is not None]
     hparams = [owner.hparams for owner in owners if name in getattr(owner, "hparams", ())]
     return [owner for owner in owners if hasattr(owner, name)] + hparams
 
 
-def has_size(module: Any, datamodule: Any, name: str) -> bool:
+def has_size(module: LightningModule, datamodule: LightningDataModule | None, name: str) -> bool:
     return bool(_holders(module, datamodule, name))
 
 
-def set_size(module: Any, datamodule: Any, name: str, size: int) -> None:
+def set_size(module: LightningModule, datamodule: LightningDataModule | None, name: str, size: int) -> None:
     """Everywhere that Lightning's own Tuner sets it."""
     for holder in _holders(module, datamodule, name):
         if isinstance(holder, dict):
@@ -29,40 +35,45 @@ def set_size(module: Any, datamodule: Any, name: str, size: int) -> None:
             setattr(holder, name, size)
 
 
+def skip_set_up(datamodule: object) -> object:
+    vars(datamodule).update(dict.fromkeys(("prepare_data", "setup"), lambda *_, **__: None))
+    return datamodule
+
+
 @dataclass(frozen=True)
-class Nest:
+class LoaderTree:
     """One loader, a list or dict of them, or a CombinedLoader."""
 
     package: str
-    combined: Any
+    combined: CombinedLoader
 
     @classmethod
-    def of(cls, given: Any, package: str, training: bool) -> Nest:
+    def of(cls, given: object, package: str, training: bool) -> LoaderTree:
         kind = importlib.import_module(f"{package}.utilities").CombinedLoader
         return cls(
             package, given if isinstance(given, kind) else kind(given, "max_size_cycle" if training else "sequential")
         )
 
     @property
-    def loaders(self) -> list[Any]:
+    def loaders(self) -> list[Loader]:
         return list(self.combined.flattened)
 
     @property
     def is_sequential(self) -> bool:
-        return bool(self.combined._mode == "sequential")
+        return combining_mode(self.combined) == "sequential"
 
-    def shaped(self, items: Sequence[Any]) -> Any:
+    def shaped(self, items: Sequence[object]) -> object:
         """The items, nested as the loaders are."""
-        from torch.utils._pytree import tree_unflatten
+        return nested_like(self.combined, items)
 
-        return tree_unflatten(list(items), self.combined._spec)
+    def replaced(self, function: Callable[[Loader], Loader]) -> CombinedLoader:
+        return type(self.combined)(
+            self.shaped([function(loader) for loader in self.loaders]), combining_mode(self.combined)
+        )
 
-    def replaced(self, function: Callable[[Any], Any]) -> Any:
-        return type(self.combined)(self.shaped([function(loader) for loader in self.loaders]), self.combined._mode)
 
-
-def resized_nest(given: Any, package: str, size: int) -> Any:
+def resized_loaders(given: object, package: str, size: int) -> object:
     """Loaders that were passed straight to the Trainer, rebuilt. One whose size is not its own to change stays."""
-    nest = Nest.of(given, package, training=False)
-    rebuilt = nest.replaced(lambda loader: loaders.resized(loader, size) if loaders.is_resizable(loader) else loader)
-    return rebuilt if nest.combined is given else rebuilt.iterables
+    tree = LoaderTree.of(given, package, training=False)
+    rebuilt = tree.replaced(lambda loader: loaders.resized(loader, size) if loaders.is_resizable(loader) else loader)
+    return rebuilt if tree.combined is given else rebuilt.iterables

@@ -6,57 +6,52 @@ import importlib
 import tempfile
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from batchfit.workloads.lightning.recipe import Recipe, trial_callbacks
-from batchfit.workloads.served import Finished
+from batchfit._compat.lightning import restore_signal_handlers, set_launcher
+from batchfit.trial.workload import StopTrainer
+from batchfit.workloads.lightning.trainer_options import TrainerOptions, trial_callbacks
 
-
-class _Launcher:
-    """Lightning runs the loop through its strategy's launcher, inside the handler that calls those hooks."""
-
-    error: BaseException | None = None
-
-    def launch(self, function: Callable[..., Any], *arguments: Any, trainer: Any, **named: Any) -> None:
-        try:
-            function(*arguments, **named)
-        except Finished:
-            pass
-        except BaseException as error:
-            self.error = error
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
 
 
 def run_trainer(
-    recipe: Recipe,
-    module: Any,
+    options: TrainerOptions,
+    module: LightningModule,
     stage: str,
-    data: dict[str, Any],
+    data: dict[str, object],
     device: torch.device,
     hooks: dict[str, Callable[..., None]],
-    **options: Any,
+    **arguments: object,
 ) -> None:
     """Call ``trainer.<stage>(module, **data)``, with ``hooks`` as one more callback."""
-    driver = importlib.import_module(recipe.package).Callback()
-    vars(driver).update(hooks)
+    callback = importlib.import_module(options.package).Callback()
+    vars(callback).update(hooks)
     own_callbacks = module.configure_callbacks()
     module.configure_callbacks = lambda: trial_callbacks(own_callbacks)
-    launcher = _Launcher()
+    errors: list[BaseException] = []
+
+    def launch(function: Callable[..., object], *positional: object, trainer: Trainer, **named: object) -> None:
+        # Lightning runs the loop through its strategy's launcher, inside the handler that calls those hooks.
+        try:
+            function(*positional, **named)
+        except StopTrainer:
+            pass
+        except BaseException as error:
+            errors.append(error)
+
     with tempfile.TemporaryDirectory(prefix="batchfit-") as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they would be about this Trainer, not the user's
-        trainer = recipe.build(device, folder, driver, **options)
-        trainer.strategy._launcher = launcher
+        trainer = options.build(device, folder, callback, **arguments)
+        set_launcher(trainer, launch)
         try:
             getattr(trainer, stage)(module, **data)
         finally:
-            trainer._signal_connector.teardown()
-            if trainer.datamodule is not None:
-                trainer.datamodule.trainer = None  # it outlives the trial, and would keep the model alive
-    if launcher.error:
-        raise launcher.error
-
-
-def loop_of(trainer: Any, stage: str) -> Any:
-    """``stage`` is a Trainer method's name, or "val" for the validation inside ``fit``."""
-    return trainer.fit_loop.epoch_loop.val_loop if stage == "val" else getattr(trainer, f"{stage}_loop")
+            restore_signal_handlers(trainer)
+            if (datamodule := getattr(trainer, "datamodule", None)) is not None:
+                datamodule.trainer = None  # it outlives the trial, and would keep the model alive
+    if errors:
+        raise errors.pop()

@@ -1,0 +1,81 @@
+"""Private parts of Lightning, the same in ``lightning`` and ``pytorch_lightning``. Imports neither."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from batchfit._compat.tensors import tree_unflatten
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch.utilities import CombinedLoader
+
+SCRIPT_LAUNCHER = "_SubprocessScriptLauncher"
+
+
+def data_source(trainer: Trainer, stage: str) -> Any:
+    """``stage`` is a Trainer method's name, or "val" for the evaluation inside ``fit``."""
+    return _loop(trainer, stage)._data_source
+
+
+def has_built_loaders(trainer: Trainer, stage: str) -> bool:
+    return _loop(trainer, stage)._combined_loader is not None
+
+
+def rebuild_loaders(trainer: Trainer, stage: str) -> None:
+    """Drop the loaders that a loop has built. One that is under way needs new ones at once."""
+    loop, was_built = _loop(trainer, stage), has_built_loaders(trainer, stage)
+    loop._combined_loader = None
+    if was_built and stage != "val" and loop._data_fetcher is not None:
+        loop._data_fetcher.teardown()
+        loop.setup_data()
+        if stage != "fit":
+            loop.reset()
+
+
+def data_connector(trainer: Trainer) -> Any:
+    return trainer._data_connector
+
+
+def combining_mode(combined: CombinedLoader) -> Any:
+    return combined._mode
+
+
+def nested_like(combined: CombinedLoader, items: Sequence[object]) -> object:
+    return tree_unflatten(list(items), combined._spec)
+
+
+def hidden_options(trainer: Trainer) -> dict[str, bool]:
+    """Arguments of the Trainer that it has no attribute for."""
+    synchronises = getattr(trainer.strategy, "_layer_sync", None) is not None
+    return {"detect_anomaly": trainer._detect_anomaly, "sync_batchnorm": synchronises}
+
+
+def ddp_options(strategy: Any) -> dict[str, object]:
+    return strategy._ddp_kwargs | {
+        "ddp_comm_state": strategy._ddp_comm_state,
+        "ddp_comm_hook": strategy._ddp_comm_hook,
+        "ddp_comm_wrapper": strategy._ddp_comm_wrapper,
+    }
+
+
+def set_launcher(trainer: Trainer, launch: Callable[..., None]) -> None:
+    trainer.strategy._launcher = SimpleNamespace(launch=launch)  # type: ignore[assignment]
+
+
+def restore_signal_handlers(trainer: Trainer) -> None:
+    trainer._signal_connector.teardown()
+
+
+def set_averaging_start(callback: Callback, epoch: int) -> None:
+    callback._swa_epoch_start = epoch  # type: ignore[attr-defined]
+
+
+def tuner_arguments_check(tuning: ModuleType) -> Callable[..., None]:
+    return tuning._check_tuner_configuration
+
+
+def _loop(trainer: Trainer, stage: str) -> Any:
+    return trainer.fit_loop.epoch_loop.val_loop if stage == "val" else getattr(trainer, f"{stage}_loop")

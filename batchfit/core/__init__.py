@@ -1,0 +1,1 @@
+"""Records, settings, errors and their stored form. No torch."""

@@ -1,0 +1,106 @@
+"""What a search measures. A figure that could not be measured is None, never zero."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+
+class TextEnum(str, Enum):
+    """A member equals, and prints as, its string."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Outcome(TextEnum):
+    FIT = "fit"
+    OUT_OF_MEMORY = "out_of_memory"
+    HOST_OUT_OF_MEMORY = "host_out_of_memory"
+    KERNEL_LIMIT = "kernel_limit"
+    TOO_SMALL = "too_small"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+
+
+class Limit(TextEnum):
+    MEMORY = "memory"
+    HOST_MEMORY = "host_memory"
+    KERNEL = "kernel"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    DATASET = "dataset"
+    MAX_SIZE = "max_size"
+    TARGET = "target"
+    MAX_TRIALS = "max_trials"
+
+
+class Phase(TextEnum):
+    """The keys of ``Trial.phase_bytes``. Backward has slices too, such as "backward 3"."""
+
+    SETUP = "setup"
+    LOADING = "loading"
+    RESIDENT = "resident"  # what is alive as a forward pass begins
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    EVALUATION = "validation"  # as stored results spell it
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a global batch is split. ``micro_batch_size`` is per device."""
+
+    micro_batch_size: int
+    accumulation_steps: int = 1
+    world_size: int = 1
+
+    @property
+    def effective_batch_size(self) -> int:
+        return self.micro_batch_size * self.accumulation_steps * self.world_size
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """What fills one device at the peak."""
+
+    weights_bytes: int = 0
+    gradients_bytes: int = 0
+    optimizer_bytes: int | None = None
+    activations_bytes: int | None = None
+    runtime_bytes: int | None = None  # held before the model was built; on the CPU, the libraries and the data
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One execution of the model at one per-device size. With several ranks, the figures are the tightest rank's."""
+
+    batch_size: int
+    outcome: Outcome
+    steps: int = 0
+    peak_bytes: int | None = None
+    baseline_restored: bool = True
+    pid: int = 0
+    seconds: float = 0.0
+    validation: bool = False
+    accumulation_steps: int = 1
+    samples: int = 0
+    budget_bytes: int | None = None  # what the real run has
+    cap_bytes: int | None = None  # what this trial was allowed
+    extra_context_bytes: int = 0  # of the budget, what the worker's own context took beside the caller's
+    leaked_bytes: int = 0
+    phase_bytes: dict[str, int] = field(default_factory=dict)  # the peak of live tensors in each part of a step
+    rank_peak_bytes: tuple[int | None, ...] = ()
+    ambiguous: bool = False  # the failure has other possible causes than the size
+    available_size: int | None = None  # set when the data could not fill a batch of this size
+    forecast_size: int | None = None  # the size that a replay of this trial's allocations expects to validate
+    message: str = ""
+
+    @property
+    def fits(self) -> bool:
+        return self.outcome is Outcome.FIT
+
+    @property
+    def tensor_peak_bytes(self) -> int | None:
+        return max(self.phase_bytes.values(), default=None)

@@ -1,0 +1,64 @@
+"""What a runner is asked, and what it answers."""
+
+from dataclasses import dataclass
+
+from batchfit.core.records import MemoryUse, Outcome, Trial
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    size: int
+    accumulation_steps: int
+    steps: int
+    margin: float
+    validation: bool
+    forecast_up_to: int | None = None  # asks for the largest size, up to this, that should pass validation
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """What the search needs to know about the data."""
+
+    length: int | None = None  # samples for each rank
+    keeps_last_batch: bool = False
+    warnings: tuple[str, ...] = ()
+    heaviest_sample: str = ""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Text only: a live exception would keep its frames and their tensors."""
+
+    outcome: Outcome
+    message: str
+    traceback: str = ""
+    ambiguous: bool = False
+    ruins_process: bool = False
+    remedy: str = ""
+    bad_input: bool = False
+    symptom: bool = False  # caused by another rank's failure
+
+    @property
+    def is_fatal(self) -> bool:
+        return self.outcome is Outcome.ERROR and not self.ambiguous
+
+
+class SetupError(Exception):
+    """The device or the workload could not be opened, so no trial ran."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+@dataclass(frozen=True)
+class TrialReply:
+    trial: Trial
+    failure: Failure | None = None
+    memory: MemoryUse | None = None
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    memory_taken: str | None = None
+    clean_up_error: str = ""
+    has_batch_norm: bool = False
+    needs_two_samples: bool = False
+    reusable: bool = True  # whether the process may run another trial

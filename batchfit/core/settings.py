@@ -1,0 +1,104 @@
+"""The options of a search, checked once, before any process starts."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchfit.core.errors import InputError
+from batchfit.core.units import parse_bytes
+
+MODES = ("auto", "power", "binsearch")
+PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "bf16-true", "16-true", "64-true")
+_SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
+
+# The first step allocates the optimizer's state; two more must run beside it.
+MIN_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    memory_limit: int | str | None = None
+    mode: str = "auto"
+    margin: float = 0.05
+    target_batch_size: int | None = None
+    world_size: int = 1
+    min_size: int = 1
+    max_size: int | None = None
+    multiple_of: int = 1
+    steps: int = MIN_STEPS
+    max_trials: int | None = None
+    timeout: float | None = None
+    isolation: str = "auto"
+    progress: bool = True
+    validation_steps: int | None = None
+    scan_seconds: float = 20.0
+    accumulation_steps: int = 1  # what the run accumulates when there is no target
+
+    def __post_init__(self) -> None:
+        checked: dict[str, int] = {}
+        for name in ("world_size", "min_size", "multiple_of", "steps"):
+            checked[name] = positive_int(getattr(self, name), name)
+        for name in ("target_batch_size", "max_size", "max_trials", "validation_steps"):
+            if getattr(self, name) is not None:
+                checked[name] = positive_int(getattr(self, name), name)
+        checked["steps"] = max(checked["steps"], MIN_STEPS)
+        if self.memory_limit is not None:
+            checked["memory_limit"] = parse_bytes(self.memory_limit, "memory_limit")
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+        one_of(self.mode, MODES, "mode")
+        one_of(self.isolation, ("auto", "process", "none"), "isolation")
+        if not _is_number(self.margin) or not 0 <= self.margin < 1:
+            raise InputError(f"margin must be a share of memory from 0 to below 1, such as 0.05, not {self.margin!r}.")
+        if self.timeout is not None:
+            _check_seconds(self.timeout, "timeout")
+        _check_seconds(self.scan_seconds, "scan_seconds")
+        if self.max_size is not None and self.max_size < self.smallest_size:
+            raise InputError(
+                f"No size is left by min_size={self.min_size}, max_size={self.max_size} "
+                f"and multiple_of={self.multiple_of}."
+            )
+
+    @property
+    def limit_bytes(self) -> int | None:
+        return None if self.memory_limit is None else int(self.memory_limit)
+
+    @property
+    def trial_limit(self) -> float:
+        return self.max_trials or math.inf
+
+    @property
+    def smallest_size(self) -> int:
+        return math.ceil(self.min_size / self.multiple_of) * self.multiple_of
+
+
+def positive_int(value: object, argument: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise InputError(f"{argument} must be a whole number of at least 1, not {value!r}.")
+    return int(value)
+
+
+def one_of(value: object, choices: Sequence[str], argument: str) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    close = difflib.get_close_matches(str(value), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    raise InputError(f"{argument} must be one of {', '.join(map(repr, choices))}, not {value!r}.{hint}")
+
+
+def parse_precision(value: object) -> str:
+    if value is None:
+        return "32-true"
+    return one_of(_SHORT_PRECISIONS.get(str(value), value), PRECISIONS, "precision")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _check_seconds(value: float, argument: str) -> None:
+    if not _is_number(value) or not value > 0:
+        raise InputError(f"{argument} must be a positive number of seconds, not {value!r}.")

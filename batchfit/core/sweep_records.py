@@ -1,0 +1,59 @@
+"""What a pre-flight check measures."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchfit.core.records import Plan, TextEnum
+
+
+class Verdict(TextEnum):
+    FITS = "fits"
+    NEEDS_PLAN = "needs_plan"
+    DOES_NOT_FIT = "does_not_fit"
+    INVALID = "invalid"
+
+
+@dataclass(frozen=True)
+class Checked:
+    """One configuration."""
+
+    config: dict[str, Any]
+    verdict: Verdict
+    batch_size: int | None = None  # as written
+    plan: Plan | None = None
+    role: str = ""  # why it was chosen: "grid", "corner", "neighbour", "screen" or "sample"
+    device: str = ""
+    peak_bytes: int | None = None  # measured, under its plan
+    budget_bytes: int | None = None
+    memory_lines: list[list[float]] = field(default_factory=list)  # [fixed bytes, bytes per sample] for each phase
+    message: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    def bytes_at(self, size: float) -> float | None:
+        """The estimated peak at a per-device size."""
+        if self.verdict is Verdict.DOES_NOT_FIT:
+            return math.inf
+        return max((fixed + size * per_sample for fixed, per_sample in self.memory_lines), default=None)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """How a parameter moves memory."""
+
+    parameter: str
+    direction: str  # "up" or "down" as it grows, "varies", "none", or "unknown" if it was not isolated
+    heaviest_value: object = None
+
+
+def value_of(config: Mapping[str, Any], name: str) -> Any:
+    """The value under a parameter's dotted name, whether it is stored flat or nested."""
+    if name in config:
+        return config[name]
+    head = next(key for key in config if name.startswith(f"{key}.") and isinstance(config[key], Mapping))
+    return value_of(config[head], name[len(head) + 1 :])
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and math.isfinite(value)

@@ -1,0 +1,1 @@
+"""Batches, loaders, and the worst batch that the data can make."""

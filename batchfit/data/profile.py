@@ -1,0 +1,123 @@
+"""Look at a workload's loaders before the first trial."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch.distributed
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from batchfit.core.errors import InputError
+from batchfit.core.requests import DataFacts
+from batchfit.core.settings import Settings
+from batchfit.data import batches, loaders
+from batchfit.data.loaders import Loader
+from batchfit.data.scan import Scan, scan_samples
+from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.report import messages
+
+LoadersAt = Callable[[int], Sequence[Loader]]
+
+
+@dataclass(frozen=True)
+class DataProfile:
+    """What one look at the data found. It is made once, and serves every trial in every worker."""
+
+    facts: DataFacts
+    scans: dict[str, list[Scan]]  # by the data's name, one for each loader
+    training: BatchShapes
+    evaluation: BatchShapes
+
+
+def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool = True) -> DataProfile:
+    """The first of the data is that whose size is searched. Unless ``exact``, its size need only follow the request."""
+    small = max(settings.smallest_size, 2, 1 if exact else settings.world_size)
+    large = 3 * small
+    scans: dict[str, list[Scan]] = {}
+    warnings: list[str] = []
+    main = next(iter(data))
+    pairs = {name: list(zip(at(small), at(large), strict=True)) for name, at in data.items()}
+    for name, named_pairs in pairs.items():
+        seconds = settings.scan_seconds / max(1, len(named_pairs))
+        scans[name] = [_scan(*pair, small, large, seconds) for pair in named_pairs]
+        warnings += [_partial_warning(name, scan, seconds) for scan in scans[name] if not scan.complete]
+
+    if not pairs[main] or any(scan.length == 0 for scan in scans[main]):
+        raise InputError(f"{main} is empty.")
+    searched = longest(scans[main])
+    loader, scan = pairs[main][searched][0], scans[main][searched]
+    warnings += _check_size_is_followed(main, pairs[main], scans[main], small, large, exact)
+    champions = scan.heaviest.distinct_champions() if scan.heaviest and len(scan.weights) else []
+    facts = DataFacts(
+        length=_length_per_rank(loader, scan.length, settings.world_size),
+        keeps_last_batch=(sampler := loaders.batch_sampler_of(loader)) is not None and not sampler.drop_last,
+        warnings=tuple(warnings),
+        heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
+    )
+    others = [one for name, found in scans.items() if name != main for one in found]
+    training = _shapes(scans[main], facts.length if facts.keeps_last_batch else None)
+    return DataProfile(facts, scans, training, _shapes(others, others[longest(others)].length if others else None))
+
+
+def longest(scans: Sequence[Scan]) -> int:
+    """Of several loaders, the one that must fill its batches."""
+    return max(range(len(scans)), key=lambda index: scans[index].length or float("inf"))
+
+
+def _shapes(scans: Sequence[Scan], length: int | None) -> BatchShapes:
+    return BatchShapes(
+        shapes_vary=any(len(scan.weights) or scan.heaviest is None for scan in scans),
+        fields=tuple(dict.fromkeys(field for scan in scans for field in scan.fields)),
+        shuffled=all(scan.order == "random" for scan in scans),
+        fixed_order=all(scan.order == "fixed" for scan in scans),
+        length=length,
+    )
+
+
+def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds: float) -> Scan:
+    scan = scan_samples(loader, seconds) if loaders.collates_samples(loader) else Scan(seconds=seconds / 4)
+    if scan.length != 0 and not loaders.is_plain(loader):
+        first, larger = _first_extents(loader), _first_extents(larger_loader)
+        if first is None or larger is None:
+            scan.length = 0 if first is None else scan.length
+        else:
+            shows_size = (axis for axis, length in first.items() if length == small and larger.get(axis) == large)
+            scan.size_axis = next((axis for axis in shows_size if axis[1] >= 0), None)
+    return scan
+
+
+def _first_extents(loader: Loader) -> dict[batches.Axis, int] | None:
+    return next((batches.extents(batch)[0] for batch in loader), None)
+
+
+def _check_size_is_followed(
+    name: str, pairs: list[tuple[Loader, Loader]], scans: list[Scan], small: int, large: int, exact: bool
+) -> list[str]:
+    complaint = ""
+    for (loader, larger_loader), scan in zip(pairs, scans, strict=True):
+        if scan.size_axis is not None:
+            return []
+        sizes = loaders.batch_size_of(loader), loaders.batch_size_of(larger_loader)
+        if loaders.is_plain(loader):
+            if sizes == (small, large):
+                return []
+            complaint = f"asked for {small} and {large}, it made batches of {sizes[0]} and {sizes[1]}"
+            if not exact and sizes[0] != sizes[1]:
+                return [messages.DERIVED_SIZE.format(name=name, seen=complaint)]
+        elif _first_extents(loader) != _first_extents(larger_loader) or (scan.length or large) <= small:
+            return []
+        else:
+            complaint = f"asked for {small} and {large}, it made the same batch shapes"
+    raise InputError(f"The {name} loader does not follow the batch size: {complaint}.")
+
+
+def _length_per_rank(loader: Loader, length: int | None, world_size: int) -> int | None:
+    if length is None or not isinstance(loader, DataLoader):
+        return length
+    if isinstance(loader.dataset, IterableDataset) and torch.distributed.is_initialized():
+        return length  # a stream shards itself
+    return length if isinstance(loaders.sampler_of(loader), DistributedSampler) else max(1, length // world_size)
+
+
+def _partial_warning(name: str, scan: Scan, seconds: float) -> str:
+    whole = f"{scan.length:,}" if scan.length else "an unknown number of"
+    return messages.PARTIAL_SCAN.format(name=name, read=scan.samples_read, whole=whole, seconds=seconds)

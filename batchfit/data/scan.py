@@ -1,0 +1,262 @@
+"""Read the data once, for a bounded time, to find what the worst batch is made of."""
+
+import itertools
+import math
+import pickle
+import time
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from torch.utils import data as torch_data
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+
+from batchfit.data import batches, loaders
+from batchfit.data.batches import Axis
+from batchfit.data.heaviest import Heaviest, Order, SavedSample, pickle_sample, shallow_copy
+from batchfit.data.loaders import Collate
+from batchfit.memory.batch_shapes import FieldLengths
+
+_BLOCK = 256
+_PILOT_SAMPLES = 32
+# Randomly augmented data is read again and again, up to this many draws.
+_AUGMENTED_DRAWS = 20_000
+# A length before collation, such as characters before tokenizing, only approximates the length after.
+_APPROXIMATE_CHAMPIONS = 4
+_RANDOM_SAMPLERS = (torch_data.RandomSampler, torch_data.DistributedSampler)
+_WHOLE_DATASET_SAMPLERS = (*_RANDOM_SAMPLERS, torch_data.SequentialSampler, torch_data.WeightedRandomSampler)
+
+
+@dataclass
+class Scan:
+    """What is known of one loader's data. Without ``heaviest``, the loader hides its samples."""
+
+    length: int | None = None
+    heaviest: Heaviest | None = None
+    weights: np.ndarray = field(default_factory=lambda: np.zeros(0))  # empty when all samples are alike
+    fields: tuple[FieldLengths, ...] = ()  # those whose length varies
+    order: Order = "any"
+    random_collate: bool = False
+    samples_read: int = 0
+    complete: bool = True
+    size_axis: Axis | None = None  # where a batch shows its size
+    seconds: float = 0.0  # how long each trial may look through a loader that hides its samples
+
+
+def scan_samples(loader: DataLoader, seconds: float) -> Scan:
+    dataset, sampler = loader.dataset, loaders.sampler_of(loader)
+    is_stream = isinstance(dataset, IterableDataset)
+    length = None if is_stream else loaders.length_of(dataset if sampler is None else sampler)
+    if type(dataset) is TensorDataset and loader.collate_fn is default_collate:
+        return Scan(length, Heaviest())
+
+    deadline = time.monotonic() + seconds
+    reader = _Reader(loader)
+    pilot = reader.first_samples(deadline - 0.9 * seconds)
+    if not pilot:
+        return Scan(0, Heaviest())
+    random_collate = _collates_at_random(loader, pilot)
+    collate_one = None if random_collate else _measuring_collate(loader, pilot, reader.count, seconds)
+    exact = collate_one or loader.collate_fn is default_collate
+    reader.measure = _Measure(collate_one, 1 if exact else _APPROXIMATE_CHAMPIONS)
+    del pilot
+
+    weights, complete = reader.read(deadline)
+    read, augmented = len(weights), False
+    if complete and reader.differs_when_reread(weights, deadline):
+        augmented = True
+        while len(weights) < _AUGMENTED_DRAWS and time.monotonic() < deadline and len(more := reader.read(deadline)[0]):
+            weights = np.concatenate([weights, more])
+
+    order: Order = "any"
+    if isinstance(sampler, torch_data.SequentialSampler) and complete and not augmented:
+        order = "fixed"
+    elif is_stream or isinstance(
+        sampler, (*_RANDOM_SAMPLERS, torch_data.SequentialSampler, torch_data.SubsetRandomSampler)
+    ):
+        order = "random"
+    alike = len(reader.heaviest.distinct_champions()) == 1 and weights.min() == weights.max()
+    return Scan(
+        length=read if is_stream and complete else length,
+        heaviest=reader.heaviest if random_collate or not alike else Heaviest(),
+        weights=weights if random_collate or not alike else np.zeros(0),
+        fields=tuple(FieldLengths.of(counts) for counts in reader.samples_by_length.values() if len(counts) > 1),
+        order=order,
+        random_collate=random_collate,
+        samples_read=read,
+        complete=complete,
+    )
+
+
+class _Measure:
+    """Stands in for the collate function, so that the loader's own workers do the reading."""
+
+    def __init__(self, collate_one: Callable[[object], object] | None, per_field: int) -> None:
+        self.collate_one = collate_one
+        self.seen = Heaviest(per_field)
+
+    def __call__(
+        self, samples: list[object]
+    ) -> tuple[list[int], list[tuple[dict[Axis, int], SavedSample]], Counter[tuple[str, int]]]:
+        weights, records = [], []
+        fields: Counter[tuple[str, int]] = Counter()
+        for position, sample in enumerate(samples):
+            measured = self.collate_one(sample) if self.collate_one else sample
+            lengths, weight = batches.extents(measured)
+            fields.update((path, length) for (path, axis), length in lengths.items() if axis == -1)
+            lengths[batches.WHOLE] = weight
+            weights.append(weight)
+            # The lambda is called at once, if at all.
+            saved = self.seen.offer(
+                lengths,
+                weight,
+                lambda: SavedSample(weight, batches.describe_shapes(measured), position, pickle_sample(sample)),  # noqa: B023
+            )
+            if saved:
+                records.append((lengths, saved))
+        return weights, records, fields
+
+
+class _Reader:
+    def __init__(self, loader: DataLoader) -> None:
+        self.loader = loader
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        self.keys: Sequence[object] = () if self.is_stream else _keys(loader)
+        self.count = None if self.is_stream else len(self.keys)
+        self.measure = _Measure(None, 1)
+        self.heaviest = Heaviest()
+        self.samples_by_length: dict[str, Counter[int]] = defaultdict(Counter)  # for each field
+        self._chunk = 1
+
+    def first_samples(self, deadline: float) -> list[object]:
+        positions = range(min(_PILOT_SAMPLES, self.count or 0))
+        chunks = self._loader(_pickled, ([self.keys[position]] for position in positions))
+        found: list[object] = []
+        for chunk in chunks:
+            found += [pickle.loads(blob) if blob else sample for blob, sample in chunk]
+            if len(found) >= _PILOT_SAMPLES or time.monotonic() > deadline:
+                break
+        return found
+
+    def read(self, deadline: float, most: int | None = None) -> tuple[np.ndarray, bool]:
+        """The weights of the samples in the data's order, and whether that was all of them."""
+        self.heaviest.per_field = self.measure.seen.per_field
+        pending: deque[list[int]] = deque()
+        positions, weights = array("q"), array("f")
+        complete, started = True, time.monotonic()
+        for chunk_weights, records, fields in self._loader(self.measure, self._chunks(pending, most)):
+            chunk = range(len(weights), len(weights) + len(chunk_weights)) if self.is_stream else pending.popleft()
+            positions.extend(chunk[: len(chunk_weights)])
+            weights.extend(chunk_weights)
+            for (path, length), samples in fields.items():
+                self.samples_by_length[path][length] += samples
+            for lengths, saved in records:
+                position = chunk[saved.position]
+                key = None if self.is_stream else self.keys[position]
+                placed = SavedSample(saved.weight, saved.shapes, position, saved.pickled, key)
+                self.heaviest.offer(lengths, saved.weight, lambda: placed)  # noqa: B023
+            now = time.monotonic()
+            # Chunks of about 50 ms keep the overhead low and the deadline sharp.
+            self._chunk = int(min(_BLOCK, max(1, 0.05 * len(weights) / (now - started + 1e-9))))
+            if (now > deadline or len(weights) >= (most or math.inf)) and len(weights) != self.count:
+                complete = False
+                break
+        return np.asarray(weights)[np.argsort(np.asarray(positions), kind="stable")], complete
+
+    def differs_when_reread(self, weights: np.ndarray, deadline: float) -> bool:
+        if len(weights) >= _AUGMENTED_DRAWS:
+            return False
+        deadline = min(deadline, time.monotonic() + 1)
+        for _ in range(math.ceil(_BLOCK / len(weights))):
+            again, _ = self.read(deadline, most=_BLOCK)
+            if not np.array_equal(again, weights[: len(again)]):
+                return len(again) > 0
+            if time.monotonic() > deadline:
+                break
+        return False
+
+    def _chunks(self, pending: deque[list[int]], most: int | None) -> Iterator[list[object]]:
+        count = self.count or 0
+        positions = iter(range(min(most, count))) if most else _spread(count)
+        while chunk := list(itertools.islice(positions, self._chunk)):
+            pending.append(chunk)
+            yield [self.keys[position] for position in chunk]
+
+    def _loader(self, collate_fn: Collate, chunks: Iterator[list[object]]) -> DataLoader:
+        source = self.loader
+        return DataLoader(
+            source.dataset,
+            collate_fn=collate_fn,
+            num_workers=source.num_workers,
+            worker_init_fn=source.worker_init_fn,
+            multiprocessing_context=source.multiprocessing_context,
+            **({"batch_size": 8} if self.is_stream else {"batch_sampler": chunks}),
+        )
+
+
+def _pickled(samples: list[object]) -> list[tuple[bytes | None, object]]:
+    # A worker would otherwise send the whole base of each view through shared memory.
+    return [(blob, None) if (blob := pickle_sample(sample)) else (None, sample) for sample in samples]
+
+
+def _keys(loader: DataLoader) -> Sequence[object]:
+    """What the dataset will be asked for over the epochs."""
+    sampler, length = loaders.sampler_of(loader), loaders.length_of(loader.dataset)
+    if isinstance(sampler, torch_data.SubsetRandomSampler):
+        return sampler.indices
+    if type(sampler) in _WHOLE_DATASET_SAMPLERS and length is not None:
+        return range(length)
+    drawn = itertools.chain.from_iterable(loader.batch_sampler or ())
+    keys = list(itertools.islice(drawn, 2 * length if length else 1_000_000))
+    if length and all(isinstance(key, (int, np.integer)) for key in keys[:_BLOCK]):
+        # A sampler that draws anew, or drops a last batch, will reach the other samples in later epochs.
+        again = itertools.islice(itertools.chain.from_iterable(loader.batch_sampler or ()), len(keys))
+        if sampler is None or set(again) != set(keys) or len(set(keys)) + (loaders.batch_size_of(loader) or 0) > length:
+            return range(length)
+    return keys
+
+
+def _spread(count: int) -> Iterator[int]:
+    """Every position once: both ends first, since data is often sorted, then blocks from all over."""
+    if count > 1:
+        yield count - 1
+    blocks = math.ceil(count / _BLOCK)
+    stride = next(step for step in itertools.count(int(blocks * 0.618) or 1) if math.gcd(step, blocks) == 1)
+    for turn in range(blocks):
+        start = (turn * stride % blocks) * _BLOCK
+        yield from range(start, min(start + _BLOCK, max(1, count - 1)))
+
+
+def _collates_at_random(loader: DataLoader, pilot: list[object]) -> bool:
+    if loader.collate_fn is default_collate:
+        return False
+    pair = (pilot * 2)[:2]
+    return len({batches.extents(loader.collate_fn(list(map(shallow_copy, pair))))[1] for _ in range(32)}) > 1
+
+
+def _measuring_collate(
+    loader: DataLoader, pilot: list[object], count: int | None, seconds: float
+) -> Callable[[object], object] | None:
+    """Measuring after collation is exact but slower. Do it when there is time, or when raw samples show nothing."""
+    if loader.collate_fn is default_collate:
+        return None
+
+    def timed(copies: int) -> tuple[Callable[[object], object], float]:
+        collate_one, started = partial(_collate_copies, loader.collate_fn, copies), time.monotonic()
+        for sample in pilot:
+            collate_one(sample)
+        return collate_one, (time.monotonic() - started) / len(pilot) * (count or 0)
+
+    try:
+        collate_one, projected = timed(1)
+    except Exception:
+        collate_one, projected = timed(2)  # it needs several samples, or else this raises its real fault
+    is_worth_it = projected < seconds / 3 or len({batches.extents(sample)[1] for sample in pilot}) == 1
+    return collate_one if is_worth_it else None
+
+
+def _collate_copies(collate_fn: Collate, copies: int, sample: object) -> object:
+    return collate_fn([shallow_copy(sample) for _ in range(copies)])

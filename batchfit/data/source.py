@@ -1,0 +1,146 @@
+"""The batches of one trial: ordinary ones from the loader, and the worst that its data can make."""
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from torch.utils.data import DataLoader
+
+from batchfit.data import batches, loaders
+from batchfit.data.heaviest import SavedSample, heaviest_total, shallow_copy
+from batchfit.data.loaders import Collate, Loader
+from batchfit.data.scan import Scan
+
+_RANDOM_COLLATE_DRAWS = 64
+_RANDOM_COLLATE_SECONDS = 5.0
+
+
+class ShortBatchError(Exception):
+    """The data cannot fill a batch of the size asked for."""
+
+    def __init__(self, available: int) -> None:
+        super().__init__(f"the data fills batches of at most {available}")
+        self.available = available
+
+
+class BatchSource:
+    """With ``must_fill``, only full batches are served. Otherwise a short loader serves what it has."""
+
+    def __init__(self, loader: Loader, scan: Scan, size: int, must_fill: bool = True) -> None:
+        self.loader, self.scan, self.must_fill = loader, scan, must_fill
+        self.size = size if must_fill and scan.size_axis is not None else loaders.batch_size_of(loader) or size
+        self.scan_was_partial = False
+        self.worst: list[Callable[[], object]] = self._worst()
+        self._ordinary = self._full_batches()
+
+    def ordinary(self) -> object:
+        """Raises StopIteration if the data is empty."""
+        return next(self._ordinary)
+
+    def heavy(self, turn: int) -> object:
+        return self.worst[turn % len(self.worst)]() if self.worst else self.ordinary()
+
+    def _full_batches(self) -> Iterator[object]:
+        while True:
+            largest, served = 0, False
+            for count, batch in self._counted():
+                largest = max(largest, count)
+                if count >= self.size or not self.must_fill:
+                    served = True
+                    yield batch
+            if not served:
+                if not self.must_fill:
+                    return
+                raise ShortBatchError(largest or min(self.scan.length or self.size // 2, self.size - 1))
+
+    def _counted(self) -> Iterator[tuple[int, object]]:
+        loader = self.loader
+        if loaders.is_plain(loader):
+            yield from loaders.altered(loader, collate_fn=partial(_with_count, loader.collate_fn))
+        elif self.scan.size_axis is not None:
+            yield from ((batches.extents(batch)[0].get(self.scan.size_axis, 0), batch) for batch in loader)
+        else:
+            # The size does not show in a batch. It is full if the loader knows its size, or another one follows it.
+            iterator = iter(loader)
+            first = list(itertools.islice(iterator, 2))
+            is_full = len(first) == 2 or (self.scan.length or 0) >= self.size
+            while first:
+                yield (self.size if is_full else 0), first.pop(0)
+            yield from ((self.size, batch) for batch in iterator)
+
+    def _worst(self) -> list[Callable[[], object]]:
+        scan = self.scan
+        if scan.heaviest is None:
+            return [partial(_same, batch) for batch in self._heaviest_batches()]
+        if not len(scan.weights):
+            return []
+        size, loader = self.size, self.loader
+        assert isinstance(loader, DataLoader)  # only those have their samples scanned
+        if loaders.batch_sampler_of(loader) is None:
+            return [partial(_collate_keys, loader, keys) for keys in self._heaviest_index_batches(loader)]
+        if scan.length is not None:
+            size = min(size, scan.length)
+        groups = scan.heaviest.worst_batches(size, heaviest_total(scan.weights, size, scan.order))
+        return [partial(self._collate, loader, group) for group in groups]
+
+    def _collate(self, loader: DataLoader, group: list[SavedSample]) -> object:
+        distinct = {id(saved): saved for saved in group}
+        samples = {key: saved.load(loader.dataset) for key, saved in distinct.items()}
+
+        def draw() -> object:
+            # A collate function may change its samples, and one stands for many.
+            copies = [(copy.deepcopy if saved.pickled else shallow_copy)(samples[id(saved)]) for saved in group]
+            return loaders.collate(loader, copies)
+
+        batch = draw()
+        deadline = time.monotonic() + _RANDOM_COLLATE_SECONDS
+        for _ in range(_RANDOM_COLLATE_DRAWS if self.scan.random_collate else 0):
+            batch = max(batch, draw(), key=lambda candidate: batches.extents(candidate)[1])
+            if time.monotonic() > deadline:
+                break
+        return batch
+
+    def _heaviest_index_batches(self, loader: DataLoader) -> list[list[object]]:
+        """A custom batch sampler decides how many samples meet, and which, so only its own batches are real."""
+        assert self.scan.heaviest is not None
+        weights = self.scan.weights
+        champions = {saved.key for saved in self.scan.heaviest.distinct_champions()}
+        by_index = self.scan.complete and len(weights) >= (self.scan.length or 0) > 0
+        best: dict[object, tuple[float, list[object]]] = {}
+        for keys in itertools.islice(loader.batch_sampler or (), 1_000_000):
+            keys = list(keys)
+            scores: dict[object, float] = dict.fromkeys(champions.intersection(keys), float(len(keys)))
+            if by_index and isinstance(keys[0], int):
+                scores |= {"packed": float(weights[keys].sum()), "padded": float(weights[keys].max()) * len(keys)}
+            best |= {name: (score, keys) for name, score in scores.items() if score > best.get(name, (-1.0,))[0]}
+        return list({id(keys): keys for _, keys in best.values()}.values())
+
+    def _heaviest_batches(self) -> list[object]:
+        """For a loader that hides its samples: look through its batches, and keep the largest of each field."""
+        deadline = time.monotonic() + self.scan.seconds
+        best: dict[batches.Axis, tuple[int, object]] = {}
+        first: dict[batches.Axis, int] | None = None
+        for batch in self.loader:
+            lengths, weight = batches.extents(batch)
+            lengths = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
+            first = first or lengths
+            best |= {axis: (length, batch) for axis, length in lengths.items() if length > best.get(axis, (-1,))[0]}
+            if time.monotonic() > deadline:
+                self.scan_was_partial = True
+                break
+        heavier = [batch for axis, (length, batch) in best.items() if first and length > first.get(axis, 0)]
+        return list({id(batch): batch for batch in heavier}.values())
+
+
+def _collate_keys(loader: DataLoader, keys: list[object]) -> object:
+    return loaders.collate(loader, [loader.dataset[key] for key in keys])
+
+
+def _with_count(collate_fn: Collate, samples: list[object]) -> tuple[int, object]:
+    return len(samples), collate_fn(samples)
+
+
+def _same(batch: object) -> object:
+    return batch

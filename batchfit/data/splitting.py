@@ -1,0 +1,69 @@
+"""Cut a batch of any form into parts along its samples."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+
+from batchfit.core.errors import InputError
+from batchfit.data.batches import MOST_FIELDS, attributes, map_children
+
+_ARRAYS = (torch.Tensor, np.ndarray)
+
+
+def count_samples(batch: object) -> int:
+    count = _count(batch)
+    if not count:
+        raise InputError(f"batch is empty, or holds no tensor or list to split: it is a {type(batch).__name__}.")
+    return count
+
+
+def take(batch: object, start: int, stop: int, count: int, is_whole_batch: bool = True) -> object:
+    """Samples ``start`` to ``stop``. A field of another length than the batch's is shared, and goes in whole."""
+    if isinstance(batch, _ARRAYS):
+        return batch[start:stop] if batch.ndim and len(batch) == count else batch
+    if isinstance(batch, (list, tuple)) and len(batch) == count and _lists_samples(batch, count, is_whole_batch):
+        return batch[start:stop]
+    if not _fields(batch):
+        return batch
+    return map_children(lambda field: take(field, start, stop, count, False), batch)
+
+
+def _count(batch: object) -> int | None:
+    if isinstance(batch, _ARRAYS):
+        return len(batch) if batch.ndim else None
+    if isinstance(batch, (list, tuple)) and (len(batch) > MOST_FIELDS or not any(map(_is_container, batch))):
+        return len(batch)
+    fields = _fields(batch)
+    lists = [field for field in fields if isinstance(field, (list, tuple))]
+    lengths = [len(field) for field in fields if isinstance(field, _ARRAYS) and field.ndim]
+    if not lengths and len(lists) > 1 and len({len(field) for field in lists}) == 1:
+        return len(lists[0])  # a list of images and a list of their targets
+    lengths = lengths or [count for field in fields if (count := _count(field))]
+    # A leading 1 is usually there to broadcast.
+    return max(Counter(lengths).items(), key=lambda entry: (entry[0] > 1, entry[1]), default=(None,))[0]
+
+
+def _lists_samples(items: Sequence[object], count: int, is_whole_batch: bool) -> bool:
+    """A list as long as the batch may still be a record, as [inputs, labels] is for a batch of two."""
+    if hasattr(items, "_fields"):
+        return False
+    if len(items) > MOST_FIELDS or not any(map(_is_container, items)):
+        return True
+    return not is_whole_batch and not all(_count(item) == count for item in items)
+
+
+def _is_container(value: object) -> bool:
+    return isinstance(value, _ARRAYS) or bool(_fields(value))
+
+
+def _fields(value: object) -> list[object]:
+    if isinstance(value, (list, tuple)):
+        return list(value)
+    if isinstance(value, Mapping):
+        return list(value.values())
+    is_record = hasattr(value, "__dataclass_fields__") or (
+        hasattr(value, "to") and not isinstance(value, torch.nn.Module)
+    )
+    return list(attributes(value).values()) if is_record and not isinstance(value, (type, *_ARRAYS)) else []

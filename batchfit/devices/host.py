@@ -1,0 +1,42 @@
+"""How much memory the machine, and the cgroups that this process is in, have left."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from batchfit.core.units import GIB, MIB
+
+# (limit, usage, the reclaimable part of usage in memory.stat)
+_V2 = ("memory.max", "memory.current", "inactive_file")
+_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+
+
+def available_bytes(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
+    return min([psutil.virtual_memory().available, *_cgroup_room(membership, mount)])
+
+
+def reserve_bytes() -> int:
+    """What a search always leaves to the rest of the machine."""
+    return min(max(128 * MIB, available_bytes() // 50), 2 * GIB)
+
+
+def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:
+    try:
+        lines = membership.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, (limit, usage, reclaimable) = (mount / "memory", _V1) if controllers else (mount, _V2)
+        relative = Path(group.lstrip("/"))
+        # A parent's limit binds too, and inside a container only the root folder exists.
+        for folder in (root / part for part in (relative, *relative.parents)):
+            try:
+                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+            except (OSError, ValueError):  # no such controller here, or the limit is "max"
+                continue
+            yield max(0, room + int(stats.get(reclaimable, 0)))

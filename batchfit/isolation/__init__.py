@@ -1,1 +1,0 @@
-"""Keep trials away from the caller: shipping, worker processes, and the in-process fallback."""

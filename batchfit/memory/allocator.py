@@ -1,0 +1,110 @@
+"""A model of PyTorch's CUDA caching allocator, on one stream. tests/cuda/test_allocator.py holds it to the real one."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from batchfit.core.units import MIB
+from batchfit.memory.trace import Event
+
+_ROUNDING = 512
+_LARGEST_SMALL_BLOCK = MIB
+_SMALL_SEGMENT, _SHARED_SEGMENT, _SEGMENT_ROUNDING = 2 * MIB, 20 * MIB, 2 * MIB
+_OWN_SEGMENT_FROM = 10 * MIB
+_UNSPLIT_WASTE = 20 * MIB
+# A free block is one integer, size then address, so that a sorted list gives the best fit.
+_ADDRESS_BITS = 64
+_ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
+
+
+@dataclass
+class CachingAllocator:
+    """Serves requests from cached segments. At its capacity it gives back those that are wholly free, and retries."""
+
+    capacity_bytes: int
+    max_split_bytes: float = math.inf  # PyTorch's max_split_size_mb
+
+    def __post_init__(self) -> None:
+        self.reserved_bytes = self.peak_bytes = self.retries = self.requests = 0
+        self._small: list[int] = []
+        self._large: list[int] = []
+        self._free_from: dict[int, int] = {}  # a free block's end, by its start
+        self._free_until: dict[int, int] = {}  # and its start, by its end
+        self._segments: dict[int, int] = {}  # ends by start
+        self._live: dict[int, tuple[int, int, list[int]]] = {}
+        self._next_address = 0
+
+    def run(self, events: Iterable[Event]) -> bool:
+        """False at the first request that cannot be served. One flat loop, as it runs millions of times."""
+        live, free_from, free_until = self._live, self._free_from, self._free_until
+        small, large, max_split = self._small, self._large, self.max_split_bytes
+        for block, count in events:
+            if count:
+                self.requests += 1
+                size = -(-count // _ROUNDING) * _ROUNDING
+                pool = small if size <= _LARGEST_SMALL_BLOCK else large
+                index = bisect_left(pool, size << _ADDRESS_BITS)
+                found = pool[index] >> _ADDRESS_BITS if index < len(pool) else 0
+                if found and (found < max_split or (size >= max_split and found < size + _UNSPLIT_WASTE)):
+                    start = pool.pop(index) & _ADDRESS_MASK
+                    end = free_from.pop(start)
+                    del free_until[end]
+                elif segment := self._new_segment(size, pool):
+                    start, end = segment
+                else:
+                    return False
+                rest = end - start - size
+                if rest and (pool is small or (rest > _LARGEST_SMALL_BLOCK and size < max_split)):
+                    free_from[end - rest], free_until[end] = end, end - rest
+                    end -= rest
+                    insort(pool, rest << _ADDRESS_BITS | end)
+                live[block] = start, end, pool
+            elif block in live:
+                start, end, pool = live.pop(block)
+                if start in free_until:
+                    before = free_until.pop(start)
+                    del pool[bisect_left(pool, start - before << _ADDRESS_BITS | before)]
+                    start = before
+                if end in free_from:
+                    after = free_from.pop(end)
+                    del pool[bisect_left(pool, after - end << _ADDRESS_BITS | end)]
+                    end = after
+                free_from[start], free_until[end] = end, start
+                insort(pool, end - start << _ADDRESS_BITS | start)
+        return True
+
+    def _new_segment(self, size: int, pool: list[int]) -> tuple[int, int] | None:
+        length = _SMALL_SEGMENT if pool is self._small else _SHARED_SEGMENT
+        if size >= _OWN_SEGMENT_FROM:
+            length = -(-size // _SEGMENT_ROUNDING) * _SEGMENT_ROUNDING
+        most = self.capacity_bytes - length
+        if self.reserved_bytes > most and not (self._release_unsplit(size, pool) and self.reserved_bytes <= most):
+            self.retries += 1
+            for cached in (self._small, self._large):
+                for key in list(cached):
+                    self._release_if_whole(key, cached)
+            if self.reserved_bytes > most:
+                return None
+        self.reserved_bytes += length
+        self.peak_bytes = max(self.peak_bytes, self.reserved_bytes)
+        start = self._next_address
+        self._next_address += length + _ROUNDING  # the gap keeps blocks of two segments from merging
+        self._segments[start] = start + length
+        return start, start + length
+
+    def _release_unsplit(self, size: int, pool: list[int]) -> bool:
+        """Before a whole flush: an oversize block that would hold the request, or the largest that add up to it."""
+        wanted = max(size, self.max_split_bytes)
+        oversize = [key for key in pool if key >> _ADDRESS_BITS >= self.max_split_bytes]
+        for key in [key for key in oversize if key >> _ADDRESS_BITS >= wanted][:1] or reversed(oversize):
+            self._release_if_whole(key, pool)
+            if (wanted := wanted - (key >> _ADDRESS_BITS)) <= 0:
+                return True
+        return False
+
+    def _release_if_whole(self, key: int, pool: list[int]) -> None:
+        start = key & _ADDRESS_MASK
+        if (end := self._free_from[start]) == self._segments.get(start):
+            del pool[bisect_left(pool, key)], self._free_from[start], self._free_until[end], self._segments[start]
+            self.reserved_bytes -= end - start

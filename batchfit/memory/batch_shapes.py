@@ -1,0 +1,49 @@
+"""How the batches of a real epoch differ from the worst one."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FieldLengths:
+    """The lengths that one field of the samples takes."""
+
+    shares: tuple[float, ...]  # of the longest, ascending
+    samples_up_to: tuple[int, ...]
+
+    @classmethod
+    def of(cls, samples_by_length: Mapping[int, int]) -> FieldLengths:
+        lengths = sorted(samples_by_length)
+        counts = itertools.accumulate(samples_by_length[length] for length in lengths)
+        return cls(tuple(length / lengths[-1] for length in lengths), tuple(counts))
+
+    def longest_among(self, samples: int, chance: random.Random) -> float:
+        rank = self.samples_up_to[-1] * chance.random() ** (1 / samples)
+        return self.shares[bisect.bisect_left(self.samples_up_to, rank)]
+
+
+@dataclass(frozen=True)
+class BatchShapes:
+    """Of training, or of evaluation."""
+
+    shapes_vary: bool = False
+    fields: tuple[FieldLengths, ...] = ()  # those that vary; none are known if the loader hides its samples
+    shuffled: bool = True
+    fixed_order: bool = False  # every run has the same batches
+    length: int | None = None  # None if there is no short last batch
+
+    def last_batch(self, size: int) -> int:
+        return (self.length % size if self.length else 0) or size
+
+    def draw(self, size: int, least: float, chance: random.Random) -> list[float]:
+        """A random batch: each field's length as a share of the worst batch's, and not under ``least``."""
+        if not self.fields:
+            return [chance.uniform(least, 1)]
+        # In sorted or grouped data, a batch is hardly longer than any one of its samples.
+        samples = size if self.shuffled else chance.choice((1, size))
+        return [max(least, field.longest_among(samples, chance)) for field in self.fields]

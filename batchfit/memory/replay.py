@@ -1,0 +1,113 @@
+"""Replay a trial's allocations on the allocator's model: at other sizes, and as longer runs."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.longer_run import LongerRun
+from batchfit.memory.thinning import thinned
+from batchfit.memory.trace import Event, NotTracedError, StepKind, Trace
+from batchfit.report import messages
+
+_MOST_RUNS = 24
+_LOOP_FORMS = 4  # the runs that are replayed however long they take
+_CALM_RUNS = 3  # enough, if the allocator never ran short in them
+_FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
+_NEIGHBOURHOOD = 0.05
+_PRECISION = 0.005
+_STEP_DOWN = 0.015
+# Work is counted rather than timed, so that a busy machine gets the same answer.
+_MOST_REQUESTS = 8_000_000
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a trial's own allocations may reserve."""
+
+    cap_bytes: int  # in a validation
+    budget_bytes: int  # in the real run
+    max_split_bytes: float
+
+
+class Replays:
+    def __init__(
+        self,
+        events: list[Event],
+        starts: dict[int, StepKind],
+        size: int,
+        shapes: tuple[BatchShapes, BatchShapes],  # of training, and of evaluation
+        room: Room,
+    ) -> None:
+        self._trace, self._shapes, self._room = Trace(*thinned(events, starts), size), shapes, room
+        self._requests = 0
+        self.warning: str | None = None
+        # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
+        self._trial_fits_budget = self._retries(events, room.budget_bytes) is not None
+        if not self._trace.is_whole():
+            raise NotTracedError("its steps allocate nothing")
+        if not self._trial_fits_budget and self._retries(events, room.cap_bytes) is None:
+            raise NotTracedError("a replay does not repeat the trial, as with CUDA graphs")
+        accumulates = len(self._trace.later("worst")[0].parts) > 1
+        varies = any(stage.shapes_vary for stage in shapes)
+        self._seeds = list(range(_MOST_RUNS if varies else _LOOP_FORMS if accumulates else _LOOP_FORMS // 2))
+
+    def objection(self) -> str | None:
+        """What a longer run would suffer. It gets the whole budget: this is what the margin is for."""
+        if not self._trial_fits_budget:
+            return messages.FRAGMENTS
+        self._requests = 0
+        objection, done = self._objection(self._trace.size, self._room.budget_bytes)
+        if not objection and done < len(self._seeds):
+            self.warning = messages.PARTLY_REPLAYED.format(done=done, planned=len(self._seeds))
+        return objection
+
+    def forecast(self, most: int) -> int | None:
+        """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
+        low, high = 0, min(most, self._trace.tensor_limit(self._room.cap_bytes)) + 1
+        size = high - 1
+        while high - low > max(1, _PRECISION * low):
+            low, high = (size, high) if self._fits_cap(size) else (low, size)
+            size = min(high - 1, max((low + high) // 2, int(high * 0.9)))
+        self._requests, room = 0, int(_FORECAST_ROOM * self._room.budget_bytes)
+        for size in range(low, low // 3, -max(1, int(low * _STEP_DOWN))):
+            # Once the work is spent, this is the largest size that nothing speaks against. Validation will judge it.
+            if self._fits_cap(size) and (self._requests > _MOST_REQUESTS or not self._objection(size, room)[0]):
+                return size
+        return None
+
+    def _objection(self, size: int, room_bytes: int) -> tuple[str | None, int]:
+        """And how many of the longer runs have been replayed, or need not be."""
+        done = retries = 0
+        while done < len(self._seeds) and (done < _LOOP_FORMS or self._requests <= _MOST_REQUESTS):
+            if (more := self._retries(self._longer_run(size, self._seeds[done]).events(), room_bytes)) is None:
+                self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
+                return messages.FRAGMENTS, done
+            done, retries = done + 1, retries + more
+            if done >= _CALM_RUNS and not retries:
+                done = len(self._seeds)
+
+        def steady_retries(steps: int) -> int:
+            return self._retries(self._trace.steady_run(size, steps), self._room.budget_bytes) or 0
+
+        retries_constantly = (settling := steady_retries(3)) and steady_retries(7) >= settling + 4
+        return messages.CONSTANT_RETRIES if retries_constantly else None, done
+
+    def _longer_run(self, size: int, seed: int) -> LongerRun:
+        # The worst batch joins every field's longest sample, and real ones pack a little differently. So a size that
+        # lasts only through a lucky packing is not trusted: a third of the runs are just below it.
+        if seed % 3 == 2 and any(len(stage.fields) > 1 for stage in self._shapes):
+            size = round(size * (1 - _NEIGHBOURHOOD * (seed + 1) / _MOST_RUNS))
+        return LongerRun(
+            self._trace, *self._shapes, size, seed, moves_first=seed % 2 == 1, short_batch_opens_step=seed % 4 < 2
+        )
+
+    def _fits_cap(self, size: int) -> bool:
+        return self._retries(self._trace.at_size(size), self._room.cap_bytes) is not None
+
+    def _retries(self, events: Iterable[Event], capacity_bytes: int) -> int | None:
+        """How often the allocator flushed its cache to serve them; None if it ran out of memory."""
+        allocator = CachingAllocator(capacity_bytes, self._room.max_split_bytes)
+        fits = allocator.run(events)
+        self._requests += allocator.requests
+        return allocator.retries if fits else None

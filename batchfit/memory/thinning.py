@@ -1,0 +1,26 @@
+"""Shorten a trace with many micro-batches, so that replays meet the worst batch more often in the same time."""
+
+import itertools
+
+from batchfit.memory.trace import Event, StepKind
+
+
+def thinned(events: list[Event], starts: dict[int, StepKind]) -> tuple[list[Event], dict[int, StepKind]]:
+    """Each step keeps its first micro-batch and its last two. Of the others, only blocks that reach outside stay."""
+    spans = list(itertools.pairwise([*sorted({0, *starts}), len(events)]))
+    continues = [starts.get(start) == "micro-batch" for start, _ in spans]
+    is_middle = [continues[index : index + 3] == [True] * 3 for index in range(len(spans))]
+    kept: list[Event] = []
+    kept_starts: dict[int, StepKind] = {}
+    for middle, group in itertools.groupby(zip(is_middle, spans, strict=True), key=lambda entry: entry[0]):
+        run = [span for _, span in group]
+        if middle:
+            cut = events[run[0][0] : run[-1][1]]
+            inside = {block for block, count in cut if count} & {block for block, count in cut if not count}
+            kept += [event for event in cut if event[0] not in inside]
+            continue
+        for start, end in run:
+            if start in starts:
+                kept_starts[len(kept)] = starts[start]
+            kept += events[start:end]
+    return kept, kept_starts

@@ -1,0 +1,190 @@
+"""A trial's allocations, step by step, and the same steps at other sizes and in other orders."""
+
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+# A "micro-batch" is a step's second or later one.
+StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch"]
+# (block, bytes) allocates; (block, 0) frees.
+Event = tuple[int, int]
+EARLIER_BLOCK = -1  # allocated before the trace began
+
+
+class NotTracedError(Exception):
+    """Says why a trial has no trace that can be replayed."""
+
+
+@dataclass(frozen=True, eq=False)
+class TracedStep:
+    kind: StepKind
+    parts: list[list[Event]]  # one for each micro-batch
+
+    @cached_property
+    def allocations(self) -> list[Event]:
+        return [event for part in self.parts for event in part if event[1]]
+
+
+# A step, and for each of its parts the sizes to scale it to: one for each field whose length varies on its own.
+Scaled = tuple[TracedStep, Sequence[Sequence[float]]]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """It ends with the trial's last step, while the model is still alive."""
+
+    events: list[Event]
+    starts: dict[int, StepKind]  # by the first event of each
+    size: int
+
+    def is_whole(self) -> bool:
+        """False if some steps allocated nothing, and so cannot be told apart."""
+        kinds = [step.kind for step in self._steps]
+        return "worst" in kinds and "ordinary" in kinds[kinds.index("worst") :]
+
+    @cached_property
+    def opening(self) -> list[TracedStep]:
+        """The steps before the worst one allocate the weights and the optimizer's state, so they come once."""
+        return self._steps[: [step.kind for step in self._steps].index("worst")]
+
+    def later(self, kind: StepKind) -> list[TracedStep]:
+        return [step for step in self._steps[len(self.opening) :] if step.kind == kind]
+
+    def bulk(self, step: TracedStep) -> float:
+        """The weight of the step's heaviest batch."""
+        return max(self.weights(step), default=0.0)
+
+    def weights(self, step: TracedStep) -> list[float]:
+        """What each batch allocated, as a share of the most in training, or in evaluation. Empty if unknown."""
+        return self._weights[step]
+
+    def lightest(self, kind: StepKind) -> float:
+        return min((weight for step in self._of_same_loop(kind) for weight in self.weights(step)), default=1.0)
+
+    def at_size(self, size: int) -> list[Event]:
+        """The same trial at another size."""
+        return [(block, self._scaled(count, size)) for block, count in self.events]
+
+    def tensor_limit(self, cap_bytes: int) -> int:
+        """The size at which the tensors alone would fill the cap."""
+        totals, limit = [0, 0], float(1 << 40)
+        for block, count in self.events:
+            totals[self._bytes[block] in self._batch_sizes] += count or -self._bytes[block]
+            if totals[True]:
+                limit = min(limit, (cap_bytes - totals[False]) * self.size / totals[True])
+        return int(limit)
+
+    def steady_run(self, size: int, repeats: int) -> Iterator[Event]:
+        """The first steps, then the same ordinary one again and again."""
+        steps = [*self.opening, *self.later("ordinary")[:1] * repeats]
+        return self.spliced([(step, [[size]] * len(step.parts)) for step in steps])
+
+    def spliced(self, order: list[Scaled], seed: int = 0, moves_first: bool = False) -> Iterator[Event]:
+        """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
+        # Which field an allocation follows is unknown, so the seed guesses.
+        fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
+        left: dict[int, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count) by size; 0 for batch data
+        new_block, training_steps, freed = 0, 0, self._freed
+        for position, (step, part_sizes) in enumerate(order):
+            is_opening = position < len(self.opening)
+            if step.kind == "evaluation" and not is_opening and order[position - 1][0].kind != step.kind:
+                for role, waiting in left.items():
+                    while role and len(waiting) > self._held_in_evaluation[role]:
+                        yield waiting.popleft()[0], 0
+            live: dict[int, int] = {}
+            for part, sizes in zip(step.parts, part_sizes, strict=True):
+                scaled = {count: self._scaled(count, sizes[field % len(sizes)]) for count, field in fields.items()}
+                for block, count in self._moving_first(part) if moves_first else part:
+                    if count:
+                        new_block += 1
+                        if not is_opening or block in freed:  # weights and optimizer state stay
+                            live[block] = new_block
+                        yield new_block, scaled.get(count, count)
+                    elif block in live:
+                        yield live.pop(block), 0
+                    elif waiting := left[self._role(block)]:
+                        yield waiting.popleft()[0], 0
+            training_steps += step.kind != "evaluation"
+            for waiting in left.values():
+                while waiting and waiting[0][1] < training_steps - 1:
+                    yield waiting.popleft()[0], 0
+            for block, renamed in live.items():
+                left[self._role(block)].append((renamed, training_steps))
+
+    def _moving_first(self, part: list[Event]) -> list[Event]:
+        """The part in a loop that moves its batch to the device before ``zero_grad``, not after."""
+        frees = list(itertools.takewhile(lambda event: not event[1], part))
+        old_batch = [event for event in frees if not self._role(event[0])]
+        gradients = [event for event in frees if self._role(event[0])]
+        moved = len(frees) + len(old_batch)
+        return [*old_batch, *part[len(frees) : moved], *gradients, *part[moved:]]
+
+    @cached_property
+    def _held_in_evaluation(self) -> Counter[int]:
+        """What training's steps still hold when evaluation begins, by role. Lightning frees the gradients first."""
+        held: set[int] = set()
+        for position, step in enumerate(self._steps[: self._steps.index(self.later("evaluation")[0])]):
+            held |= {block for block, _ in step.allocations if position >= len(self.opening) or block in self._freed}
+            held -= {block for part in step.parts for block, count in part if not count}
+        return Counter(map(self._role, held))
+
+    def _of_same_loop(self, kind: StepKind) -> list[TracedStep]:
+        kinds = ("evaluation",) if kind == "evaluation" else ("ordinary", "worst")
+        return [step for step in self._steps if step.kind in kinds]
+
+    @cached_property
+    def _weights(self) -> dict[TracedStep, list[float]]:
+        """By the sum or the largest block, whichever is more, so that a batch scaled up never outgrows the worst."""
+        weights: dict[TracedStep, list[float]] = {self._steps[0]: []}
+        for steps in (self._of_same_loop("worst"), self._of_same_loop("evaluation")):
+            counts = {s: [[n for _, n in part if n in self._batch_sizes] for part in s.parts] for s in steps}
+            filled = [part for parts in counts.values() for part in parts if part]
+            total, largest = max(map(sum, filled), default=1), max(map(max, filled), default=1)
+            for step, parts in counts.items():
+                weights[step] = [max(sum(part) / total, max(part) / largest) for part in parts] if all(parts) else []
+        return weights
+
+    def _family(self, count: int) -> int:
+        """Tensors of one length mostly differ by powers of two: in their widths and their dtypes."""
+        per_sample = count // self.size if count % self.size == 0 else count
+        return per_sample // (per_sample & -per_sample)
+
+    def _role(self, block: int) -> int:
+        """What stands in for a block in another step: one of the same byte count, or for batch data (0), any such."""
+        return 0 if self._bytes[block] in self._batch_sizes else self._bytes[block]
+
+    def _scaled(self, count: int, size: float) -> int:
+        return max(1, int(count * size / self.size)) if count in self._batch_sizes else count
+
+    @cached_property
+    def _batch_sizes(self) -> set[int]:
+        """Byte counts that follow the batch: its size divides them or, as when packed, they change between steps."""
+        found = {count for count in self._bytes.values() if count and count % self.size == 0}
+        for steps in ([*self.later("worst"), *self.later("ordinary")], self.later("evaluation")):
+            counts = [{count for block, count in step.allocations if block in self._freed} for step in steps]
+            found |= set().union(*counts) - set.intersection(*counts or [set()])
+        # Gradients, optimizer state and autocast's copies have the weights' sizes, or half of them.
+        kept = [count for step in self._steps[:2] for block, count in step.allocations if block not in self._freed]
+        return found - {count // part for count in kept for part in (1, 2)}
+
+    @cached_property
+    def _bytes(self) -> dict[int, int]:
+        return {EARLIER_BLOCK: 0} | {block: count for block, count in self.events if count}
+
+    @cached_property
+    def _freed(self) -> set[int]:
+        return {block for block, count in self.events if not count}
+
+    @cached_property
+    def _steps(self) -> list[TracedStep]:
+        steps = [TracedStep("setup", [[]])]
+        for position, event in enumerate(self.events):
+            if (kind := self.starts.get(position)) == "micro-batch":
+                steps[-1].parts.append([])
+            elif kind:
+                steps.append(TracedStep(kind, [[]]))
+            steps[-1].parts[-1].append(event)
+        return steps

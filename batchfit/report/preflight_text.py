@@ -1,0 +1,114 @@
+"""A pre-flight report in words and rows, for the terminal and the page."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from batchfit.core.sweep_records import Checked, Effect, Verdict, value_of
+from batchfit.core.units import format_bytes
+from batchfit.report.text import table
+
+if TYPE_CHECKING:
+    from batchfit.report.preflight import Preflight
+
+_HEADLINES = {
+    Verdict.FITS: "Every valid configuration checked fits as written.",
+    Verdict.NEEDS_PLAN: "Some configurations do not fit as written, and need accumulation.",
+    Verdict.DOES_NOT_FIT: "Some configurations fit at no batch size.",
+    Verdict.INVALID: "No configuration is valid.",
+    None: "This check was interrupted.",
+}
+
+
+def describe_preflight(report: Preflight) -> str:
+    reasons = dict.fromkeys(checked.message for checked in report.configs if checked.message)
+    lines = [*table(config_rows(report)), "", headline(report), *table(summary_rows(report))]
+    lines += [f"Reason: {_printable(reason)}" for reason in list(reasons)[:5]]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in report.warnings)])
+
+
+def describe_check(checked: Checked) -> str:
+    detail = _plan(checked) if checked.plan else _printable(checked.message)
+    return f"{checked.role}: {checked.verdict} ({detail})"
+
+
+def headline(report: Preflight) -> str:
+    return _HEADLINES[report.verdict]
+
+
+def moving_effects(report: Preflight) -> list[Effect]:
+    return [effect for effect in report.effects if effect.direction in ("up", "down", "varies")]
+
+
+def config_rows(report: Preflight) -> list[list[str]]:
+    """A header, then each configuration by the parameters that matter, or by all that vary if none does."""
+    shown = [effect.parameter for effect in report.effects if effect.direction != "none"]
+    names = [name for name in shown or [effect.parameter for effect in report.effects] if name != report.batch_key]
+    rows = [[*map(_printable, names), "batch", "verdict", "plan", "peak", "chosen as"]]
+    for checked in report.configs:
+        values = [show(value_of(checked.config, name)) for name in names]
+        peak = format_bytes(checked.peak_bytes) if checked.peak_bytes else ""
+        rows.append(
+            [
+                *values,
+                str(checked.batch_size or ""),
+                str(checked.verdict),
+                _plan(checked),
+                peak,
+                _role(checked, report, names),
+            ]
+        )
+    return rows
+
+
+def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
+    """With what it changed, where no column shows that."""
+    corner = next((entry for entry in report.configs if entry.plan), checked)
+    hidden = [effect.parameter for effect in report.effects if effect.parameter not in columns]
+    changed = [name for name in hidden if value_of(checked.config, name) != value_of(corner.config, name)]
+    if checked.role not in ("screen", "neighbour") or not changed:
+        return checked.role
+    return f"{checked.role}: {_printable(changed[0])}={show(value_of(checked.config, changed[0]))}"
+
+
+def summary_rows(report: Preflight) -> list[tuple[str, str]]:
+    safe = report.safe_micro_batch_size
+    rows = [
+        ("Safe micro-batch", f"{safe} per device; plan each run with plan_batches(batch, {safe})" if safe else "none")
+    ]
+    if report.failing_share is not None and report.failing_share_range:
+        low, high = report.failing_share_range
+        certainty = "exact" if low == high else f"estimated; 90% range {low:.0%} to {high:.0%}"
+        rows.append(("Fails as written", f"{report.failing_share:.0%} of valid configurations ({certainty})"))
+    roles = Counter(checked.role for checked in report.configs)
+    whole = f"{report.space_size:,}" if report.space_size else "a continuous space"
+    rows.append(
+        ("Covered", f"{len(report.configs)} of {whole}: {', '.join(f'{n} {role}' for role, n in roles.items())}")
+    )
+    moving = [
+        f"{_printable(e.parameter)} ({e.direction}; heaviest {show(e.heaviest_value)})" for e in moving_effects(report)
+    ]
+    rows += [("" if index else "Moves memory", text) for index, text in enumerate(moving)]
+    if still := [_printable(effect.parameter) for effect in report.effects if effect.direction == "none"]:
+        rows.append(("Does not", ", ".join(still)))
+    return rows
+
+
+def show(value: object) -> str:
+    text = f"{value:.3g}" if isinstance(value, float) else _printable(str(value))
+    return text if len(text) <= 40 else f"{text[:37]}..."
+
+
+def _plan(checked: Checked) -> str:
+    plan = checked.plan
+    return (
+        f"{plan.micro_batch_size} x {plan.accumulation_steps}{f' x {plan.world_size} ranks' * (plan.world_size > 1)}"
+        if plan
+        else ""
+    )
+
+
+def _printable(text: str) -> str:
+    """A file's text must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -1,0 +1,35 @@
+"""The answer of a search."""
+
+from dataclasses import dataclass, field
+
+from batchfit.core import schema
+from batchfit.core.records import Limit, MemoryUse, Plan, Trial
+from batchfit.report.text import describe_result
+
+
+@dataclass(frozen=True)
+class Result:
+    """What ``find_batch_size`` found. Sizes are per device; ``print(result)`` gives the report."""
+
+    batch_size: int
+    max_batch_size: int
+    limited_by: Limit
+    validated: bool
+    plan: Plan
+    trials: list[Trial] = field(repr=False)
+    warnings: list[str]
+    assumptions: list[str] = field(default_factory=list, repr=False)
+    device: str = ""
+    peak_bytes: int | None = None
+    budget_bytes: int | None = None
+    memory: MemoryUse = field(default_factory=MemoryUse, repr=False)
+
+    def __str__(self) -> str:
+        return describe_result(self)
+
+    def to_json(self) -> str:
+        return schema.to_json(schema.RESULT, self)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Result":
+        return schema.from_json(schema.RESULT, cls, text, "result")

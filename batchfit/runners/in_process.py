@@ -1,0 +1,67 @@
+"""Run trials in the caller's process."""
+
+import contextlib
+import copy
+import gc
+import importlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from batchfit._compat import DYNAMO
+from batchfit.core.errors import InputError
+from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialRequest
+from batchfit.core.settings import Settings
+from batchfit.devices import BACKENDS, open_device
+from batchfit.devices.base import CallerState, DeviceSpec
+from batchfit.runners import torch_settings
+from batchfit.runners.offload import offloaded, training_tensors
+from batchfit.runners.restore import restoring
+from batchfit.trial.execute import TrialExecution, TrialSetup
+from batchfit.trial.failures import classify
+from batchfit.trial.workload import Workload
+
+
+class InProcessRunner:
+    isolated = False
+
+    def __init__(self, workload: Workload, settings: Settings, device_name: str, exits: contextlib.ExitStack) -> None:
+        if settings.world_size > 1:
+            raise InputError(f'world_size={settings.world_size} needs worker processes, so isolation cannot be "none".')
+        self.device_name, self._workload, self._settings = device_name, workload, settings
+        self.warnings: list[str] = []
+        self._exits = exits
+        exits.enter_context(torch.inference_mode(False))  # Lightning calls its evaluation hooks inside it
+        self._host_copies = exits.enter_context(offloaded(training_tensors(workload.owned())))
+
+    def profile(self) -> DataFacts:
+        importlib.import_module(DYNAMO)  # it belongs to the baseline
+        spec = DeviceSpec(self.device_name, self._settings.limit_bytes)
+        try:
+            caller = BACKENDS[spec.kind].caller_view(spec.name)
+            device = open_device(replace(spec, caller=CallerState(memory_fraction=caller.memory_fraction)))
+            with self._lent_workload() as workload:
+                profile = workload.profile(self._settings, device.torch_device)
+        except Exception as error:
+            raise SetupError(classify(error, spec.kind == "cpu")) from error
+        if gc.get_freeze_count() == 0:
+            # The collection after each trial then walks only what the trial made.
+            gc.collect()
+            gc.freeze()
+            self._exits.callback(gc.unfreeze)
+        device.set_baseline()
+        self._setup = TrialSetup(device, profile, self._lent_workload)
+        return profile.facts
+
+    def run(self, request: TrialRequest) -> TrialReply:
+        reply = TrialExecution(self._setup, request).run()
+        if not reply.trial.baseline_restored:
+            # There is no worker to replace; at least report each leak once.
+            self._setup.device.set_baseline()
+        return reply
+
+    @contextlib.contextmanager
+    def _lent_workload(self) -> Iterator[Workload]:
+        with torch_settings.preserving_random_state(), restoring(self._workload.owned(), self._host_copies):
+            yield copy.copy(self._workload)

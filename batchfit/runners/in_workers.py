@@ -1,0 +1,160 @@
+"""Run trials in worker processes, one for each rank."""
+
+import contextlib
+import os
+import time
+from typing import TypeVar
+
+from batchfit.core.errors import CannotSendError
+from batchfit.core.records import Trial
+from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
+from batchfit.core.settings import Settings
+from batchfit.data.profile import DataProfile
+from batchfit.devices import BACKENDS
+from batchfit.devices.base import DeviceSpec
+from batchfit.report import messages
+from batchfit.runners import worker
+from batchfit.runners.launched_ranks import LaunchedRanks
+from batchfit.runners.merge import merge_facts, merge_replies, root_cause
+from batchfit.runners.offload import offloaded, training_tensors
+from batchfit.runners.pickling.workload_file import WorkloadFile
+from batchfit.runners.process.parent import Process
+from batchfit.runners.process.template import shared_template
+from batchfit.runners.torch_settings import TorchSettings
+from batchfit.runners.watch import PendingReply, Timeouts, wait_for
+from batchfit.runners.worker_group import GroupMember
+from batchfit.trial.workload import Workload
+
+Value = TypeVar("Value")
+_MOST_CPU_RANKS = 8
+
+
+class WorkerRunner:
+    isolated = True
+
+    def __init__(
+        self,
+        workload: Workload,
+        settings: Settings,
+        device_name: str,
+        exits: contextlib.ExitStack,
+        ranks: LaunchedRanks | None,
+    ) -> None:
+        self.device_name, self._settings, self._ranks = device_name, settings, ranks
+        self.warnings: list[str] = []
+        names = [device_name] if ranks else self._local_devices()
+        self._timeouts = Timeouts(settings.timeout)
+        self._workers: list[Process] = []
+        self._is_fresh, self._generation = True, 0
+        self._profiles: list[DataProfile | None] = [None] * len(names)
+
+        # The model returns to the device only after the workers have left it.
+        offloading = exits.enter_context(contextlib.ExitStack())
+        self._template = exits.enter_context(shared_template())  # it imports while the workload is written
+        self._file = exits.enter_context(contextlib.closing(WorkloadFile()))
+        exits.callback(self._end_workers)
+        self._layout = self._file.write(workload, vars(workload))
+        self._torch_settings = TorchSettings.capture()
+        self.warnings += self._torch_settings.warnings
+        if not self._on_cpu:
+            offloading.enter_context(offloaded([*self._file.device_tensors, *training_tensors(workload.owned())]))
+        self._file.device_tensors.clear()
+        sharers = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)) if ranks else len(names)
+        backend = BACKENDS[DeviceSpec(device_name).kind]
+        self._specs = [DeviceSpec(name, settings.limit_bytes, backend.caller_view(name), sharers) for name in names]
+        self._meeting_point = ranks.meeting_point() if ranks else None
+
+    def profile(self) -> DataFacts:
+        self._start_workers()
+        return merge_facts(self._from_all_ranks([profile.facts for profile in self._profiles if profile]))
+
+    def run(self, request: TrialRequest) -> TrialReply:
+        if request.validation and not self._is_fresh:
+            self._end_workers()
+        if not self._workers:
+            self._start_workers()
+        self._is_fresh, started = False, time.monotonic()
+        for process in self._workers:
+            process.send(request)
+        pending = wait_for(self._workers, self._timeouts, request.size, self._on_cpu, self._ranks)
+        reply = merge_replies(
+            self._from_all_ranks([_reply(one, request, time.monotonic() - started) for one in pending])
+        )
+        if reply.trial.fits:
+            self._timeouts.learn(request.size, max(one.longest_silence for one in pending))
+        if not reply.reusable:
+            self._end_workers()
+        return reply
+
+    @property
+    def _on_cpu(self) -> bool:
+        return self.device_name == "cpu"
+
+    def _local_devices(self) -> list[str]:
+        wanted, kind = self._settings.world_size, DeviceSpec(self.device_name).kind
+        if wanted == 1:
+            return [self.device_name]
+        count = min(wanted, _MOST_CPU_RANKS if kind == "cpu" else BACKENDS[kind].count())
+        if count < wanted:
+            self.warnings.append(messages.FEWER_RANKS.format(count=count, wanted=wanted))
+        return [f"{kind}:{index}" if kind in ("cuda", "xpu") else kind for index in range(count)]
+
+    def _start_workers(self) -> None:
+        self._is_fresh, self._generation = True, self._generation + 1
+        for spec, profile in zip(self._specs, self._profiles, strict=True):
+            process = Process(
+                f"{worker.__name__}:serve", [self._file.handle], self._template, self._layout.module_files
+            )
+            self._workers.append(process)
+            member = self._member(len(self._workers) - 1)
+            process.send(worker.Open(self._layout, self._torch_settings, spec, self._settings, member, profile))
+        replies = wait_for(
+            self._workers, self._timeouts, None, self._on_cpu, self._ranks, 4 * self._settings.scan_seconds
+        )
+        answers = self._from_all_ranks(
+            [(pending.kind, None if pending.kind == "done" else pending.answer) for pending in replies]
+        )
+        if unreadable := next((answer for kind, answer in answers if kind == "unreadable"), None):
+            raise CannotSendError(f"A worker process could not rebuild the workload ({unreadable}).")
+        if failure := root_cause([answer for _, answer in answers]):
+            raise SetupError(failure)
+        for index, pending in enumerate(replies):
+            profile, warnings = pending.answer
+            self._profiles[index] = self._profiles[index] or profile
+            self.warnings += warnings
+
+    def _member(self, index: int) -> GroupMember | None:
+        if self._ranks and self._meeting_point:
+            return GroupMember(
+                self._ranks.rank, self._ranks.size, self._meeting_point, self._generation, self._ranks.backend
+            )
+        if self._settings.world_size == 1:
+            return None
+        return GroupMember(index, len(self._specs), os.path.join(self._workers[0].scratch, "group"), self._generation)
+
+    def _from_all_ranks(self, local: list[Value]) -> list[Value]:
+        return [entry for entries in self._ranks.gather(local) for entry in entries] if self._ranks else local
+
+    def _end_workers(self) -> None:
+        while self._workers:
+            self._workers[-1].close()
+            self._workers.pop()
+
+
+def _reply(pending: PendingReply, request: TrialRequest, seconds: float) -> TrialReply:
+    if isinstance(pending.answer, TrialReply):
+        return pending.answer
+    failure: Failure = pending.answer
+    # The process is gone, and its memory with it.
+    trial = Trial(
+        request.size,
+        failure.outcome,
+        pid=pending.process.pid,
+        seconds=seconds,
+        validation=request.validation,
+        accumulation_steps=request.accumulation_steps,
+        cap_bytes=pending.cap_bytes,
+        ambiguous=failure.ambiguous,
+        message=failure.message,
+    )
+    return TrialReply(trial, failure, reusable=False)

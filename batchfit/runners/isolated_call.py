@@ -1,0 +1,134 @@
+"""``run_isolated``: one function call in a process of its own."""
+
+import contextlib
+import io
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import cloudpickle
+
+from batchfit.core.errors import CannotSendError, InputError, WorkloadError
+from batchfit.core.records import Outcome
+from batchfit.runners.pickling.code import CodePickler, adopt_callers_code
+from batchfit.runners.pickling.culprit import find_culprit, pickles
+from batchfit.runners.process.child import ParentConnection
+from batchfit.runners.process.parent import Process
+from batchfit.runners.process.template import Template, current
+from batchfit.trial.failures import classify_death
+
+Value = TypeVar("Value")
+
+# For exit handlers, such as a logger's last upload.
+_EXIT_SECONDS = 600
+
+
+def run_isolated(function: Callable[..., Value], *args: object, **kwargs: object) -> Value:
+    """Call ``function(*args, **kwargs)`` in a new process, and return its value or raise its error.
+
+    All memory that the call took is back when this returns, however it ended. A crash raises ``WorkloadError``.
+    """
+    if not callable(function):
+        raise InputError(f"function must be callable, not a {type(function).__name__}.")
+    with contextlib.closing(IsolatedCall(quiet=False)) as call:
+        return call.run(function, *args, **kwargs)
+
+
+class ProcessDiedError(WorkloadError):
+    """The process ended without returning or raising."""
+
+    ran_out_of_memory = False
+
+
+class RemoteTraceback(Exception):
+    """Shown as the cause of an error that was raised in another process."""
+
+
+class IsolatedCall:
+    """A process for one call. With a template it is a quiet fork, whose own searches use that template too."""
+
+    def __init__(self, quiet: bool, template: Template | None = None, cancelled: threading.Event | None = None) -> None:
+        self._quiet, self._cancelled = quiet, cancelled
+        with contextlib.ExitStack() as copies:
+            files = [template.connection.fileno()] if template else []
+            if not quiet and os.name != "nt":
+                files = [os.dup(1)]
+                copies.callback(os.close, files[0])
+            self._process = Process(f"{__name__}:serve", files, template, ["batchfit.finder"], quiet)
+        self._process.send(quiet)
+
+    def run(self, function: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        self._process.send(_pack(function, args, kwargs))
+        while (message := self._process.receive(0.05)) is None:
+            if self._cancelled and self._cancelled.is_set():
+                raise KeyboardInterrupt
+            if (code := self._process.exit_code()) is not None:
+                died = classify_death(code, self._process.output_tail(), on_cpu=False)
+                error = ProcessDiedError(died.message.replace("worker", "isolated process"), traceback=died.traceback)
+                error.ran_out_of_memory = died.outcome is not Outcome.ERROR
+                raise error
+        deadline = time.monotonic() + (0 if self._quiet else _EXIT_SECONDS)
+        while self._process.exit_code() is None and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+        kind, (pickled, summary, remote_traceback) = message
+        if kind == "value":
+            return pickle.loads(pickled)
+        try:
+            error = pickle.loads(pickled)
+        except Exception:  # its constructor takes other arguments than it stores
+            raise WorkloadError(summary, traceback=remote_traceback) from None
+        raise error from RemoteTraceback(f"\n\n{remote_traceback}")
+
+    def close(self) -> None:
+        self._process.close()
+
+
+def _pack(function: object, args: object, kwargs: object) -> object:
+    stream = io.BytesIO()
+    pickler = CodePickler(stream)
+    try:
+        pickler.dump((function, args, kwargs))
+    except Exception as error:
+        culprit = find_culprit({"function": function, "args": args, "kwargs": kwargs}, CodePickler)
+        raise CannotSendError(f"{culprit} cannot be sent to another process ({error}).") from None
+    state = None
+    if "torch" in sys.modules:
+        from batchfit.runners.torch_settings import TorchSettings
+
+        state = TorchSettings.capture()
+        for warning in state.warnings:
+            warnings.warn(f"batchfit: {warning}", stacklevel=2)
+    return pickler.module_files, state, stream.getvalue()
+
+
+def serve(parent: ParentConnection) -> None:
+    is_quiet = parent.receive()
+    for descriptor in map(int, parent.files):
+        if is_quiet:
+            current.set(Template(socket.socket(fileno=descriptor)))
+        else:
+            os.dup2(descriptor, 1)
+    module_files, state, call = parent.receive()
+    adopt_callers_code(module_files)
+    try:
+        if state:
+            state.apply()
+        function, args, kwargs = pickle.loads(call)
+        value = function(*args, **kwargs)
+        if not pickles(value, CodePickler):
+            culprit = find_culprit({"The value": value}, CodePickler)
+            raise CannotSendError(f"{culprit} cannot be sent back to the caller.")
+        parent.send("value", (cloudpickle.dumps(value), "", ""))
+    except BaseException as error:
+        pickled = cloudpickle.dumps(error) if pickles(error, CodePickler) else b""
+        parent.send("error", (pickled, f"{type(error).__name__}: {error}", traceback.format_exc()))

@@ -1,0 +1,59 @@
+"""One record from the replies of several ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from batchfit.core.requests import DataFacts, Failure, TrialReply
+
+
+def root_cause(failures: Sequence[Failure | None]) -> Failure | None:
+    """A bug outranks lack of memory, a certain cause an ambiguous one, and anything a lost connection."""
+    ranked = [(rank, failure) for rank, failure in enumerate(failures) if failure]
+    if not ranked:
+        return None
+    rank, cause = min(ranked, key=lambda entry: (entry[1].symptom, not entry[1].is_fatal, entry[1].ambiguous))
+    return replace(cause, message=f"Rank {rank}: {cause.message}") if len(failures) > 1 else cause
+
+
+def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
+    if len(replies) == 1:
+        return replies[0]
+    trials = [reply.trial for reply in replies]
+    failure = root_cause([reply.failure for reply in replies])
+    short = [reply for reply in replies if reply.trial.available_size is not None]
+    if short and (failure is None or failure.symptom):
+        decider, failure = min(short, key=lambda reply: reply.trial.available_size or 0), None
+    elif failure:
+        decider = next(r for r in replies if r.failure and failure.message.endswith(r.failure.message))
+    else:
+        decider = min(replies, key=_room_bytes)
+    trial = replace(
+        decider.trial,
+        steps=min(trial.steps for trial in trials),
+        baseline_restored=all(trial.baseline_restored for trial in trials),
+        leaked_bytes=max(trial.leaked_bytes for trial in trials),
+        forecast_size=min((trial.forecast_size for trial in trials if trial.forecast_size), default=None),
+        rank_peak_bytes=tuple(trial.peak_bytes for trial in trials),
+        message=failure.message if failure else decider.trial.message,
+    )
+    return replace(
+        decider,
+        trial=trial,
+        failure=failure,
+        warnings=tuple(dict.fromkeys(warning for reply in replies for warning in reply.warnings)),
+        memory_taken=" ".join(reply.memory_taken for reply in replies if reply.memory_taken) or None,
+        # After a failure the ranks are out of step, and their group is of no further use.
+        reusable=all(reply.reusable and reply.trial.fits for reply in replies),
+    )
+
+
+def merge_facts(facts: Sequence[DataFacts]) -> DataFacts:
+    shortest = min(facts, key=lambda entry: entry.length or math.inf)
+    warnings = tuple(dict.fromkeys(warning for entry in facts for warning in entry.warnings))
+    return replace(shortest, warnings=warnings)
+
+
+def _room_bytes(reply: TrialReply) -> float:
+    trial = reply.trial
+    return (trial.cap_bytes or math.inf) - (trial.tensor_peak_bytes or 0)

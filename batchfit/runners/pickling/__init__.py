@@ -1,0 +1,1 @@
+"""Send live objects to another process."""

@@ -1,0 +1,1 @@
+"""Child processes. No torch."""

@@ -1,0 +1,72 @@
+"""Start a new interpreter, and end a process with all that it started."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+# Not multiprocessing: that would run the user's script again unless it has a main guard.
+_BOOTSTRAP = "import json, sys; sys.path[:], files = json.loads(sys.argv[1]); from {module} import main; main(files)"
+
+
+class Child(Protocol):
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int: ...
+
+
+def import_path() -> list[str]:
+    return [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[3])]
+
+
+def start_interpreter(module: str, streams: Sequence[int | None], files: Sequence[int | str]) -> Child:
+    """Calls the module's ``main(files)``. ``streams`` are its standard input, output and error."""
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOTSTRAP.format(module=module), json.dumps([import_path(), files])],
+        stdin=streams[0],
+        stdout=streams[1],
+        stderr=streams[2],
+        env={**os.environ, "PYTHONFAULTHANDLER": "1"},
+        pass_fds=[file for file in files if isinstance(file, int)],
+        start_new_session=True,  # Ctrl-C reaches only the caller, which then ends the whole group
+    )
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def kill_group(pid: int) -> None:
+    if hasattr(os, "killpg"):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def end_family(child: Child) -> None:
+    """Returns once their memory is back."""
+    family = family_of(child.pid) if child.poll() is None else []
+    kill_group(child.pid)
+    for member in family:
+        with contextlib.suppress(psutil.Error):
+            member.kill()
+    child.wait()
+    deadline = time.monotonic() + 5
+    for member in family[1:]:
+        with contextlib.suppress(psutil.Error):
+            # In a container with no init, an orphan stays a zombie, which holds nothing.
+            while member.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+                time.sleep(0.01)

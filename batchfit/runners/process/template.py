@@ -1,0 +1,88 @@
+"""A process that has imported torch and run nothing. Workers are forked from it, and so skip seconds of imports."""
+
+import contextlib
+import os
+import re
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
+
+from batchfit.runners.process.interpreter import end_family, start_interpreter
+
+NUMBER = struct.Struct("!i")
+# Other code may start threads or a device as it is imported, and a fork of that could hang.
+_SAFE_TO_IMPORT = ("batchfit", "torch", "torchvision", "torchmetrics", "lightning", "pytorch_lightning", "transformers")
+# Libraries read these as they load, so a template that started under other values would not do.
+_READ_ON_IMPORT = re.compile(
+    r"TORCH(?!INDUCTOR_CACHE_DIR|ELASTIC)|PYTORCH_(JIT|.*ALLOC)|PYTHON|(LD|OMP|MKL|OPENBLAS|MALLOC|HF|TRANSFORMERS)_"
+)
+
+
+class Fork:
+    """The template writes the child's id to a pipe, and later its exit code."""
+
+    def __init__(self, pid: int, status: int) -> None:
+        self.pid, self._status = pid, status
+        self._code: int | None = None
+
+    def poll(self) -> int | None:
+        waiting = select.poll()
+        waiting.register(self._status)
+        return self.wait() if self._code is not None or waiting.poll(0) else None
+
+    def wait(self) -> int:
+        if self._code is None:
+            said = os.read(self._status, NUMBER.size)
+            self._code = NUMBER.unpack(said)[0] if said else -signal.SIGKILL  # the template itself was killed
+            os.close(self._status)
+        return self._code
+
+
+class Template:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.surroundings = connection, _surroundings()
+
+    def fork(self, descriptors: Sequence[int], modules: Iterable[str]) -> Fork | None:
+        """``descriptors`` begin with the standard streams. None if the template is gone, or can no longer fork."""
+        status, theirs = os.pipe()
+        said = b""
+        try:
+            with open(theirs, "wb"), contextlib.suppress(OSError):
+                names = " ".join(name for name in modules if name.partition(".")[0] in _SAFE_TO_IMPORT)
+                socket.send_fds(self.connection, [f"{names} ".encode()], [theirs, *descriptors])
+            said = os.read(status, NUMBER.size)
+        finally:
+            if not said:
+                os.close(status)
+        return Fork(NUMBER.unpack(said)[0], status) if said else None
+
+
+current: ContextVar[Template | None] = ContextVar("template", default=None)
+
+
+@contextlib.contextmanager
+def shared_template() -> Iterator[Template | None]:
+    """The enclosing block's template, or one that lasts for this block. None where forking is not safe."""
+    enclosing = current.get()
+    if sys.platform != "linux" or (enclosing and enclosing.surroundings == _surroundings()):
+        yield enclosing
+        return
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours, contextlib.ExitStack() as exits:
+        with theirs:
+            server = start_interpreter(f"{__name__}_server", [subprocess.DEVNULL] * 3, [theirs.fileno()])
+            exits.callback(end_family, server)
+        exits.callback(current.reset, current.set(Template(ours)))
+        yield current.get()
+
+
+def _surroundings() -> object:
+    import resource
+
+    variables = {name: value for name, value in os.environ.items() if _READ_ON_IMPORT.match(name)}
+    return variables, resource.getrlimit(resource.RLIMIT_DATA)

@@ -1,0 +1,80 @@
+"""What a worker process does: import, open the device, then run trials."""
+
+import contextlib
+import gc
+import importlib
+import os
+import tempfile
+from dataclasses import dataclass
+
+from batchfit._compat import DYNAMO, dynamo
+from batchfit.core.settings import Settings
+from batchfit.data.profile import DataProfile
+from batchfit.devices import open_device
+from batchfit.devices.base import DeviceSpec
+from batchfit.runners import torch_settings
+from batchfit.runners.pickling.code import adopt_callers_code
+from batchfit.runners.pickling.workload_file import FileLayout, WorkloadReader
+from batchfit.runners.process.child import ParentConnection, importing
+from batchfit.runners.worker_group import GroupMember, WorkerGroup
+from batchfit.trial.execute import TrialExecution, TrialSetup
+from batchfit.trial.failures import classify
+
+
+@dataclass(frozen=True)
+class Open:
+    layout: FileLayout
+    torch_settings: torch_settings.TorchSettings
+    device: DeviceSpec
+    settings: Settings
+    member: GroupMember | None
+    profile: DataProfile | None  # None asks this worker to make it
+
+
+def serve(parent: ParentConnection) -> None:
+    opening: Open = parent.receive()
+    # Workers share the user's compile cache; all other temporary files go with the worker.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = dynamo.cache_folder()
+    os.environ["TMPDIR"] = tempfile.tempdir = parent.start.scratch
+    adopt_callers_code(opening.layout.module_files)
+    with importing():
+        for name in (DYNAMO, *opening.layout.module_files):
+            with contextlib.suppress(Exception):  # loading the workload will report it, if it matters
+                importlib.import_module(name)
+    setup = _open(parent, opening)
+    while setup:
+        request = parent.receive()
+        if not request.validation:
+            setup.device.prefer_repeatable()
+        parent.send("done", TrialExecution(setup, request).run())
+    parent.receive()  # wait for the parent to end this process
+
+
+def _open(parent: ParentConnection, opening: Open) -> TrialSetup | None:
+    def heartbeat(cap_bytes: int | None, is_busy: bool) -> None:
+        parent.send("beat", (cap_bytes, is_busy))
+
+    try:
+        device = open_device(opening.device)
+        opening.torch_settings.apply()
+        group = WorkerGroup(opening.member, device) if opening.member else None
+        try:
+            reader = WorkloadReader(parent.files[0], opening.layout, device.torch_device)
+            workload = reader.load()
+        except Exception as error:
+            if not classify(error, on_cpu=False).is_fatal:
+                raise
+            parent.send("unreadable", f"{type(error).__name__}: {error}")
+            return None
+        heartbeat(None, False)
+        profile = opening.profile or workload.profile(opening.settings, device.torch_device)
+        del workload
+        gc.collect()
+        gc.freeze()  # the data stays, and collecting after each trial need not walk it
+        device.set_baseline()
+    except (Exception, SystemExit) as error:
+        parent.send("failed", classify(error, on_cpu=opening.device.kind == "cpu"))
+        return None
+    parent.send("done", (None if opening.profile else profile, group.warnings if group else []))
+    ranks = (group.size, group.any_rank) if group else (1, bool)
+    return TrialSetup(device, profile, lambda: contextlib.nullcontext(reader.load()), heartbeat, *ranks)

@@ -1,0 +1,1 @@
+"""Run a workload at one size: watch it, cap it, stop it, and say how it ended."""

@@ -1,0 +1,65 @@
+"""Cap a run's memory, keep it from skipping work, and decide when it has run long enough."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch.optim import Optimizer
+
+from batchfit._compat import dynamo
+from batchfit._compat.tensors import stored_values
+from batchfit.core.recording import STEPS_THAT_PROVE_A_TREND, Recording
+from batchfit.core.requests import TrialRequest
+from batchfit.devices.base import Device
+from batchfit.report import messages
+from batchfit.trial.model_sizes import held_parameters
+from batchfit.trial.wrapping import wrapped
+
+MOST_EXTRA_STEPS = 10
+
+
+class Control:
+    def __init__(self, device: Device, request: TrialRequest, any_rank: Callable[[bool], bool]) -> None:
+        self._device, self._request, self._any_rank = device, request, any_rank
+        self.budget_bytes: int | None = None
+        self.cap_bytes: int | None = None
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        with (
+            dynamo.failing_at_recompile_limit(),
+            torch.enable_grad(),
+            wrapped(torch.amp.GradScaler, "unscale_", _zero_overflow),
+            wrapped(torch.amp.GradScaler, "step", _zero_overflow),
+        ):
+            self.cap(before_model=True)
+            yield
+
+    def cap(self, before_model: bool = False) -> None:
+        self.budget_bytes = self._device.budget_bytes()
+        if self.budget_bytes is not None:
+            self.cap_bytes = int(self.budget_bytes * (1 - self._request.margin))
+            if before_model and (self._device.baseline_bytes or 0) > self.cap_bytes:
+                # Under a limit that is already passed, even the interpreter cannot be relied on.
+                raise torch.OutOfMemoryError(messages.BASELINE_OVER_CAP)
+            self._device.cap(self.cap_bytes)
+
+    def wants_step(self, recording: Recording, planned: int, is_traced: bool) -> bool:
+        """True for the planned steps, and then for as long as the last one leaves a doubt on any rank."""
+        done = len(recording.steps)
+        doubt = recording.is_compiling() or (self._request.validation and self._is_unsettled(recording, is_traced))
+        return self._any_rank(done < planned or (doubt and done < planned + MOST_EXTRA_STEPS))
+
+    def _is_unsettled(self, recording: Recording, is_traced: bool) -> bool:
+        # Replays judge the retries with no further steps.
+        trends = (recording.growing_steps(), 0 if is_traced else recording.retrying_steps())
+        if any(0 < steps < STEPS_THAT_PROVE_A_TREND for steps in trends):
+            return True
+        return not recording.growth_bytes() and recording.peak_rose_by(0.005 * (self.budget_bytes or 0))
+
+
+def _zero_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer | None = None, *_: object) -> None:
+    """The scaler skips a step that overflows, and a skipped step allocates no state."""
+    for parameter in held_parameters([optimizer]) if optimizer and scaler.is_enabled() else ():
+        if parameter.grad is not None:
+            stored_values(parameter.grad).nan_to_num_(0.0, 0.0, 0.0)

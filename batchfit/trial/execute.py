@@ -1,0 +1,199 @@
+"""One size in, one record out."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from batchfit.core.recording import STEPS_THAT_PROVE_A_TREND
+from batchfit.core.records import Outcome, Trial
+from batchfit.core.requests import Failure, TrialReply, TrialRequest
+from batchfit.core.settings import MIN_STEPS
+from batchfit.core.units import format_bytes
+from batchfit.data.profile import DataProfile
+from batchfit.data.source import ShortBatchError
+from batchfit.devices.base import Device
+from batchfit.memory.replay import Replays, Room
+from batchfit.memory.trace import NotTracedError
+from batchfit.report import messages
+from batchfit.report.findings import findings, lean_loop_findings, memory_taken
+from batchfit.trial.control import Control
+from batchfit.trial.failures import classify
+from batchfit.trial.recorder import Recorder
+from batchfit.trial.schedule import Schedule
+from batchfit.trial.workload import Notes, TrialContext, Workload
+
+# A validation that reserved this share of its cap leaves too little to gain from a forecast.
+_FULL_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class TrialSetup:
+    """What a process's trials share: a device at its baseline, and a way to get an untouched workload."""
+
+    device: Device
+    profile: DataProfile
+    fresh_workload: Callable[[], contextlib.AbstractContextManager[Workload]]
+    heartbeat: Callable[[int | None, bool], None] = lambda cap_bytes, is_busy: None
+    world_size: int = 1
+    any_rank: Callable[[bool], bool] = bool
+
+
+class TrialExecution:
+    def __init__(self, setup: TrialSetup, request: TrialRequest) -> None:
+        self._setup, self._request, self._device, self._notes = setup, request, setup.device, Notes()
+        self._control = control = Control(setup.device, request, setup.any_rank)
+        self._recorder = Recorder(setup.device, lambda is_busy: setup.heartbeat(control.cap_bytes, is_busy))
+        self._schedule = Schedule(request, self._recorder, control)
+        self._available_size: int | None = None
+        self._leaked_bytes = 0
+
+    def run(self) -> TrialReply:
+        request, recording, control, started = self._request, self._recorder.recording, self._control, time.monotonic()
+        try:
+            failure = self._run_workload()
+        finally:
+            unclean = self._clean_up()  # also after Ctrl-C
+        is_clean = not unclean and not self._leaked_bytes
+        clean_up_error = unclean.message if failure and unclean and not failure.ruins_process else ""
+        failure, forecast = failure or unclean or self._rejection(), None
+        if not failure:
+            failure, forecast = self._replay()
+        trial = Trial(
+            batch_size=request.size,
+            outcome=failure.outcome if failure else Outcome.FIT,
+            steps=len(recording.steps),
+            peak_bytes=recording.peak_bytes,
+            baseline_restored=is_clean,
+            pid=os.getpid(),
+            seconds=time.monotonic() - started,
+            validation=request.validation,
+            accumulation_steps=request.accumulation_steps,
+            samples=recording.samples,
+            budget_bytes=control.budget_bytes,
+            cap_bytes=control.cap_bytes,
+            extra_context_bytes=self._device.extra_context_bytes,
+            leaked_bytes=self._leaked_bytes,
+            phase_bytes=recording.phase_bytes,
+            rank_peak_bytes=(recording.peak_bytes,),
+            ambiguous=bool(failure and failure.ambiguous),
+            available_size=self._available_size,
+            forecast_size=forecast,
+            message=failure.message if failure else "",
+        )
+        return TrialReply(
+            trial,
+            failure if self._available_size is None else None,
+            recording.memory,
+            tuple(dict.fromkeys(self._notes.assumptions)),
+            self._warnings() if request.validation and not failure else (),
+            memory_taken(self._device.spec.name, *self._device.taken_bytes()),
+            clean_up_error,
+            recording.has_batch_norm,
+            recording.needs_two_samples,
+            reusable=is_clean and not (failure and failure.ruins_process) and self._device.is_reusable(),
+        )
+
+    def _run_workload(self) -> Failure | None:
+        setup, request, device = self._setup, self._request, self._device
+        context = TrialContext(
+            request, device.torch_device, setup.world_size, setup.profile, self._schedule, self._notes
+        )
+        try:
+            if request.validation or request.forecast_up_to:
+                self._recorder.start_trace()
+            with self._recorder.watching(), self._control.in_force(), setup.fresh_workload() as workload:
+                try:
+                    setup.heartbeat(self._control.cap_bytes, False)
+                    workload.run(context)
+                    self._schedule.end_step()
+                    device.finish_step()
+                finally:
+                    self._lift_cap()
+        except ShortBatchError as short:
+            self._available_size = short.available
+            return Failure(Outcome.ERROR, str(short))
+        except (Exception, SystemExit) as error:
+            self._lift_cap()
+            failure = classify(error, on_cpu=device.spec.kind == "cpu")
+            return replace(failure, remedy=failure.remedy or self._notes.remedy)
+        return None
+
+    def _lift_cap(self) -> None:
+        """Restoring the workload, and describing an error, need memory too."""
+        with contextlib.suppress(RuntimeError):  # a ruined context refuses, and ``_clean_up`` reports it
+            self._device.cap(None)
+
+    def _clean_up(self) -> Failure | None:
+        try:
+            self._device.cap(None)
+            self._recorder.finish()
+            self._recorder.stop_trace()
+            if self._recorder.compilations:
+                torch.compiler.reset()  # so that many sizes never add up to the recompile limit
+            self._device.release()
+            self._leaked_bytes = self._device.leaked_bytes()
+        except Exception as error:
+            failure = classify(error, on_cpu=self._device.spec.kind == "cpu")
+            return replace(failure, message=messages.IN_CLEAN_UP.format(message=failure.message), ruins_process=True)
+        return None
+
+    def _rejection(self) -> Failure | None:
+        """Why a trial that raised nothing is still no fit."""
+        recording, cap = self._recorder.recording, self._control.cap_bytes
+        if len(recording.steps) < MIN_STEPS:
+            return Failure(Outcome.ERROR, messages.TOO_FEW_STEPS.format(steps=len(recording.steps), least=MIN_STEPS))
+        if self._schedule.trains and not recording.backward_passes:
+            return Failure(Outcome.ERROR, messages.NO_BACKWARD)
+        retries_constantly = recording.retrying_steps() >= STEPS_THAT_PROVE_A_TREND
+        if retries_constantly and self._request.validation and not self._recorder.events:  # else replays judge that
+            return _fragmented(messages.CONSTANT_RETRIES)
+        if recording.peak_bytes and cap and recording.peak_bytes > cap:
+            message = messages.PEAK_OVER_CAP.format(peak=format_bytes(recording.peak_bytes), cap=format_bytes(cap))
+            return Failure(Outcome.OUT_OF_MEMORY, message)
+        return None
+
+    def _replay(self) -> tuple[Failure | None, int | None]:
+        """A failure that only a longer run would meet, and the size that the replays expect to pass validation."""
+        request, recorder, profile = self._request, self._recorder, self._setup.profile
+        cap, budget, held = self._control.cap_bytes, self._control.budget_bytes, self._device.baseline_bytes or 0
+        if not (recorder.step_starts and cap and budget) or recorder.not_traced:
+            return None, None
+        self._setup.heartbeat(cap, True)
+        room = Room(min(cap, budget - self._device.extra_context_bytes) - held, budget - held, recorder.max_split_bytes)
+        try:
+            shapes = (profile.training, profile.evaluation)
+            replays = Replays(recorder.events, recorder.step_starts, request.size, shapes, room)
+            if request.validation and (objection := replays.objection()):
+                return _fragmented(objection), self._forecast(replays, request.size - 1)
+        except Exception as error:  # batchfit's own trouble says nothing of the size
+            recorder.not_traced = str(error) if isinstance(error, NotTracedError) else f"a replay raised {error!r}"
+            return None, None
+        self._notes.warnings += filter(None, [replays.warning])
+        if request.validation and (recorder.recording.peak_bytes or 0) > _FULL_SHARE * cap:
+            return None, request.size
+        return None, self._forecast(replays, request.forecast_up_to)
+
+    @staticmethod
+    def _forecast(replays: Replays, most: int | None) -> int | None:
+        try:
+            return replays.forecast(most) if most else None
+        except Exception:  # it only saves trials: the search does without, and validation is replayed anew
+            return None
+
+    def _warnings(self) -> tuple[str, ...]:
+        notes, recording, budget = self._notes, self._recorder.recording, self._control.budget_bytes
+        found = [*notes.warnings, *[messages.PARTIAL_BATCH_SCAN] * self._schedule.scan_was_partial]
+        if reason := self._recorder.not_traced:
+            found.append(messages.NOT_REPLAYED.format(reason=reason))
+        found += findings(recording, budget, self._device.spec.name)
+        if notes.lean_loop and budget and recording.phase_bytes:
+            found += lean_loop_findings(recording, budget, self._request.accumulation_steps > 1, notes.inferred_step)
+        return tuple(found)
+
+
+def _fragmented(message: str) -> Failure:
+    return Failure(Outcome.OUT_OF_MEMORY, message, remedy=f"{message} {messages.LESS_FRAGMENTATION}")

@@ -1,0 +1,76 @@
+"""The order of a trial's batches. Taking them is all that a workload does to be measured and stopped."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+from batchfit.core.requests import TrialRequest
+from batchfit.data.source import BatchSource
+from batchfit.trial.control import MOST_EXTRA_STEPS, Control
+from batchfit.trial.recorder import Recorder
+
+
+class Schedule:
+    """An ordinary step, the worst batches, another ordinary step, then evaluation. Longer trials go round again.
+
+    A worst batch thus meets the optimizer's state, and comes last in its step, when gradients are alive too.
+    """
+
+    def __init__(self, request: TrialRequest, recorder: Recorder, control: Control) -> None:
+        self._request, self._recorder, self._control = request, recorder, control
+        self.lead = 0  # ordinary steps, with an evaluation of their own, that come before all that
+        self.steps_served = self._planned = 0
+        self.scan_was_partial = self.trains = self._is_in_step = False
+
+    def most_batches(self, sources: Sequence[BatchSource]) -> int:
+        return (self._steps_for(sources) + MOST_EXTRA_STEPS + 2) * self._request.accumulation_steps
+
+    def evaluation_is_due(self) -> bool:
+        """Between batches: whether the latest ended a step that evaluation follows."""
+        return self._is_in_step and self.steps_served in (self.lead, self._planned)
+
+    def steps(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
+        """A batch from each source for every micro-batch, for as long as the control wants steps."""
+        request, recorder, period = self._request, self._recorder, _period(sources)
+        self._planned, self.trains = self._steps_for(sources), trains
+        for step in itertools.count():
+            self.end_step()
+            if not self._control.wants_step(recorder.recording, self._planned, recorder.trace is not None):
+                recorder.stop_trace()
+                return
+            turn = (step - self.lead) % period - 1
+            has_worst = self.lead < step < self._planned and 0 <= turn < period - 2
+            recorder.start_step("worst" if has_worst else "ordinary", trains)
+            for left in reversed(range(request.accumulation_steps)):
+                self.steps_served, self._is_in_step = step + (not left), not left
+                yield self._taken(sources, turn if has_worst and not left else None, request.size)
+
+    def evaluation(self, sources: Sequence[BatchSource], brief: bool = False) -> Iterator[list[object]]:
+        """A short pass: the worst batches between ordinary ones. Empty data gives none."""
+        self.end_step()
+        worst = 0 if brief else max(len(source.worst) for source in sources)
+        with contextlib.suppress(StopIteration):
+            for turn in [None, *range(worst), None] if worst else [None]:
+                self._recorder.start_step("evaluation", trains=False)
+                yield self._taken(sources, turn, sum(source.size for source in sources))
+
+    def end_step(self) -> None:
+        """A step whose batches have all been taken is over when the run asks for anything else."""
+        if self._is_in_step:
+            self._is_in_step = False
+            self._recorder.end_step()
+            if self.steps_served == 1:
+                self._control.cap()  # libraries have taken their own memory by now
+
+    def _taken(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
+        taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
+        self.scan_was_partial |= any(source.scan_was_partial for source in sources)
+        self._recorder.batch_taken(taken, samples)
+        return taken
+
+    def _steps_for(self, sources: Sequence[BatchSource]) -> int:
+        return self.lead + max(self._request.steps, _period(sources))
+
+
+def _period(sources: Sequence[BatchSource]) -> int:
+    return max(1, *(len(source.worst) for source in sources)) + 2
