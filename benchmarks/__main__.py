@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-GPU_PARTS = ("named", "generated", "long", "luck")
+GPU_PARTS = ("named", "generated", "long", "luck", "startup")
 PARTS = (*GPU_PARTS, "cpu", "scaling", "accumulator")
 ROOT = Path(__file__).parents[1]
 
@@ -17,6 +17,7 @@ def main():
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}, report (default: all)")
     parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads")
+    parser.add_argument("--finders", nargs="+", help="of the named part (default: all)")
     parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "END"), help="of generated workloads")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*PARTS, "report"}:

@@ -1,5 +1,6 @@
 """The parts of the benchmark. Each yields rows."""
 
+import itertools
 from dataclasses import asdict, replace
 
 import torch
@@ -18,7 +19,7 @@ def named(arguments):
     processes = Processes(*_LIBRARIES)
     for workload in named_workloads().values():
         if workload.device == "cuda" and (not arguments.only or workload.name in arguments.only):
-            yield from _compare(processes, workload, FINDERS, precision=0.005)
+            yield from _compare(processes, workload, arguments.finders or FINDERS, precision=0.005)
 
 
 def generated(arguments):
@@ -44,6 +45,16 @@ def luck(arguments):
         for size in range(290, 400, 20):
             survived = sum(Judge(processes, workload).survives_once(size, seed) for seed in range(runs))
             yield {"workload": workload.name, "device": device, "size": size, "runs": runs, "survived": survived}
+
+
+def startup(arguments):
+    """With arithmetic free, a search's time is what it spends on processes, imports and replays."""
+    processes, workload = Processes(*_LIBRARIES), named_workloads()["resnet50"]
+    device = _value(processes.call(_device_name))
+    with processes.device_left_with(workload):
+        for number, name in itertools.product(range(5), ["batchfit auto", "Lightning binsearch"]):
+            answer = _value(processes.call(measure, name, workload, {}))
+            yield {"device": device, "finder": name, "round": number} | asdict(answer)
 
 
 def cpu(arguments):

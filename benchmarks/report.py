@@ -29,19 +29,22 @@ def _table(header, rows):
 
 def _named(rows, folder):
     finders, workloads = (list(dict.fromkeys(row[key] for row in rows)) for key in ("finder", "workload"))
+    # Finders may have run apart, and each run bisects from its own best answer.
+    rows = [row | {"maximum": max(r["maximum"] for r in rows if r["workload"] == row["workload"])} for row in rows]
     cell = {(row["finder"], row["workload"]): row for row in rows}
     summary = []
     for finder in finders:
         own = [row for row in rows if row["finder"] == finder]
         shares = [_share(row) for row in own if row["survived"]]
-        samples = median(row["samples"] / cell["Lightning binsearch", row["workload"]]["samples"] for row in own)
+        peers = [cell.get(("Lightning binsearch", row["workload"])) for row in own]
+        samples = [row["samples"] / peer["samples"] for row, peer in zip(own, peers, strict=True) if peer]
         summary.append(
             [
                 finder,
                 f"{len(shares)} of {len(own)}",
                 f"{median(shares):.0%} / {min(shares):.0%}" if shares else "",
                 f"{median(row['trials'] for row in own):g} / {max(row['trials'] for row in own)}",
-                f"{samples:.2f}",
+                f"{median(samples):.2f}" if samples else "",
                 sum(row["restarts"] for row in own),
                 f"{max(row['reserved_bytes'] for row in own) // MIB} MiB",
             ]
@@ -125,6 +128,13 @@ def _cpu(rows, folder):
     return _table(["Finder", "Size", "Maximum", "Survives", "Trials", "Samples", "Seconds"], body)
 
 
+def _startup(rows, folder):
+    finders = dict.fromkeys(row["finder"] for row in rows)
+    seconds = {name: sorted(row["seconds"] for row in rows if row["finder"] == name) for name in finders}
+    body = [[name, f"{median(own):.1f}", f"{own[0]:.1f} to {own[-1]:.1f}"] for name, own in seconds.items()]
+    return _table([f"ResNet-50, {rows[0]['device']}", "Seconds, median", "Range"], body)
+
+
 def _scaling(rows, folder):
     body = [[f"{row['samples']:,}", row["dataset_mib"], f"{row['seconds']:.1f}", row["worker_mib"]] for row in rows]
     return _table(["Samples", "Dataset, MiB", "Seconds", "A worker's own memory, MiB"], body)
@@ -154,6 +164,7 @@ _PARTS = {
     "generated": (_generated, ("workload",)),
     "long": (_generated, ("workload",)),
     "luck": (_luck, ("size",)),
+    "startup": (_startup, ("finder", "round")),
     "cpu": (_cpu, ("finder",)),
     "scaling": (_scaling, ("samples",)),
     "accumulator": (_accumulator, ("size",)),

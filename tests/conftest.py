@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import psutil
@@ -51,6 +52,17 @@ def no_worker_is_left_behind():
     templates = batchfit_processes()
     yield
     assert batchfit_processes() <= templates
+
+
+@pytest.fixture(autouse=True)
+def as_new(monkeypatch):
+    """Libraries set variables, which would cost later tests a new template; and collections need not walk them."""
+    environment = dict(os.environ)
+    gc.freeze()
+    yield
+    monkeypatch.undo()
+    os.environ.clear()
+    os.environ.update(environment)
 
 
 @pytest.fixture

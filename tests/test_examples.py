@@ -1,10 +1,13 @@
+import contextlib
 import os
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
 
+from batchfit.runners.isolated_call import IsolatedCall
+from batchfit.runners.process.template import current
 from tests.support.gpu import ROOT
 
 EXAMPLES = [
@@ -17,17 +20,23 @@ EXAMPLES = [
 ]
 
 
+def run_as_main(script, arguments, folder):
+    os.chdir(folder)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    sys.argv[:], sys.path[:0] = [str(script), *arguments], [str(script.parent)]
+    with open("output", "w+") as output:
+        os.dup2(output.fileno(), 1)
+        runpy.run_path(str(script), run_name="__main__")
+        sys.stdout.flush()
+        output.seek(0)
+        return output.read()
+
+
 @pytest.mark.parametrize(("command", "package"), EXAMPLES, ids=[package for _, package in EXAMPLES])
 def test_the_example_trains(tmp_path, command, package):
     pytest.importorskip(package)
     script, *arguments = command.split()
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    run = subprocess.run(
-        [sys.executable, ROOT / "examples" / script, *arguments],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert run.returncode == 0, run.stderr
-    assert 0 < float(re.findall(r"^loss (\S+)$", run.stdout, re.MULTILINE)[-1]) < 10
+    # A fork of the tests' template, which spares each example two imports of torch.
+    with contextlib.closing(IsolatedCall(True, current.get())) as call:
+        output = call.run(run_as_main, ROOT / "examples" / script, arguments, tmp_path)
+    assert 0 < float(re.findall(r"^loss (\S+)$", output, re.MULTILINE)[-1]) < 10

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 
 import lightning.pytorch.tuner
 
+from batchfit._compat.dynamo import uncompiled
 from batchfit._compat.lightning import SCRIPT_LAUNCHER, data_connector, tuner_arguments_check
 from batchfit.core.errors import InputError
 from batchfit.data.loaders import lightning_instance
@@ -59,7 +60,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
         options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen)
         if skips_search(trainer):
             return None
-        if not lightning_instance(getattr(model, "_orig_mod", model), "LightningModule"):
+        if not lightning_instance(uncompiled(model), "LightningModule"):
             raise InputError(f"model must be a LightningModule, not a {type(model).__name__}.")
 
         given = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders, "dataloaders": dataloaders}

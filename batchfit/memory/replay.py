@@ -18,7 +18,7 @@ _NEIGHBOURHOOD = 0.05
 _PRECISION = 0.005
 _STEP_DOWN = 0.015
 # Work is counted rather than timed, so that a busy machine gets the same answer.
-_MOST_REQUESTS = 8_000_000
+_MOST_REQUESTS = 4_000_000
 
 
 @dataclass(frozen=True)

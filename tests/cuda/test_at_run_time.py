@@ -98,7 +98,7 @@ def test_a_sweep_whose_runs_leak_completes_only_with_run_isolated(gpu):
     assert gpu.run(2048, leaky_sweep, True) == [0, 1]
 
 
-DLRM = replace(named_workloads()["dlrm"], model=partial(models.Recommender, 16, 50_000, 64, 1024))
+DLRM = replace(named_workloads()["dlrm"], model=partial(models.Recommender, 3, 20_000, 64, 1536))
 
 
 def dlrm(compiled):

@@ -5,6 +5,7 @@ The processes are forks of a server that has done the slow imports and has never
 
 import contextlib
 import fcntl
+import gc
 import os
 import pickle
 import shutil
@@ -120,6 +121,7 @@ def _serve():
     import lightning  # noqa: F401
     import torch._dynamo  # noqa: F401
 
+    gc.freeze()
     while sys.stdin.buffer.peek(1):
         memory_mib, call = pickle.load(sys.stdin.buffer)
         reading, writing = os.pipe()

@@ -52,7 +52,8 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
     elif isinstance(value, types.MethodType):
         yield ".__self__", value.__self__
     elif hasattr(value, "__dict__"):
-        attributes = {**vars(value), **vars(value).get("_modules", {})}
-        yield from ((f".{name}", item) for name, item in attributes.items() if name != "_modules")
+        # A module's children come first, under the names that people use for them.
+        children = value.named_children() if hasattr(type(value), "named_children") else ()  # type: ignore[attr-defined]
+        yield from ((f".{name}", item) for name, item in (*children, *vars(value).items()))
         if not isinstance(value, type):
             yield ".__class__", type(value)

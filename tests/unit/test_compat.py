@@ -1,0 +1,122 @@
+"""Private names of other libraries: all in ``_compat``, and each still there. A failing id names the one that broke."""
+
+import ast
+import importlib
+import inspect
+import re
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import batchfit
+from batchfit._compat import dynamo
+
+PACKAGE = Path(batchfit.__file__).parent
+_PRIVATE = re.compile(r"(?<![\w*])_[A-Za-z]\w*")
+# batchfit's own, namedtuple's, and the ends of names that are put together.
+NOT_THEIRS = {"_compat", "_batchfit_prepared", "_fields", "_asdict"}
+NOT_THEIRS |= {"_end", "_dataloader", "_batches", "_server", "_sdp", "_sdp_enabled"}
+
+
+def private_names(file):
+    """Those taken from others: attributes of anything but self, imports, and names in one-word strings."""
+    found = set()
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "os", "LaunchedRanks"):
+            found |= set(_PRIVATE.findall(node.attr))
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            found |= set(_PRIVATE.findall(ast.unparse(node)))
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.]+", str(node.value)):
+            found |= set(_PRIVATE.findall(str(node.value)))
+    return found - NOT_THEIRS
+
+
+def imported(name):
+    return lambda: importlib.import_module(name)
+
+
+def source_of(name):
+    """For attributes that exist only in the middle of a run."""
+    return lambda: inspect.getsource(pytest.importorskip(name))
+
+
+@cache
+def trainer(**options):
+    import lightning
+
+    return lightning.Trainer(accelerator="cpu", logger=False, **options)
+
+
+def compiled(**options):
+    return torch.compile(nn.Linear(1, 1), **options)
+
+
+def ddp_strategy():
+    return trainer(strategy="ddp").strategy
+
+
+def combined_loader():
+    return importlib.import_module("lightning.pytorch.utilities").CombinedLoader([[1]])
+
+
+OWNERS = {
+    "_C _dynamo _TorchCompileWrapper _TorchCompileInductorWrapper": lambda: torch,
+    "_inductor _functorch": lambda: (imported("torch._inductor.config")(), torch)[1],
+    "_cuda_hasPrimaryContext _cuda_clearCublasWorkspaces _cuda_isHistoryEnabled": lambda: (
+        torch._C if torch.version.cuda else pytest.skip("a build without CUDA")
+    ),
+    "_device_count_nvml _lazy_call _is_in_bad_fork": lambda: torch.cuda,
+    "_record_memory_history _snapshot": lambda: torch.cuda.memory,
+    "_pytree": lambda: torch.utils,
+    "_cdata": torch.UntypedStorage,
+    "_untyped_storage": lambda: torch.TypedStorage(_internal=True),
+    "_values _nnz _backward_hooks _post_accumulate_grad_hooks": lambda: torch.ones(1),
+    "_local_tensor": lambda: imported("torch.distributed.tensor")().DTensor,
+    "_BatchNorm _NormBase": lambda: nn.modules.batchnorm,
+    "_compiled_call_impl": nn.Module,
+    "_iterator": lambda: torch.utils.data.DataLoader([1]),
+    "_patch_step_function _optimizer_step_pre_hooks _optimizer_step_post_hooks": lambda: torch.optim.SGD(
+        [torch.ones(1)]
+    ),
+    "_get_default_store": lambda: torch.distributed.distributed_c10d,
+    "_rebuild_buckets": lambda: torch.distributed.Reducer,
+    "_run_ddp_forward": lambda: nn.parallel.DistributedDataParallel,
+    "_orig_mod": compiled,
+    "_dynamic": lambda: compiled().dynamo_ctx,
+    "_torchdynamo_orig_callable _torchdynamo_wrapper_id": lambda: torch.compile(lambda: 0),
+    "_dynamic_shapes": source_of("torch._dynamo.eval_frame"),
+    "_torchdynamo_orig_backend _one_graph _recompile_limit": source_of("torch._dynamo.convert_frame"),
+    "_config _is_default": imported("torch._dynamo.config"),
+    "_data_connector _signal_connector _detect_anomaly": trainer,
+    "_data_source _combined_loader _data_fetcher": lambda: trainer().fit_loop,
+    "_launcher _layer_sync _ddp_kwargs _ddp_comm_state _ddp_comm_hook _ddp_comm_wrapper": ddp_strategy,
+    "_mode _spec": combined_loader,
+    "_SubprocessScriptLauncher": imported("lightning.pytorch.strategies.launchers"),
+    "_swa_epoch_start": lambda: imported("lightning.pytorch.callbacks")().StochasticWeightAveraging(0.1),
+    "_check_tuner_configuration": imported("lightning.pytorch.tuner.tuning"),
+    "_train_batch_size _eval_dataloaders _memory_tracker": source_of("transformers.trainer"),
+    "_setup_devices": lambda: pytest.importorskip("transformers").TrainingArguments,
+    "_convert_value": lambda: pytest.importorskip("hydra.core.override_parser.types").Override,
+}
+NAMES = {name: owner for names, owner in OWNERS.items() for name in names.split()}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", NAMES)
+def test_the_library_still_has(name):
+    owner = NAMES[name]()
+    assert re.search(rf"\.{name}\b", owner) if isinstance(owner, str) else hasattr(owner, name)
+
+
+def test_every_private_name_is_in_compat_and_is_checked_here():
+    inside = set().union(*map(private_names, (PACKAGE / "_compat").glob("*.py")))
+    outside = {str(file): private_names(file) for file in PACKAGE.rglob("*.py") if file.parent.name != "_compat"}
+    assert {file: names for file, names in outside.items() if names} == {}
+    assert inside == set(NAMES)
+
+
+def test_the_compile_cache_has_a_folder():
+    assert Path(dynamo.cache_folder()).is_dir()
