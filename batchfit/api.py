@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from batchfit.core.errors import InputError
-from batchfit.core.settings import Settings
+from batchfit.core.settings import Paths, Settings
 from batchfit.report.result import Result
 from batchfit.search.space import Space
 
@@ -43,6 +43,7 @@ def find_batch_size(
     *,
     validation_steps: int | None = None,
     scan_seconds: float = 20.0,
+    allow_writes: Paths | None = None,
 ) -> Result:
     """Find a per-device batch size that survives the whole run, and is close to the largest that would.
 
@@ -68,6 +69,7 @@ def find_batch_size(
         progress: Whether to show progress and warnings on standard error.
         validation_steps: A longer validation run, for faults that show late.
         scan_seconds: How long to look through each dataset for its heaviest samples.
+        allow_writes: Files and folders that trials may really write. All other writes go to a scratch copy.
 
     Raises:
         DoesNotFitError: Even the smallest size runs out of memory.
@@ -90,6 +92,7 @@ def find_batch_size(
         progress=progress,
         validation_steps=validation_steps,
         scan_seconds=scan_seconds,
+        allow_writes=allow_writes,
     )
     from batchfit.workloads.user import UserWorkload
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from batchfit.api import find_batch_size
 from batchfit.core.errors import InputError, WorkloadError
-from batchfit.core.settings import one_of
+from batchfit.core.settings import allowed_paths, one_of
 
 
 def load_factory(reference: str) -> Callable[..., object]:
@@ -53,6 +53,12 @@ def call_factory(factory: Callable[..., object], *arguments: object) -> dict[str
     for key in made:
         one_of(key, list(inspect.signature(find_batch_size).parameters), "Each key that the factory returns")
     return dict(made)
+
+
+def merged(made: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options win over the factory's arguments, except that both may allow writes."""
+    allowed = [*allowed_paths(made.get("allow_writes")), *allowed_paths(options.get("allow_writes"))]
+    return {**made, **options, "allow_writes": allowed}
 
 
 def _failed(what: str, error: BaseException) -> WorkloadError:

@@ -4,14 +4,16 @@ import contextlib
 import os
 from dataclasses import replace
 
-from batchfit.core.errors import InputError
+from batchfit.core import interrupts
+from batchfit.core.errors import InputError, ModelLeftOnHostError
 from batchfit.core.records import Limit, MemoryUse
 from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
+from batchfit.protection.patching import active_overlay
 from batchfit.report import messages
 from batchfit.report.errors import error_for, nothing_fits
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
-from batchfit.report.text import describe_plan
+from batchfit.report.text import describe_held_back, describe_interruption, describe_plan
 from batchfit.report.warnings import search_warnings
 from batchfit.runners.choose import Runner, open_runner
 from batchfit.search import limited_by, next_attempt
@@ -21,32 +23,46 @@ from batchfit.trial.workload import Workload
 
 
 def search(workload: Workload, space: Space, device_name: str) -> Result:
-    settings = space.settings
-    progress = Progress(settings.progress and os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0")
+    is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
+    progress = Progress(space.settings.progress and is_first_rank)
     replies: list[TrialReply] = []
-    fatal: Failure | None = None
-    with contextlib.ExitStack() as exits:
-        try:
+    result = None
+    try:
+        with interrupts.held(), contextlib.ExitStack() as exits:
             with progress.doing("starting a worker and scanning the data"):
-                runner, facts = exits.enter_context(open_runner(workload, settings, device_name))
-            space = _within_data(space, facts)
-            while not fatal and (attempt := next_attempt([reply.trial for reply in replies], space)):
-                with progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
-                    replies.append(reply := runner.run(_request(attempt, space)))
-                progress.trial_done(reply.trial)
-                fatal = reply.failure if reply.failure and reply.failure.is_fatal else None
-                if reply.needs_two_samples and facts.keeps_last_batch:
-                    space = replace(space, lone_sample_length=facts.length)
-        except SetupError as error:
-            fatal = error.failure
-            if not best_validation([reply.trial for reply in replies]):
-                raise error_for(fatal, []) from error.__cause__
-
-    result = _conclude(replies, space, runner, facts, fatal)
-    progress.say(f"{describe_plan(result.plan)}, limited by {result.limited_by}", "bold")
-    for warning in result.warnings:
-        progress.say(f"warning: {warning}", "yellow")
+                runner, facts = exits.enter_context(open_runner(workload, space.settings, device_name))
+            result = _run_trials(runner, facts, _within_data(space, facts), replies, progress)
+            progress.say(f"{describe_plan(result.plan)}, limited by {result.limited_by}", "bold")
+            for warning in result.warnings:
+                progress.say(f"warning: {warning}", "yellow")
+    except SetupError as error:
+        raise error_for(error.failure, []) from error.__cause__
+    except ModelLeftOnHostError as error:
+        error.result, error.trials = result, [reply.trial for reply in replies]
+        raise
+    except KeyboardInterrupt:
+        Progress(is_first_rank).say(str(result or describe_interruption([reply.trial for reply in replies])))
+        raise
     return result
+
+
+def _run_trials(
+    runner: Runner, facts: DataFacts, space: Space, replies: list[TrialReply], progress: Progress
+) -> Result:
+    fatal: Failure | None = None
+    while not fatal and (attempt := next_attempt([reply.trial for reply in replies], space)):
+        try:
+            with progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
+                replies.append(reply := runner.run(_request(attempt, space)))
+        except SetupError as error:
+            if not best_validation([reply.trial for reply in replies]):
+                raise
+            return _conclude(replies, space, runner, facts, error.failure)
+        progress.trial_done(reply.trial)
+        fatal = reply.failure if reply.failure and reply.failure.is_fatal else None
+        if reply.needs_two_samples and facts.keeps_last_batch:
+            space = replace(space, lone_sample_length=facts.length)
+    return _conclude(replies, space, runner, facts, fatal)
 
 
 def _within_data(space: Space, facts: DataFacts) -> Space:
@@ -76,7 +92,12 @@ def _conclude(
 ) -> Result:
     trials = [reply.trial for reply in replies]
     validated = best_validation(trials)
+    # Under a command or a sweep, the factory ran under an overlay too.
+    by_factory = overlay.held_back() if (overlay := active_overlay()) else []
+    held_back = sorted({*by_factory, *(path for reply in replies for path in reply.held_back_writes)})
+    notes = [describe_held_back(held_back)] if held_back else []
     if validated is None:
+        fatal = fatal and replace(fatal, remedy=" ".join([fatal.remedy, *notes]).strip())
         raise error_for(fatal, trials) if fatal else nothing_fits(replies, runner.device_name, space.settings.margin)
     final = next(reply for reply in replies if reply.trial is validated)
     plan = narrowed(space, trials).plan(validated.batch_size)
@@ -91,10 +112,11 @@ def _conclude(
         validated=runner.isolated,
         plan=plan,
         trials=trials,
-        warnings=list(dict.fromkeys([*runner.warnings, *facts.warnings, *final.warnings, *own_warnings])),
+        warnings=list(dict.fromkeys([*runner.warnings, *facts.warnings, *final.warnings, *own_warnings, *notes])),
         assumptions=[*final.assumptions, *heaviest],
         device=runner.device_name,
         peak_bytes=validated.peak_bytes,
         budget_bytes=validated.budget_bytes,
         memory=final.memory or MemoryUse(),
+        held_back_writes=held_back,
     )

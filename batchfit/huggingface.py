@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from batchfit._compat.transformers import set_batch_size
 from batchfit.core.errors import InputError
 from batchfit.core.extras import require
-from batchfit.core.settings import Settings
+from batchfit.core.settings import Paths, Settings
 from batchfit.report import messages
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
@@ -28,6 +28,7 @@ def tune(
     margin: float = 0.05,
     mode: str = "auto",
     progress: bool = True,
+    allow_writes: Paths | None = None,
 ) -> Result:
     """Set the Trainer's per-device sizes and accumulation so that its effective batch fits, and stays the same.
 
@@ -54,6 +55,7 @@ def tune(
         world_size=args.world_size,
         isolation="process",  # a second Trainer in this process would reset the first one's accelerator
         progress=progress,
+        allow_writes=allow_writes,
     )
     result = search(HuggingFaceWorkload.of(trainer), Space.of(settings), resolve_device(args.device))
 

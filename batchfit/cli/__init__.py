@@ -1,5 +1,6 @@
 """The ``batchfit`` command."""
 
+import contextlib
 import sys
 from collections.abc import Sequence
 
@@ -14,8 +15,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return FITS if arguments.run(arguments) else DOES_NOT_FIT
     except BatchFitError as error:
-        print(f"batchfit: {error}", file=sys.stderr)
+        _say(str(error))
         return DOES_NOT_FIT if isinstance(error, DoesNotFitError) else BAD_INPUT
     except KeyboardInterrupt:
-        print("batchfit: interrupted", file=sys.stderr)
+        _say("interrupted")
         return INTERRUPTED
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # the exit status still tells
+        print(f"batchfit: {text}", file=sys.stderr)

@@ -1,29 +1,39 @@
 """``batchfit find`` and ``batchfit demo``."""
 
 import argparse
+import gc
+import importlib
+from collections.abc import Callable
 from typing import Any
 
 from batchfit.api import find_batch_size
-from batchfit.core.files import check_writable, write_whole
-from batchfit.core.settings import Settings
-from batchfit.factory import call_factory, load_factory
+from batchfit.cli.output import deliver
+from batchfit.core.errors import ModelLeftOnHostError
+from batchfit.core.files import check_writable
+from batchfit.core.settings import Settings, allowed_paths
+from batchfit.factory import call_factory, load_factory, merged
+from batchfit.protection.guard import guarded
+from batchfit.report.result import Result
 from batchfit.runners.process.template import shared_template
 
-_SETTINGS = ("memory_limit", "margin", "mode", "target_batch_size", "max_size", "multiple_of", "world_size")
+_SETTINGS = (
+    "memory_limit",
+    "margin",
+    "mode",
+    "target_batch_size",
+    "max_size",
+    "multiple_of",
+    "world_size",
+    "allow_writes",
+)
 
 
 def run_find(arguments: argparse.Namespace) -> bool:
-    options = _options(arguments)
-    with shared_template():  # it imports while this process does
-        return _find(call_factory(load_factory(arguments.factory)) | options, arguments)
+    return _find(arguments, lambda: call_factory(load_factory(arguments.factory)))
 
 
 def run_demo(arguments: argparse.Namespace) -> bool:
-    options = _options(arguments)
-    with shared_template():
-        from batchfit.cli.demo import demo_arguments
-
-        return _find(demo_arguments(options.get("device")) | options, arguments)
+    return _find(arguments, lambda: importlib.import_module("batchfit.cli.demo").demo_arguments(arguments.device))
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -35,9 +45,16 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options | ({"progress": False} if arguments.quiet else {})
 
 
-def _find(call: dict[str, Any], arguments: argparse.Namespace) -> bool:
-    result = find_batch_size(**call)
-    print(result)
-    if arguments.json:
-        write_whole(arguments.json, result.to_json() + "\n")
+def _find(arguments: argparse.Namespace, build: Callable[[], dict[str, Any]]) -> bool:
+    options, result = _options(arguments), None
+    try:
+        # The template imports while this process does. The factory runs only for the search, so it is guarded too.
+        with shared_template(), guarded(allowed_paths(arguments.allow_writes)):
+            result = find_batch_size(**merged(build(), options))
+            gc.collect()  # what the factory made may remove files as it goes
+    except ModelLeftOnHostError as error:
+        if not isinstance(result := error.result, Result):  # type: ignore[assignment]
+            raise
+    assert result is not None
+    deliver(result, {arguments.json: result.to_json})
     return True

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import platformdirs
 
+from batchfit.cli.output import deliver
 from batchfit.core.errors import InputError
-from batchfit.core.files import check_writable, write_whole
+from batchfit.core.files import check_writable
 
 _PASSED_ON = ("batch_key", "batch_size", "max_configs", "seed", "device", "memory_limit", "margin", "resume", "ray")
 
@@ -23,27 +24,17 @@ def run_preflight(arguments: argparse.Namespace) -> bool:
             raise InputError(f"{flag} would overwrite the sweep file {arguments.file}.")
     journal = arguments.json or _cached_journal(arguments)
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
+    options |= {"progress": not arguments.quiet, "allow_writes": arguments.allow_writes}
     try:
-        report = preflight(
-            arguments.file, arguments.factory, json_path=journal, progress=not arguments.quiet, **options
-        )
+        report = preflight(arguments.file, arguments.factory, json_path=journal, **options)
     except KeyboardInterrupt:
         if journal and Path(journal).exists():
             print(f"batchfit: what was measured is in {journal}; the same command resumes.", file=sys.stderr)
         raise
-    except InputError:
-        _forget(journal, arguments)
-        raise
-    _forget(journal, arguments)
-    print(report)
-    if arguments.html:
-        write_whole(arguments.html, report.to_html())
-    return report.verdict == "fits"
-
-
-def _forget(journal: str | Path | None, arguments: argparse.Namespace) -> None:
+    deliver(report, {arguments.json: report.to_json, arguments.html: report.to_html})
     if journal and not arguments.json:
         Path(journal).unlink(missing_ok=True)
+    return report.verdict == "fits" and report.safe_micro_batch_size is not None
 
 
 def _cached_journal(arguments: argparse.Namespace) -> Path | None:

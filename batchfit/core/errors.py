@@ -31,3 +31,9 @@ class WorkloadError(BatchFitError, RuntimeError):
 
 class CannotSendError(BatchFitError, RuntimeError):
     """Part of the workload cannot be sent to a worker process."""
+
+
+class ModelLeftOnHostError(BatchFitError, RuntimeError):
+    """The device had no room to take the caller's tensors back. ``result`` is the search's, if it had one."""
+
+    result: object = None

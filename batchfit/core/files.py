@@ -1,5 +1,6 @@
 """Write output files so that nothing is lost: check first, and replace in one step."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -19,15 +20,16 @@ def check_writable(path: str | os.PathLike[str] | None, argument: str) -> None:
 
 
 def write_whole(path: str | os.PathLike[str], text: str) -> None:
-    if Path(path).exists() and not Path(path).is_file():  # /dev/stdout, or a pipe
-        Path(path).write_text(text, encoding="utf-8")
-        return
     file = Path(path).resolve()
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
+        if Path(path).exists() and not Path(path).is_file():  # /dev/stdout, or a pipe
+            Path(path).write_text(text, encoding="utf-8")
+            return
         partial.write_text(text, encoding="utf-8")
         partial.replace(file)
     except OSError as error:
-        raise InputError(f"{file} cannot be written: {error}.") from None
+        raise InputError(f"{path} cannot be written: {error}.") from None
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()

@@ -62,3 +62,4 @@ class TrialReply:
     has_batch_norm: bool = False
     needs_two_samples: bool = False
     reusable: bool = True  # whether the process may run another trial
+    held_back_writes: tuple[str, ...] = ()

@@ -50,7 +50,7 @@ _MEMORY = Schema(MemoryUse, "weights_bytes gradients_bytes optimizer_bytes activ
 RESULT = Schema(
     dict,
     "batch_size max_batch_size limited_by validated plan trials warnings assumptions device peak_bytes budget_bytes "
-    "memory",
+    "memory held_back_writes",
     readers={"limited_by": Limit},
     nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY},
 )

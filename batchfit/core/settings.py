@@ -3,12 +3,14 @@
 import difflib
 import math
 import numbers
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from batchfit.core.errors import InputError
 from batchfit.core.units import parse_bytes
 
+Paths = str | os.PathLike | Sequence[str | os.PathLike]
 MODES = ("auto", "power", "binsearch")
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "bf16-true", "16-true", "64-true")
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
@@ -34,6 +36,7 @@ class Settings:
     progress: bool = True
     validation_steps: int | None = None
     scan_seconds: float = 20.0
+    allow_writes: Paths | None = None
     accumulation_steps: int = 1  # what the run accumulates when there is no target
 
     def __post_init__(self) -> None:
@@ -49,6 +52,7 @@ class Settings:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
+        allowed_paths(self.allow_writes)
         one_of(self.mode, MODES, "mode")
         one_of(self.isolation, ("auto", "process", "none"), "isolation")
         if not _is_number(self.margin) or not 0 <= self.margin < 1:
@@ -73,6 +77,14 @@ class Settings:
     @property
     def smallest_size(self) -> int:
         return math.ceil(self.min_size / self.multiple_of) * self.multiple_of
+
+
+def allowed_paths(given: Paths | None) -> list[str]:
+    several = [given] if isinstance(given, (str, os.PathLike)) else () if given is None else given
+    is_list = isinstance(several, (list, tuple, set))
+    if not is_list or not all(isinstance(path, (str, os.PathLike)) and os.fspath(path) for path in several):
+        raise InputError(f"allow_writes must be a list of paths, not {given!r}.")
+    return [os.path.abspath(os.path.expanduser(path)) for path in several]
 
 
 def positive_int(value: object, argument: str) -> int:

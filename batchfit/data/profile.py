@@ -11,6 +11,7 @@ from batchfit.core.requests import DataFacts
 from batchfit.core.settings import Settings
 from batchfit.data import batches, loaders
 from batchfit.data.loaders import Loader
+from batchfit.data.one_shot import batches_of
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import messages
@@ -86,7 +87,7 @@ def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds
 
 
 def _first_extents(loader: Loader) -> dict[batches.Axis, int] | None:
-    return next((batches.extents(batch)[0] for batch in loader), None)
+    return next((batches.extents(batch)[0] for batch in batches_of(loader)), None)
 
 
 def _check_size_is_followed(

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 from torch.utils import data as torch_data
@@ -18,6 +19,7 @@ from batchfit.data import batches, loaders
 from batchfit.data.batches import Axis
 from batchfit.data.heaviest import Heaviest, Order, SavedSample, pickle_sample, shallow_copy
 from batchfit.data.loaders import Collate
+from batchfit.data.one_shot import batches_of, has_kept_enough
 from batchfit.memory.batch_shapes import FieldLengths
 
 _BLOCK = 256
@@ -133,7 +135,7 @@ class _Reader:
 
     def first_samples(self, deadline: float) -> list[object]:
         positions = range(min(_PILOT_SAMPLES, self.count or 0))
-        chunks = self._loader(_pickled, ([self.keys[position]] for position in positions))
+        chunks = self._read_through(_pickled, ([self.keys[position]] for position in positions))
         found: list[object] = []
         for chunk in chunks:
             found += [pickle.loads(blob) if blob else sample for blob, sample in chunk]
@@ -147,7 +149,7 @@ class _Reader:
         pending: deque[list[int]] = deque()
         positions, weights = array("q"), array("f")
         complete, started = True, time.monotonic()
-        for chunk_weights, records, fields in self._loader(self.measure, self._chunks(pending, most)):
+        for chunk_weights, records, fields in self._read_through(self.measure, self._chunks(pending, most)):
             chunk = range(len(weights), len(weights) + len(chunk_weights)) if self.is_stream else pending.popleft()
             positions.extend(chunk[: len(chunk_weights)])
             weights.extend(chunk_weights)
@@ -161,7 +163,9 @@ class _Reader:
             now = time.monotonic()
             # Chunks of about 50 ms keep the overhead low and the deadline sharp.
             self._chunk = int(min(_BLOCK, max(1, 0.05 * len(weights) / (now - started + 1e-9))))
-            if (now > deadline or len(weights) >= (most or math.inf)) and len(weights) != self.count:
+            if (now > deadline or has_kept_enough() or len(weights) >= (most or math.inf)) and len(
+                weights
+            ) != self.count:
                 complete = False
                 break
         return np.asarray(weights)[np.argsort(np.asarray(positions), kind="stable")], complete
@@ -185,9 +189,9 @@ class _Reader:
             pending.append(chunk)
             yield [self.keys[position] for position in chunk]
 
-    def _loader(self, collate_fn: Collate, chunks: Iterator[list[object]]) -> DataLoader:
+    def _read_through(self, collate_fn: Collate, chunks: Iterator[list[object]]) -> Iterator[Any]:
         source = self.loader
-        return DataLoader(
+        loader = DataLoader(
             source.dataset,
             collate_fn=collate_fn,
             num_workers=source.num_workers,
@@ -195,6 +199,7 @@ class _Reader:
             multiprocessing_context=source.multiprocessing_context,
             **({"batch_size": 8} if self.is_stream else {"batch_sampler": chunks}),
         )
+        return batches_of(loader)
 
 
 def _pickled(samples: list[object]) -> list[tuple[bytes | None, object]]:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 
 from torch.utils.data import DataLoader
@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from batchfit.data import batches, loaders
 from batchfit.data.heaviest import SavedSample, heaviest_total, shallow_copy
 from batchfit.data.loaders import Collate, Loader
+from batchfit.data.one_shot import batches_of, has_kept_enough
 from batchfit.data.scan import Scan
 
 _RANDOM_COLLATE_DRAWS = 64
@@ -42,7 +43,11 @@ class BatchSource:
     def heavy(self, turn: int) -> object:
         return self.worst[turn % len(self.worst)]() if self.worst else self.ordinary()
 
-    def _full_batches(self) -> Iterator[object]:
+    def close(self) -> None:
+        """Ends the loader's workers. Left to the collector, each would be waited on for seconds."""
+        self._ordinary.close()
+
+    def _full_batches(self) -> Generator[object, None, None]:
         while True:
             largest, served = 0, False
             for count, batch in self._counted():
@@ -58,12 +63,12 @@ class BatchSource:
     def _counted(self) -> Iterator[tuple[int, object]]:
         loader = self.loader
         if loaders.is_plain(loader):
-            yield from loaders.altered(loader, collate_fn=partial(_with_count, loader.collate_fn))
+            yield from batches_of(loaders.altered(loader, collate_fn=partial(_with_count, loader.collate_fn)))
         elif self.scan.size_axis is not None:
-            yield from ((batches.extents(batch)[0].get(self.scan.size_axis, 0), batch) for batch in loader)
+            yield from ((batches.extents(batch)[0].get(self.scan.size_axis, 0), batch) for batch in batches_of(loader))
         else:
             # The size does not show in a batch. It is full if the loader knows its size, or another one follows it.
-            iterator = iter(loader)
+            iterator = batches_of(loader)
             first = list(itertools.islice(iterator, 2))
             is_full = len(first) == 2 or (self.scan.length or 0) >= self.size
             while first:
@@ -122,12 +127,12 @@ class BatchSource:
         deadline = time.monotonic() + self.scan.seconds
         best: dict[batches.Axis, tuple[int, object]] = {}
         first: dict[batches.Axis, int] | None = None
-        for batch in self.loader:
+        for batch in batches_of(self.loader):
             lengths, weight = batches.extents(batch)
             lengths = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
             first = first or lengths
             best |= {axis: (length, batch) for axis, length in lengths.items() if length > best.get(axis, (-1,))[0]}
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or has_kept_enough():
                 self.scan_was_partial = True
                 break
         heavier = [batch for axis, (length, batch) in best.items() if first and length > first.get(axis, 0)]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from batchfit.core.errors import InputError
 from batchfit.core.records import Limit
-from batchfit.core.settings import MODES, Settings, positive_int
+from batchfit.core.settings import MODES, Paths, Settings, positive_int
 from batchfit.data import loaders
 from batchfit.devices import resolve_device
 from batchfit.finder import search
@@ -49,6 +49,7 @@ class TunerOptions:
     target_batch_size: int | None
     memory_limit: int | str | None
     include_frozen: bool
+    allow_writes: Paths | None
 
     def __post_init__(self) -> None:
         # The exception types are Lightning's.
@@ -152,6 +153,7 @@ class TunerOptions:
         return Settings(
             memory_limit=self.memory_limit,
             mode=mode,
+            allow_writes=self.allow_writes,
             # Lightning's modes have their own margin, in samples. Their answer stands if half as much memory is free.
             margin=self.margin if mode == "auto" else self.margin / 2,
             target_batch_size=self.target_batch_size,

@@ -48,6 +48,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
         target_batch_size: int | None = None,
         memory_limit: int | str | None = None,
         include_frozen: bool = True,
+        allow_writes: list[str] | None = None,
     ) -> int | None:
         """Find the per-device batch size, set it, and return it. The options are those of ``BatchSizeFinder``."""
         trainer: Trainer = self._trainer
@@ -57,7 +58,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
                 "Trainer is already configured with a `BatchSizeFinder` callback. Remove it to use the Tuner."
             )
         shared = (mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val)
-        options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen)
+        options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen, allow_writes)
         if skips_search(trainer):
             return None
         if not lightning_instance(uncompiled(model), "LightningModule"):

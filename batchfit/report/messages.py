@@ -86,3 +86,14 @@ HEAVIER_THAN_CORNERS = (
     "A random configuration was heavier than the corners, so a heavier one may exist. Raise max_configs."
 )
 NOT_ISOLATED = "Not measured on their own: {names}. Raising max_configs may cover them."
+LEFT_ON_HOST = (
+    "{device} could not take the model back after the search ({error}). Its weights, gradients and optimizer state are "
+    "whole, and are now on the CPU. Once there is room, move them with model.to(device) and "
+    "optimizer.load_state_dict(optimizer.state_dict())."
+)
+HELD_BACK = (
+    "Writes to {paths} went to a scratch copy, and your files are as they were. If that is a cache which is slow to "
+    "build, or which another program must read, name it in allow_writes (--allow-writes)."
+)
+NOT_SAVED = "This report was not saved:"
+SAFE_SIZE_FAILED = "No size for the whole sweep could be validated: {error}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from batchfit.core.sweep_records import Checked, Effect, Verdict, value_of
 from batchfit.core.units import format_bytes
-from batchfit.report.text import table
+from batchfit.report.text import printable, table
 
 if TYPE_CHECKING:
     from batchfit.report.preflight import Preflight
@@ -24,12 +24,12 @@ _HEADLINES = {
 def describe_preflight(report: Preflight) -> str:
     reasons = dict.fromkeys(checked.message for checked in report.configs if checked.message)
     lines = [*table(config_rows(report)), "", headline(report), *table(summary_rows(report))]
-    lines += [f"Reason: {_printable(reason)}" for reason in list(reasons)[:5]]
+    lines += [f"Reason: {printable(reason)}" for reason in list(reasons)[:5]]
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in report.warnings)])
 
 
 def describe_check(checked: Checked) -> str:
-    detail = _plan(checked) if checked.plan else _printable(checked.message)
+    detail = _plan(checked) if checked.plan else printable(checked.message)
     return f"{checked.role}: {checked.verdict} ({detail})"
 
 
@@ -45,7 +45,7 @@ def config_rows(report: Preflight) -> list[list[str]]:
     """A header, then each configuration by the parameters that matter, or by all that vary if none does."""
     shown = [effect.parameter for effect in report.effects if effect.direction != "none"]
     names = [name for name in shown or [effect.parameter for effect in report.effects] if name != report.batch_key]
-    rows = [[*map(_printable, names), "batch", "verdict", "plan", "peak", "chosen as"]]
+    rows = [[*map(printable, names), "batch", "verdict", "plan", "peak", "chosen as"]]
     for checked in report.configs:
         values = [show(value_of(checked.config, name)) for name in names]
         peak = format_bytes(checked.peak_bytes) if checked.peak_bytes else ""
@@ -69,7 +69,7 @@ def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
     changed = [name for name in hidden if value_of(checked.config, name) != value_of(corner.config, name)]
     if checked.role not in ("screen", "neighbour") or not changed:
         return checked.role
-    return f"{checked.role}: {_printable(changed[0])}={show(value_of(checked.config, changed[0]))}"
+    return f"{checked.role}: {printable(changed[0])}={show(value_of(checked.config, changed[0]))}"
 
 
 def summary_rows(report: Preflight) -> list[tuple[str, str]]:
@@ -87,16 +87,16 @@ def summary_rows(report: Preflight) -> list[tuple[str, str]]:
         ("Covered", f"{len(report.configs)} of {whole}: {', '.join(f'{n} {role}' for role, n in roles.items())}")
     )
     moving = [
-        f"{_printable(e.parameter)} ({e.direction}; heaviest {show(e.heaviest_value)})" for e in moving_effects(report)
+        f"{printable(e.parameter)} ({e.direction}; heaviest {show(e.heaviest_value)})" for e in moving_effects(report)
     ]
     rows += [("" if index else "Moves memory", text) for index, text in enumerate(moving)]
-    if still := [_printable(effect.parameter) for effect in report.effects if effect.direction == "none"]:
+    if still := [printable(effect.parameter) for effect in report.effects if effect.direction == "none"]:
         rows.append(("Does not", ", ".join(still)))
     return rows
 
 
 def show(value: object) -> str:
-    text = f"{value:.3g}" if isinstance(value, float) else _printable(str(value))
+    text = f"{value:.3g}" if isinstance(value, float) else printable(str(value))
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
@@ -107,8 +107,3 @@ def _plan(checked: Checked) -> str:
         if plan
         else ""
     )
-
-
-def _printable(text: str) -> str:
-    """A file's text must not steer the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

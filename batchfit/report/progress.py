@@ -16,6 +16,7 @@ class Progress:
             from rich.console import Console
 
             self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            self._console.on_broken_pipe = lambda: None  # it would end the process
 
     @contextlib.contextmanager
     def doing(self, activity: str) -> Iterator[None]:
@@ -29,7 +30,8 @@ class Progress:
 
     def say(self, text: str, style: str | None = None) -> None:
         if self._console is not None:
-            self._console.print(f"batchfit: {text}", style=style)
+            with contextlib.suppress(OSError, ValueError):  # progress is not worth the search
+                self._console.print(f"batchfit: {text}", style=style)
 
     def trial_done(self, trial: Trial) -> None:
         kind = "validation at" if trial.validation else "size"

@@ -23,6 +23,7 @@ class Result:
     peak_bytes: int | None = None
     budget_bytes: int | None = None
     memory: MemoryUse = field(default_factory=MemoryUse, repr=False)
+    held_back_writes: list[str] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         return describe_result(self)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from batchfit.core.records import Limit, MemoryUse, Plan, Trial
 from batchfit.core.units import MIB, format_bytes
+from batchfit.report import messages
 
 if TYPE_CHECKING:
     from batchfit.report.result import Result
@@ -91,3 +92,21 @@ def _trial_row(trial: Trial) -> tuple[str, ...]:
     )
     figures = (trial.batch_size, trial.outcome, format_bytes(trial.peak_bytes), trial.steps, f"{trial.seconds:.1f}")
     return (*map(str, figures), ", ".join(notes))
+
+
+def describe_held_back(paths: Sequence[str]) -> str:
+    more = f" and {len(paths) - 5:,} more" * (len(paths) > 5)
+    return messages.HELD_BACK.format(paths=", ".join(map(printable, paths[:5])) + more)
+
+
+def describe_interruption(trials: Sequence[Trial]) -> str:
+    if not trials:
+        return "Interrupted before the first trial ended."
+    best = max((trial.batch_size for trial in trials if trial.fits), default=None)
+    verdict = f"The largest size seen to fit is {best}, NOT validated as an answer." if best else "No size had fitted."
+    return "\n".join(["Interrupted after these trials:", *table([_TRIAL_HEADER, *map(_trial_row, trials)]), verdict])
+
+
+def printable(text: str) -> str:
+    """A file's text must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

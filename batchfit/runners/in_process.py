@@ -10,11 +10,14 @@ from dataclasses import replace
 import torch
 
 from batchfit._compat import DYNAMO
+from batchfit.core import interrupts
 from batchfit.core.errors import InputError
 from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialRequest
-from batchfit.core.settings import Settings
+from batchfit.core.settings import Settings, allowed_paths
+from batchfit.data.one_shot import left_whole
 from batchfit.devices import BACKENDS, open_device
 from batchfit.devices.base import CallerState, DeviceSpec
+from batchfit.protection.guard import guarded
 from batchfit.runners import torch_settings
 from batchfit.runners.offload import offloaded, training_tensors
 from batchfit.runners.restore import restoring
@@ -34,6 +37,7 @@ class InProcessRunner:
         self._exits = exits
         exits.enter_context(torch.inference_mode(False))  # Lightning calls its evaluation hooks inside it
         self._host_copies = exits.enter_context(offloaded(training_tensors(workload.owned())))
+        self._held_back: list[str] = []
 
     def profile(self) -> DataFacts:
         importlib.import_module(DYNAMO)  # it belongs to the baseline
@@ -41,7 +45,7 @@ class InProcessRunner:
         try:
             caller = BACKENDS[spec.kind].caller_view(spec.name)
             device = open_device(replace(spec, caller=CallerState(memory_fraction=caller.memory_fraction)))
-            with self._lent_workload() as workload:
+            with self._lent_workload() as workload, interrupts.allowed():
                 profile = workload.profile(self._settings, device.torch_device)
         except Exception as error:
             raise SetupError(classify(error, spec.kind == "cpu")) from error
@@ -59,9 +63,19 @@ class InProcessRunner:
         if not reply.trial.baseline_restored:
             # There is no worker to replace; at least report each leak once.
             self._setup.device.set_baseline()
-        return reply
+        return replace(reply, held_back_writes=tuple(self._held_back))
 
     @contextlib.contextmanager
     def _lent_workload(self) -> Iterator[Workload]:
-        with torch_settings.preserving_random_state(), restoring(self._workload.owned(), self._host_copies):
-            yield copy.copy(self._workload)
+        """The objects and the files go back together, so that neither remembers what the other has lost."""
+        owned = self._workload.owned()
+        with (
+            guarded(allowed_paths(self._settings.allow_writes)) as overlay,
+            torch_settings.preserving_random_state(),
+            restoring(owned, self._host_copies),
+            left_whole(owned),
+        ):
+            try:
+                yield copy.copy(self._workload)
+            finally:
+                self._held_back += overlay.held_back()

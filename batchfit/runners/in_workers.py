@@ -2,16 +2,20 @@
 
 import contextlib
 import os
+import socket
 import time
 from typing import TypeVar
 
+from batchfit.core import interrupts
 from batchfit.core.errors import CannotSendError
 from batchfit.core.records import Trial
 from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
-from batchfit.core.settings import Settings
+from batchfit.core.settings import Settings, allowed_paths
 from batchfit.data.profile import DataProfile
 from batchfit.devices import BACKENDS
 from batchfit.devices.base import DeviceSpec
+from batchfit.protection import guard
+from batchfit.protection.overlay import OverlaySpec
 from batchfit.report import messages
 from batchfit.runners import worker
 from batchfit.runners.launched_ranks import LaunchedRanks
@@ -53,7 +57,8 @@ class WorkerRunner:
         self._template = exits.enter_context(shared_template())  # it imports while the workload is written
         self._file = exits.enter_context(contextlib.closing(WorkloadFile()))
         exits.callback(self._end_workers)
-        self._layout = self._file.write(workload, vars(workload))
+        with interrupts.allowed():
+            self._layout = self._file.write(workload, vars(workload))
         self._torch_settings = TorchSettings.capture()
         self.warnings += self._torch_settings.warnings
         if not self._on_cpu:
@@ -73,7 +78,7 @@ class WorkerRunner:
             self._end_workers()
         if not self._workers:
             self._start_workers()
-        self._is_fresh, started = False, time.monotonic()
+        was_fresh, self._is_fresh, started = self._is_fresh, False, time.monotonic()
         for process in self._workers:
             process.send(request)
         pending = wait_for(self._workers, self._timeouts, request.size, self._on_cpu, self._ranks)
@@ -84,6 +89,10 @@ class WorkerRunner:
             self._timeouts.learn(request.size, max(one.longest_silence for one in pending))
         if not reply.reusable:
             self._end_workers()
+        if reply.failure and reply.failure.is_fatal and reply.held_back_writes and not was_fresh:
+            # It may have tripped over what an earlier trial wrote, which the real run would not find.
+            self._end_workers()
+            return self.run(request)
         return reply
 
     @property
@@ -100,14 +109,18 @@ class WorkerRunner:
         return [f"{kind}:{index}" if kind in ("cuda", "xpu") else kind for index in range(count)]
 
     def _start_workers(self) -> None:
-        self._is_fresh, self._generation = True, self._generation + 1
+        self._is_fresh, self._generation, has_profiled = True, self._generation + 1, not self._generation
+        overlay = None
         for spec, profile in zip(self._specs, self._profiles, strict=True):
             process = Process(
                 f"{worker.__name__}:serve", [self._file.handle], self._template, self._layout.module_files
             )
             self._workers.append(process)
+            overlay = overlay or self._shared_overlay(process.scratch)
             member = self._member(len(self._workers) - 1)
-            process.send(worker.Open(self._layout, self._torch_settings, spec, self._settings, member, profile))
+            process.send(
+                worker.Open(self._layout, self._torch_settings, spec, self._settings, member, overlay, profile)
+            )
         replies = wait_for(
             self._workers, self._timeouts, None, self._on_cpu, self._ranks, 4 * self._settings.scan_seconds
         )
@@ -119,9 +132,17 @@ class WorkerRunner:
         if failure := root_cause([answer for _, answer in answers]):
             raise SetupError(failure)
         for index, pending in enumerate(replies):
-            profile, warnings = pending.answer
+            profile, warnings, _ = pending.answer
             self._profiles[index] = self._profiles[index] or profile
             self.warnings += warnings
+        if has_profiled and any(self._from_all_ranks([pending.answer[2] for pending in replies])):
+            self._end_workers()  # reading the data removed files, which the first trial would miss
+
+    def _shared_overlay(self, scratch: str) -> OverlaySpec:
+        """The ranks on one machine read each other's writes."""
+        host = socket.gethostname()
+        first = next(folder for name, folder in self._from_all_ranks([(host, scratch)]) if name == host)
+        return guard.overlay_spec(os.path.join(first, "writes"), allowed_paths(self._settings.allow_writes))
 
     def _member(self, index: int) -> GroupMember | None:
         if self._ranks and self._meeting_point:

@@ -10,13 +10,14 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import cloudpickle
 
 from batchfit.core.errors import CannotSendError, InputError, WorkloadError
 from batchfit.core.records import Outcome
+from batchfit.protection import guard
 from batchfit.runners.pickling.code import CodePickler, adopt_callers_code
 from batchfit.runners.pickling.culprit import find_culprit, pickles
 from batchfit.runners.process.child import ParentConnection
@@ -37,7 +38,7 @@ def run_isolated(function: Callable[..., Value], *args: object, **kwargs: object
     """
     if not callable(function):
         raise InputError(f"function must be callable, not a {type(function).__name__}.")
-    with contextlib.closing(IsolatedCall(quiet=False)) as call:
+    with contextlib.closing(IsolatedCall(allowed=None)) as call:
         return call.run(function, *args, **kwargs)
 
 
@@ -52,17 +53,23 @@ class RemoteTraceback(Exception):
 
 
 class IsolatedCall:
-    """A process for one call. With a template it is a quiet fork, whose own searches use that template too."""
+    """A process for one call: a real run, or with ``allowed`` a check, which is quiet and may write only there.
 
-    def __init__(self, quiet: bool, template: Template | None = None, cancelled: threading.Event | None = None) -> None:
-        self._quiet, self._cancelled = quiet, cancelled
+    With a template it is a fork, whose own searches use that template too.
+    """
+
+    def __init__(
+        self, allowed: Sequence[str] | None, template: Template | None = None, cancelled: threading.Event | None = None
+    ) -> None:
+        self._quiet = quiet = allowed is not None
+        self._cancelled = cancelled
         with contextlib.ExitStack() as copies:
             files = [template.connection.fileno()] if template else []
             if not quiet and os.name != "nt":
                 files = [os.dup(1)]
                 copies.callback(os.close, files[0])
             self._process = Process(f"{__name__}:serve", files, template, ["batchfit.finder"], quiet)
-        self._process.send(quiet)
+        self._process.send(allowed)
 
     def run(self, function: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
         for stream in filter(None, (sys.stdout, sys.stderr)):
@@ -112,9 +119,12 @@ def _pack(function: object, args: object, kwargs: object) -> object:
 
 
 def serve(parent: ParentConnection) -> None:
-    is_quiet = parent.receive()
+    allowed = parent.receive()
+    if is_check := allowed is not None:
+        scratch = parent.start.scratch
+        guard.guard_process(guard.overlay_spec(os.path.join(scratch, "writes"), [*allowed, scratch]))
     for descriptor in map(int, parent.files):
-        if is_quiet:
+        if is_check:
             current.set(Template(socket.socket(fileno=descriptor)))
         else:
             os.dup2(descriptor, 1)

@@ -12,6 +12,7 @@ from typing import ClassVar, TypeVar
 import torch.distributed as dist
 
 from batchfit._compat.training import default_store
+from batchfit.core import interrupts
 from batchfit.core.errors import BatchFitError
 
 Value = TypeVar("Value")
@@ -62,7 +63,8 @@ class LaunchedRanks:
                 raise pickle.loads(self._store.get("left"))
             if time.monotonic() > deadline:
                 raise BatchFitError(f"Rank {self.rank} heard nothing from the others; every rank must run the search.")
-            time.sleep(0.02)
+            with interrupts.allowed():
+                time.sleep(0.02)
         return [pickle.loads(self._store.get(key)) for key in keys]
 
     def raise_alarm(self) -> None:

@@ -41,6 +41,7 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
         decider,
         trial=trial,
         failure=failure,
+        held_back_writes=tuple(path for reply in replies for path in reply.held_back_writes),
         warnings=tuple(dict.fromkeys(warning for reply in replies for warning in reply.warnings)),
         memory_taken=" ".join(reply.memory_taken for reply in replies if reply.memory_taken) or None,
         # After a failure the ranks are out of step, and their group is of no further use.

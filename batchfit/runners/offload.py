@@ -1,14 +1,16 @@
 """Move the caller's tensors off the accelerator for the length of a search, and back."""
 
 import contextlib
-import warnings
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch.optim import Optimizer
 
 from batchfit._compat.tensors import storage_id
+from batchfit.core.errors import ModelLeftOnHostError
 from batchfit.data import batches
+from batchfit.report import messages
+from batchfit.report.text import first_line
 
 
 def training_tensors(owned: Iterable[object]) -> list[torch.Tensor]:
@@ -40,8 +42,7 @@ def offloaded(tensors: Iterable[torch.Tensor]) -> Iterator[dict[int, torch.Untyp
             tensor.untyped_storage().resize_(0)
         yield copies
     finally:
-        for key, copy in copies.items():
-            _restore(views[key], copy)
+        _put_back(views, copies)
 
 
 def host_view(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
@@ -49,14 +50,17 @@ def host_view(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tens
     return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
-def _restore(views: list[torch.Tensor], copy: torch.UntypedStorage) -> None:
-    storage = views[0].untyped_storage()
+def _put_back(views: dict[int, list[torch.Tensor]], copies: dict[int, torch.UntypedStorage]) -> None:
+    """All of them or, since a model on two devices runs on neither, none."""
+    storages = {key: views[key][0].untyped_storage() for key in copies}
     try:
-        storage.resize_(copy.nbytes())
-        storage.copy_(copy)
+        for key, copy in copies.items():
+            storages[key].resize_(copy.nbytes())
+            storages[key].copy_(copy)
     except RuntimeError as error:
-        for tensor in views:
-            tensor.data = host_view(tensor, copy)
-        warnings.warn(
-            f"batchfit left tensors on the CPU, as they no longer fit {storage.device}: {error}", stacklevel=2
-        )
+        for key, copy in copies.items():
+            for tensor in views[key]:
+                tensor.data = host_view(tensor, copy)
+        device = next(iter(storages.values())).device
+        storages.clear()
+        raise ModelLeftOnHostError(messages.LEFT_ON_HOST.format(device=device, error=first_line(str(error)))) from None

@@ -2,20 +2,27 @@
 
 import contextlib
 import copy
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable, Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from batchfit._compat.tensors import storage_id, without_subclass_overrides
+from batchfit.core.units import MIB
 from batchfit.data.loaders import lightning_instance
+from batchfit.data.reachable import is_users, reachable
 from batchfit.runners.offload import host_view
+
+_MOST_ARRAY_BYTES = 16 * MIB
 
 
 @contextlib.contextmanager
-def restoring(owned: Iterable[object], host_copies: dict[int, torch.UntypedStorage]) -> Iterator[None]:
+def restoring(owned: list[object], host_copies: dict[int, torch.UntypedStorage]) -> Iterator[None]:
     """Inside, modules hold copies of their tensors, so that the originals are never written to."""
     with contextlib.ExitStack() as undo:
         seen: set[int] = set()
@@ -29,7 +36,29 @@ def restoring(owned: Iterable[object], host_copies: dict[int, torch.UntypedStora
                 _swap_in_copy(item, host_copies, undo)
             else:
                 _remember_attributes(item, undo)
+        _remember_data(owned, seen, undo)
         yield
+
+
+def _remember_data(owned: list[object], seen: set[int], undo: contextlib.ExitStack) -> None:
+    """A stream's position, and what a dataset believes that it has cached."""
+    datasets = [item for item in reachable(owned) if isinstance(item, Dataset)]
+    for item in reachable(datasets):
+        if id(item) in seen or isinstance(item, type) or not is_users(item) or not hasattr(item, "__dict__"):
+            continue
+        undo.callback(_refill, vars(item), dict(vars(item)))
+        for value in vars(item).values():
+            if type(value) in (list, deque, set, dict, defaultdict, OrderedDict):
+                undo.callback(_refill, value, copy.copy(value))
+            elif type(value) is torch.Tensor and value.is_cpu and value.dtype == torch.bool:
+                undo.callback(_refill_array, value.numpy(), value.numpy().copy())
+            elif isinstance(value, np.ndarray) and value.flags.writeable and value.nbytes <= _MOST_ARRAY_BYTES:
+                undo.callback(_refill_array, value, np.array(value))
+
+
+def _refill_array(array: np.ndarray, contents: np.ndarray) -> None:
+    if array.tobytes() != contents.tobytes():
+        array[...] = contents
 
 
 def _stateful(owned: Iterable[object]) -> Iterator[object]:
@@ -63,9 +92,9 @@ def _restore_attributes(item: object, kind: type, attributes: dict[str, object])
     _refill(vars(item), attributes)
 
 
-def _refill(container: dict | set, contents: dict | set) -> None:
+def _refill(container: Any, contents: Any) -> None:
     container.clear()
-    container.update(contents)
+    (container.extend if isinstance(container, (list, deque)) else container.update)(contents)
 
 
 def _swap_in_copy(

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from batchfit.core import interrupts
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure, TrialReply
 from batchfit.core.units import format_bytes
@@ -93,7 +94,10 @@ def wait_for(
     reserve_bytes = host.reserve_bytes()
     while pending := [reply for reply in replies if not reply.kind]:
         for reply in pending:
-            _listen(reply, on_cpu, _POLL_SECONDS / len(pending))
+            with interrupts.allowed():
+                _listen(reply, _POLL_SECONDS / len(pending))
+            if not reply.kind and (code := reply.process.exit_code()) is not None:
+                reply.stop(classify_death(code, reply.process.output_tail(), on_cpu))
             if not reply.kind and (
                 failure := _overdue(reply, timeouts, size, started, extra) or _too_large(reply, on_cpu, reserve_bytes)
             ):
@@ -109,7 +113,7 @@ def wait_for(
     return replies
 
 
-def _listen(reply: PendingReply, on_cpu: bool, seconds: float) -> None:
+def _listen(reply: PendingReply, seconds: float) -> None:
     while message := reply.process.receive(seconds):
         now, seconds = time.monotonic(), 0
         if not reply.is_busy:
@@ -119,8 +123,6 @@ def _listen(reply: PendingReply, on_cpu: bool, seconds: float) -> None:
             reply.kind, reply.answer = message
             return
         reply.cap_bytes, reply.is_busy = message[1]
-    if (code := reply.process.exit_code()) is not None:
-        reply.stop(classify_death(code, reply.process.output_tail(), on_cpu))
 
 
 def _overdue(reply: PendingReply, timeouts: Timeouts, size: int | None, started: float, extra: float) -> Failure | None:

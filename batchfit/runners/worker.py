@@ -5,13 +5,16 @@ import gc
 import importlib
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batchfit._compat import DYNAMO, dynamo
 from batchfit.core.settings import Settings
+from batchfit.data.one_shot import left_whole
 from batchfit.data.profile import DataProfile
 from batchfit.devices import open_device
 from batchfit.devices.base import DeviceSpec
+from batchfit.protection import guard
+from batchfit.protection.overlay import Overlay, OverlaySpec
 from batchfit.runners import torch_settings
 from batchfit.runners.pickling.code import adopt_callers_code
 from batchfit.runners.pickling.workload_file import FileLayout, WorkloadReader
@@ -28,6 +31,7 @@ class Open:
     device: DeviceSpec
     settings: Settings
     member: GroupMember | None
+    overlay: OverlaySpec
     profile: DataProfile | None  # None asks this worker to make it
 
 
@@ -36,21 +40,26 @@ def serve(parent: ParentConnection) -> None:
     # Workers share the user's compile cache; all other temporary files go with the worker.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = dynamo.cache_folder()
     os.environ["TMPDIR"] = tempfile.tempdir = parent.start.scratch
+    overlay = guard.guard_process(opening.overlay)
+    overlay.allow(parent.start.scratch)
+    overlay.allow(os.environ["TORCHINDUCTOR_CACHE_DIR"])
     adopt_callers_code(opening.layout.module_files)
     with importing():
         for name in (DYNAMO, *opening.layout.module_files):
             with contextlib.suppress(Exception):  # loading the workload will report it, if it matters
                 importlib.import_module(name)
-    setup = _open(parent, opening)
+    setup = _open(parent, opening, overlay)
     while setup:
         request = parent.receive()
         if not request.validation:
             setup.device.prefer_repeatable()
-        parent.send("done", TrialExecution(setup, request).run())
+        reply = TrialExecution(setup, request).run()
+        is_reusable = reply.reusable and not overlay.hides_files()  # the next trial would miss them
+        parent.send("done", replace(reply, reusable=is_reusable, held_back_writes=tuple(overlay.held_back())))
     parent.receive()  # wait for the parent to end this process
 
 
-def _open(parent: ParentConnection, opening: Open) -> TrialSetup | None:
+def _open(parent: ParentConnection, opening: Open, overlay: Overlay) -> TrialSetup | None:
     def heartbeat(cap_bytes: int | None, is_busy: bool) -> None:
         parent.send("beat", (cap_bytes, is_busy))
 
@@ -60,14 +69,18 @@ def _open(parent: ParentConnection, opening: Open) -> TrialSetup | None:
         group = WorkerGroup(opening.member, device) if opening.member else None
         try:
             reader = WorkloadReader(parent.files[0], opening.layout, device.torch_device)
-            workload = reader.load()
+            workload = None if opening.profile else reader.load()
         except Exception as error:
             if not classify(error, on_cpu=False).is_fatal:
                 raise
             parent.send("unreadable", f"{type(error).__name__}: {error}")
             return None
         heartbeat(None, False)
-        profile = opening.profile or workload.profile(opening.settings, device.torch_device)
+        profile = opening.profile
+        if workload:
+            with left_whole(workload.owned(), is_copy=True):
+                profile = workload.profile(opening.settings, device.torch_device)
+        assert profile is not None
         del workload
         gc.collect()
         gc.freeze()  # the data stays, and collecting after each trial need not walk it
@@ -75,6 +88,6 @@ def _open(parent: ParentConnection, opening: Open) -> TrialSetup | None:
     except (Exception, SystemExit) as error:
         parent.send("failed", classify(error, on_cpu=opening.device.kind == "cpu"))
         return None
-    parent.send("done", (None if opening.profile else profile, group.warnings if group else []))
+    parent.send("done", (None if opening.profile else profile, group.warnings if group else [], overlay.hides_files()))
     ranks = (group.size, group.any_rank) if group else (1, bool)
     return TrialSetup(device, profile, lambda: contextlib.nullcontext(reader.load()), heartbeat, *ranks)

@@ -8,14 +8,16 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from batchfit.core.errors import InputError
+from batchfit.core.errors import BatchFitError, InputError
 from batchfit.core.files import check_writable, write_whole
 from batchfit.core.schema import config_key
-from batchfit.core.settings import Settings, positive_int
+from batchfit.core.settings import Paths, Settings, allowed_paths, positive_int
 from batchfit.core.sweep_records import Checked, Verdict
+from batchfit.report import messages
 from batchfit.report.preflight import Preflight
 from batchfit.report.preflight_text import describe_check
 from batchfit.report.progress import Progress
+from batchfit.report.text import first_line
 from batchfit.sweeps import analysis
 from batchfit.sweeps.batch_key import find_batch_index
 from batchfit.sweeps.check import Checker, Factory
@@ -42,6 +44,7 @@ def preflight(
     resume: bool = True,
     ray: bool | str = False,
     progress: bool = True,
+    allow_writes: Paths | None = None,
 ) -> Preflight:
     """Find out which of a sweep's runs will fit, and give each a plan.
 
@@ -53,7 +56,7 @@ def preflight(
         max_configs: The most configurations to check.
         seed: Of the random sample.
         device: By default every visible GPU, one configuration on each.
-        memory_limit, margin: As in ``find_batch_size``.
+        memory_limit, margin, allow_writes: As in ``find_batch_size``.
         json_path: Where to write the report after each configuration.
         resume: Whether to carry on from an interrupted check of the same sweep at ``json_path``.
         ray: True, or a cluster's address, to run the checks on Ray.
@@ -63,6 +66,7 @@ def preflight(
     batch_index = find_batch_index(sweep, batch_key)
     given = {name: value for name, value in (("memory_limit", memory_limit), ("margin", margin)) if value is not None}
     settings = Settings(**given)  # type: ignore[arg-type]
+    allowed = allowed_paths(allow_writes)
     most = positive_int(max_configs, "max_configs")
     if not isinstance(factory, str) and not callable(factory):
         raise InputError(f"factory must be a function (config) -> (model, data), not a {type(factory).__name__}.")
@@ -76,7 +80,7 @@ def preflight(
         factory,
         None if batch_index is None else sweep.parameters[batch_index].name,
         None if batch_size is None else positive_int(batch_size, "batch_size"),
-        given | ({} if device is None else {"device": str(device)}),
+        given | ({} if device is None else {"device": str(device)}) | ({"allow_writes": allowed} if allowed else {}),
     )
     count = None if math.isinf(sweep.count) else int(sweep.count)
     fingerprint = _fingerprint(sweep, checker, most, seed)
@@ -89,37 +93,56 @@ def preflight(
         if draft.configs:
             display.say(f"resuming after {len(draft.configs)} configuration(s)")
 
+    def save(report: Preflight) -> Preflight:
+        try:
+            if json_path:
+                write_whole(json_path, report.to_json() + "\n")
+        except InputError as error:  # a full disk must not cost what has been measured
+            return replace(report, warnings=[*report.warnings, f"{messages.NOT_SAVED} {error}"])
+        return report
+
     def on_checked(checked: Checked) -> None:
         draft.configs.append(checked)
-        if json_path:
-            write_whole(json_path, draft.to_json() + "\n")
+        save(draft)
         display.say(f"{len(draft.configs)}/{min(most, count or most)} {describe_check(checked)}")
 
-    with contextlib.closing(_executor(checker, ray)) as executor, display.doing("checking configurations"):
-        log = CheckLog(sweep, checker, executor, most, on_checked, list(draft.configs))
-        Explorer(log, batch_index, seed).explore()
-        if not log.valid:
-            if json_path:  # resuming would only repeat the error, even once the factory is mended
-                write_whole(json_path, replace(draft, verdict=Verdict.INVALID, complete=True).to_json() + "\n")
-            config, message = draft.configs[0].config, draft.configs[0].message
-            raise InputError(f"No configuration that was tried is valid. For {config_key(config)}: {message}")
-        display.say("validating one size for the whole sweep")
-        report = _conclude(draft, log, safe_size(log), batch_index, settings.margin)
-    if json_path:
-        write_whole(json_path, report.to_json() + "\n")
-    return report
+    try:
+        with contextlib.closing(_executor(checker, ray)) as executor, display.doing("checking configurations"):
+            log = CheckLog(sweep, checker, executor, most, on_checked, list(draft.configs))
+            Explorer(log, batch_index, seed).explore()
+            if not log.valid:
+                # Resuming would only repeat the error, even once the factory is mended.
+                save(replace(draft, verdict=Verdict.INVALID, complete=True))
+                config, message = draft.configs[0].config, draft.configs[0].message
+                raise InputError(f"No configuration that was tried is valid. For {config_key(config)}: {message}")
+            display.say("validating one size for the whole sweep")
+            safe, late = _safe_size_or_why_not(log)
+            report = _conclude(draft, log, safe, batch_index, settings.margin)
+    except BaseException:
+        if any(checked.verdict is not Verdict.INVALID for checked in draft.configs):
+            Progress(True).say(f"what was measured so far:\n{draft}")
+        raise
+    return save(replace(report, warnings=[*report.warnings, *late]))
+
+
+def _safe_size_or_why_not(log: CheckLog) -> tuple[int | None, list[str]]:
+    try:
+        return safe_size(log), []
+    except BatchFitError as error:
+        return None, [messages.SAFE_SIZE_FAILED.format(error=first_line(str(error)))]
 
 
 def _executor(checker: Checker, ray: bool | str) -> Executor:
+    allowed = checker.options.get("allow_writes", [])
     if ray:
-        return RayExecutor(ray if isinstance(ray, str) else None)
+        return RayExecutor(ray if isinstance(ray, str) else None, allowed)
     from batchfit.devices import BACKENDS, resolve_device
 
     asked = checker.options.get("device")
     if resolve_device(asked).startswith("cuda") and asked in (None, "cuda", "gpu", "auto"):
         checker.options.pop("device", None)
-        return LocalExecutor([f"cuda:{index}" for index in range(BACKENDS["cuda"].count())])
-    return LocalExecutor([asked if asked and asked.startswith("cuda") else None])
+        return LocalExecutor([f"cuda:{index}" for index in range(BACKENDS["cuda"].count())], allowed)
+    return LocalExecutor([asked if asked and asked.startswith("cuda") else None], allowed)
 
 
 def _conclude(draft: Preflight, log: CheckLog, safe: int | None, batch_index: int | None, margin: float) -> Preflight:
@@ -151,7 +174,8 @@ def _fingerprint(sweep: SweepSpace, checker: Checker, most: int, seed: int) -> s
         source = Path(file if file.endswith(".py") else file.replace(".", os.sep) + ".py").read_bytes()
     name = factory if isinstance(factory, str) else getattr(factory, "__qualname__", repr(factory))
     points = [tuple(parameter.ends[end] for parameter in sweep.parameters) for end in (0, 1)] + sweep.sample(32, "id")
-    parts = [name, checker.batch_key, checker.batch_size, checker.options, most, seed]
+    options = {key: value for key, value in checker.options.items() if key != "allow_writes"}
+    parts = [name, checker.batch_key, checker.batch_size, options, most, seed]
     text = config_key({"parts": parts, "points": list(map(sweep.config, points))})
     return hashlib.sha256(text.encode() + source).hexdigest()[:16]
 

@@ -12,7 +12,7 @@ from batchfit.core.errors import BatchFitError, DoesNotFitError, InputError, Wor
 from batchfit.core.records import Limit, Outcome
 from batchfit.core.settings import Settings, positive_int
 from batchfit.core.sweep_records import Checked, Verdict, value_of
-from batchfit.factory import call_factory, load_factory
+from batchfit.factory import call_factory, load_factory, merged
 from batchfit.report.result import Result
 from batchfit.report.text import first_line
 from batchfit.search.estimate import Estimate
@@ -68,7 +68,7 @@ class Checker:
         arguments = call_factory(factory, copy.deepcopy(config))
         if device and str(arguments.get("device") or "cuda").startswith(("cuda", "gpu")):
             arguments["device"] = device
-        return arguments | self.options | {"progress": False}
+        return merged(arguments, self.options | {"progress": False})
 
     def _check(self, factory: Factory, config: dict[str, object], device: str | None) -> tuple[Checked, bool]:
         """The verdict, and whether a search was started to reach it."""

@@ -55,13 +55,18 @@ class CheckLog:
 
     def side_by_side(self, calls: Sequence[Callable[[], Value]], on_done: Callable[[Value], None]) -> list[Value]:
         with ThreadPoolExecutor(self.executor.width) as pool:
+            futures = [pool.submit(call) for call in calls]
+            unseen = set(futures)
             try:
-                futures = [pool.submit(call) for call in calls]
                 for future in as_completed(futures):
+                    unseen.remove(future)
                     on_done(future.result())
             except BaseException:
                 self.executor.cancel()
                 pool.shutdown(cancel_futures=True)
+                for future in futures:  # others may have finished meanwhile
+                    if future in unseen and not future.cancelled() and not future.exception():
+                        on_done(future.result())
                 raise
         return [future.result() for future in futures]
 

@@ -31,8 +31,8 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
-    def __init__(self, devices: list[str | None]) -> None:
-        self.width = len(devices)
+    def __init__(self, devices: list[str | None], allowed: list[str]) -> None:
+        self.width, self._allowed = len(devices), allowed
         self._cancelled = threading.Event()
         self._idle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         for device in devices:
@@ -43,7 +43,7 @@ class LocalExecutor:
     def call(self, function: Callable[..., Value], *arguments: object) -> Value:
         device = self._idle.get()
         try:
-            with contextlib.closing(IsolatedCall(True, self._template, self._cancelled)) as call:
+            with contextlib.closing(IsolatedCall(self._allowed, self._template, self._cancelled)) as call:
                 return call.run(function, *arguments, device)
         finally:
             self._idle.put(device)
@@ -56,7 +56,8 @@ class LocalExecutor:
 
 
 class RayExecutor:
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, allowed: list[str]) -> None:
+        self._allowed = allowed
         self._ray = ray = require("ray", "ray")
         self._owns_session = not ray.is_initialized()
         if self._owns_session:
@@ -76,7 +77,9 @@ class RayExecutor:
             pickler.dump((function, arguments))
         except Exception as error:
             raise CannotSendError(f"The factory cannot be sent to the cluster ({error}).") from None
-        task = self._task.remote(list(map(os.path.abspath, sys.path)), pickler.module_files, stream.getvalue())
+        task = self._task.remote(
+            list(map(os.path.abspath, sys.path)), self._allowed, pickler.module_files, stream.getvalue()
+        )
         while not self._ray.wait([task], timeout=0.2)[0]:
             if self._cancelled.is_set():
                 self._ray.cancel(task, force=True)
@@ -94,9 +97,9 @@ class RayExecutor:
             self._ray.shutdown()
 
 
-def _call_on_node(paths: list[str], module_files: ModuleFiles, pickled: bytes) -> object:
+def _call_on_node(paths: list[str], allowed: list[str], module_files: ModuleFiles, pickled: bytes) -> object:
     sys.path += [path for path in paths if path not in sys.path]
-    with contextlib.closing(IsolatedCall(quiet=True)) as call:
+    with contextlib.closing(IsolatedCall(allowed)) as call:
         return call.run(_unpack_and_call, module_files, pickled)
 
 

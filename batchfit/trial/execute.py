@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from batchfit.core import interrupts
 from batchfit.core.recording import STEPS_THAT_PROVE_A_TREND
 from batchfit.core.records import Outcome, Trial
 from batchfit.core.requests import Failure, TrialReply, TrialRequest
@@ -61,7 +62,8 @@ class TrialExecution:
         clean_up_error = unclean.message if failure and unclean and not failure.ruins_process else ""
         failure, forecast = failure or unclean or self._rejection(), None
         if not failure:
-            failure, forecast = self._replay()
+            with interrupts.allowed():
+                failure, forecast = self._replay()
         trial = Trial(
             batch_size=request.size,
             outcome=failure.outcome if failure else Outcome.FIT,
@@ -108,11 +110,13 @@ class TrialExecution:
             with self._recorder.watching(), self._control.in_force(), setup.fresh_workload() as workload:
                 try:
                     setup.heartbeat(self._control.cap_bytes, False)
-                    workload.run(context)
+                    with interrupts.allowed():
+                        workload.run(context)
                     self._schedule.end_step()
                     device.finish_step()
                 finally:
                     self._lift_cap()
+                    self._schedule.close()
         except ShortBatchError as short:
             self._available_size = short.available
             return Failure(Outcome.ERROR, str(short))

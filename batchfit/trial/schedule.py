@@ -21,6 +21,7 @@ class Schedule:
         self.lead = 0  # ordinary steps, with an evaluation of their own, that come before all that
         self.steps_served = self._planned = 0
         self.scan_was_partial = self.trains = self._is_in_step = False
+        self._sources: set[BatchSource] = set()
 
     def most_batches(self, sources: Sequence[BatchSource]) -> int:
         return (self._steps_for(sources) + MOST_EXTRA_STEPS + 2) * self._request.accumulation_steps
@@ -62,9 +63,15 @@ class Schedule:
             if self.steps_served == 1:
                 self._control.cap()  # libraries have taken their own memory by now
 
+    def close(self) -> None:
+        while self._sources:
+            source = self._sources.pop()
+            self.scan_was_partial |= source.scan_was_partial
+            source.close()
+
     def _taken(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
+        self._sources.update(sources)
         taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
-        self.scan_was_partial |= any(source.scan_was_partial for source in sources)
         self._recorder.batch_taken(taken, samples)
         return taken
 

@@ -133,7 +133,7 @@ STUCK = """
         time.sleep(300)
 
     loader = torch.utils.data.DataLoader([torch.ones(4)] * 99, num_workers=1)
-    batchfit.find_batch_size(torch.nn.Linear(4, 2), loader, step, device="cpu")
+    batchfit.find_batch_size(torch.nn.Linear(4, 2), loader, step, device="cpu", allow_writes=["stuck"])
 """
 
 

@@ -1,5 +1,6 @@
 """How to pickle the objects that plain cloudpickle refuses, or silently changes."""
 
+import importlib
 import inspect
 import io
 import mmap
@@ -18,6 +19,7 @@ from batchfit._compat.tensors import hooks_of
 from batchfit._compat.training import attributes_without_workers, install_step_hooks
 from batchfit.data.batches import Shape
 from batchfit.data.loaders import lightning_instance
+from batchfit.protection.patching import active_overlay
 from batchfit.workloads.optimizers import stateless_attributes
 
 
@@ -36,6 +38,8 @@ def reduce_special(obj: object) -> object:
         return _by_attributes(obj, attributes_without_workers(obj))
     if isinstance(obj, np.memmap):
         return _reduce_memmap(obj)
+    if isinstance(obj, getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", ())):
+        return _disabled_wandb_run, ()  # a copy would attach to the user's run
     if lightning_instance(obj, "Trainer"):
         # A whole Trainer would write into the user's folders. Trials attach their own.
         return type(None), ()
@@ -94,12 +98,16 @@ def _set_module(module: nn.Module, state: tuple[dict[str, object], dict[str, obj
         module.compile(**compile_options)
 
 
+def _disabled_wandb_run() -> object:
+    return importlib.import_module("wandb").init(mode="disabled")
+
+
 def _load_script(saved: bytes) -> object:
     return torch.jit.load(io.BytesIO(saved))
 
 
 def _reduce_memmap(array: np.memmap) -> object:
-    """Reopen by path rather than copy. Writes stay private, so that the user's file never changes."""
+    """Reopen by path rather than copy. Writes go to the overlay or stay private, never to the user's file."""
     root: Any = array
     while isinstance(root.base, np.ndarray):
         root = root.base
@@ -110,7 +118,7 @@ def _reduce_memmap(array: np.memmap) -> object:
 
 
 def _open_memmap(path: str, mode: str, offset: int, shape: Shape, dtype: np.dtype, strides: Shape) -> np.ndarray:
-    whole = np.memmap(path, mode="r" if mode == "r" else "c")
+    whole = np.memmap(path, mode="r" if mode == "r" else "r+" if active_overlay() else "c")
     return np.ndarray(shape, dtype, whole, offset, strides)
 
 

@@ -63,7 +63,7 @@ class ParentConnection:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         self.start: Start = pickle.loads(next(self._incoming))
-        os.makedirs(self.start.scratch, mode=0o700)
+        os.makedirs(self.start.scratch, mode=0o700, exist_ok=True)  # another rank's overlay may have come first
         threading.Thread(target=self._listen, daemon=True).start()
 
     def receive(self) -> Any:

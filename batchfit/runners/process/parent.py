@@ -12,6 +12,8 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from batchfit.protection import guard
+from batchfit.protection.locations import native
 from batchfit.runners.process import child
 from batchfit.runners.process.interpreter import end_family, import_path, kill_group, start_interpreter
 from batchfit.runners.process.template import Template
@@ -35,18 +37,23 @@ class Process:
     ) -> None:
         # Short, because sockets made inside have a limit on their path.
         self.scratch = os.path.join(tempfile.gettempdir(), f"bf-{secrets.token_hex(4)}")
+        guard.allow(self.scratch)
         self._output = tempfile.TemporaryFile() if quiet else None  # noqa: SIM115
         (their_input, requests), (replies, their_output) = os.pipe(), os.pipe()
         self._requests, self._replies = open(requests, "wb", 0), open(replies, "rb", 0)  # noqa: SIM115
         with open(their_input, "rb"), open(their_output, "wb"):
             streams = [their_input, their_output, self._output.fileno() if self._output else 2]
-            forked = template and template.fork([*streams, *map(int, files)], modules)
-            self._child = forked or start_interpreter(child.__name__, streams, files)
+            try:
+                forked = template and template.fork([*streams, *map(int, files)], modules)
+                self._child = forked or start_interpreter(child.__name__, streams, files)
+            except BaseException:
+                self._close_streams()
+                raise
         self.pid = self._child.pid
         self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
-        self.send(child.Start(entry, self.scratch, import_path(), sys.argv, dict(os.environ), os.getcwd()))
+        self.send(child.Start(entry, self.scratch, import_path(), sys.argv, dict(os.environ), native.getcwd()))
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # a death shows in ``exit_code``
@@ -78,8 +85,11 @@ class Process:
             end_family(self._child)
             self._reader.join(1)
             shutil.rmtree(self.scratch, ignore_errors=True)
-            for stream in filter(None, (self._output, self._replies, self._requests)):
-                stream.close()
+            self._close_streams()
+
+    def _close_streams(self) -> None:
+        for stream in filter(None, (self._output, self._replies, self._requests)):
+            stream.close()
 
     def _read(self) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 
+from batchfit.core import interrupts
 from batchfit.runners.process.interpreter import end_family, start_interpreter
 
 NUMBER = struct.Struct("!i")
@@ -55,7 +56,8 @@ class Template:
             with open(theirs, "wb"), contextlib.suppress(OSError):
                 names = " ".join(name for name in modules if name.partition(".")[0] in _SAFE_TO_IMPORT)
                 socket.send_fds(self.connection, [f"{names} ".encode()], [theirs, *descriptors])
-            said = os.read(status, NUMBER.size)
+            with interrupts.allowed():  # a fork that is given up ends when its pipes close
+                said = os.read(status, NUMBER.size)
         finally:
             if not said:
                 os.close(status)

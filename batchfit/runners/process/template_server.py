@@ -10,6 +10,7 @@ import traceback
 from typing import NoReturn
 
 from batchfit._compat import DYNAMO
+from batchfit.protection import guard
 from batchfit.runners.process import child
 from batchfit.runners.process.template import NUMBER
 
@@ -19,6 +20,7 @@ _REAP_SECONDS = 0.01
 def main(files: list[int]) -> NoReturn:
     server = socket.socket(fileno=files[0])
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a library that looks for CUDA must not start the driver
+    guard.install_patches()  # before libraries make their own names for the functions
     statuses: dict[int, int] = {}
     can_fork = _import([DYNAMO, "batchfit.runners.worker"])
     while True:

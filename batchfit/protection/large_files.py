@@ -1,0 +1,195 @@
+"""A file that is opened for writing is often only read. If it is large, it is copied only once it is written."""
+
+import _io
+import ctypes
+import io
+import mmap
+import os
+import re
+import sqlite3
+import stat
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from urllib.parse import parse_qs, quote, unquote, urlsplit
+
+from batchfit.core.units import MIB
+from batchfit.protection.locations import Place, native
+from batchfit.protection.overlay import Overlay, status
+
+Function = Callable[..., Any]
+LARGE_BYTES = 16 * MIB
+_MAP_FIXED = 0x10
+
+
+def is_large(overlay: Overlay, place: Place) -> bool:
+    found = None if overlay.is_direct(place) or place.path in overlay.before_reading else status(place.location)
+    return found is not None and stat.S_ISREG(found.st_mode) and found.st_size > LARGE_BYTES
+
+
+class _CopiedOnWrite(_io.FileIO):
+    def __init__(self, overlay: Overlay, place: Place, name: Any, mode: str) -> None:
+        self._overlay: Overlay | None = overlay
+        self._path = place.path
+        super().__init__(name, mode, opener=self._read_only(place))
+
+    def _read_only(self, place: Place) -> Callable[[str, int], int]:
+        def opener(_: str, flags: int) -> int:
+            self._flags = flags
+            return native.open(place.location, flags & ~(os.O_WRONLY | os.O_RDWR | os.O_CREAT))
+
+        return opener
+
+    def fileno(self) -> int:
+        """Whoever has the descriptor may write through it, so this is where the copy is made."""
+        if overlay := self._overlay:
+            copy = native.open(overlay.for_writing(overlay.place(self._path)), self._flags)
+            os.lseek(copy, self.tell(), os.SEEK_SET)
+            os.dup2(copy, super().fileno(), inheritable=False)
+            os.close(copy)
+            self._overlay = None
+        return super().fileno()
+
+    def write(self, data: Any) -> int:
+        self.fileno()
+        return super().write(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        self.fileno()
+        return super().truncate(size)
+
+
+def open_lazily(
+    overlay: Overlay, place: Place, name: object, mode: str, buffering: int = -1, *text: Any, **named: Any
+) -> object:
+    raw = _CopiedOnWrite(overlay, place, name, mode.replace("t", ""))
+    buffered = (io.BufferedRandom if "+" in mode else io.BufferedWriter)(raw) if buffering else raw
+    if "b" in mode:
+        return buffered
+    named = {key: value for key, value in named.items() if key in ("encoding", "errors", "newline")}
+    return io.TextIOWrapper(buffered, *text[:3], **named)
+
+
+class _PrivateMap:
+    """A whole file, mapped copy-on-write until something else wants to see what was written."""
+
+    def __init__(self, overlay: Overlay, place: Place) -> None:
+        self._overlay, self._path = overlay, place.path
+        with _io.FileIO(overlay.existing(place)) as file:
+            self.pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
+
+    def __call__(self) -> None:
+        with _io.FileIO("/proc/self/smaps") as file:
+            written = re.search(rb"(?ms)^%x-.*?^Anonymous: +(\d+)" % self._address, file.readall())
+        if written and not int(written[1]):
+            return
+        overlay, length = self._overlay, len(self.pages)
+        del overlay.before_reading[self._path]
+        with _io.open(overlay.for_writing(overlay.place(self._path), keep=False), "r+b") as copy:
+            copy.write(self.pages)
+            copy.flush()
+            # From now on the same addresses are the copy's pages.
+            sized = ctypes.c_void_p(self._address), ctypes.c_size_t(length)
+            protection = mmap.PROT_READ | mmap.PROT_WRITE
+            ctypes.CDLL(None).mmap(*sized, protection, mmap.MAP_SHARED | _MAP_FIXED, copy.fileno(), ctypes.c_long(0))
+
+
+def memmap(
+    overlay: Overlay,
+    original: Function,
+    kind: type,
+    filename: Any,
+    dtype: object = "uint8",
+    mode: str = "r+",
+    offset: int = 0,
+    shape: object = None,
+    order: str = "C",
+) -> object:
+    """NumPy's default mode is "r+", so that is how large datasets are often read."""
+    numpy = sys.modules["numpy"]
+    if sys.platform == "linux" and mode in ("r+", "readwrite") and isinstance(filename, (str, os.PathLike)):
+        if is_large(overlay, place := overlay.place(filename)):
+            overlay.before_reading[place.path] = _PrivateMap(overlay, place)
+        if isinstance(private := overlay.before_reading.get(place.path), _PrivateMap):
+            item_bytes, room = numpy.dtype(dtype).itemsize, len(private.pages) - offset
+            shape = room // item_bytes if shape is None else shape
+            if numpy.prod(shape) * item_bytes <= room:
+                array = numpy.ndarray.__new__(kind, shape, dtype, private.pages, offset, order=order)
+                vars(array).update(_mmap=private.pages, filename=place.path, offset=offset, mode="r+")
+                return array
+    return original(kind, filename, dtype, mode, offset, shape, order)
+
+
+def flush_memmap(overlay: Overlay, original: Function, array: Any) -> None:
+    overlay.before_reading.get(str(array.filename), lambda: None)()
+    original(array)
+
+
+class _Cursor(sqlite3.Cursor):
+    def _run(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(super(), method)(*arguments)
+        except sqlite3.OperationalError as error:
+            if "readonly" not in str(error) or not (reopen := vars(self.connection).pop("reopen", None)):
+                raise
+        reopen()
+        return getattr(super(), method)(*arguments)
+
+    def execute(self, *arguments: Any) -> Any:
+        return self._run("execute", *arguments)
+
+    def executemany(self, statement: str, rows: Any) -> Any:
+        return self._run("executemany", statement, list(rows))
+
+    def executescript(self, script: str) -> Any:
+        return self._run("executescript", script)
+
+
+class _Connection(sqlite3.Connection):
+    """Reads the user's database, and opens a copy in its place when a statement would write."""
+
+    def cursor(self, factory: Any = _Cursor) -> Any:
+        return super().cursor(factory)
+
+    def execute(self, *arguments: Any) -> Any:
+        return self.cursor().execute(*arguments)
+
+    def executemany(self, *arguments: Any) -> Any:
+        return self.cursor().executemany(*arguments)
+
+    def executescript(self, script: str) -> Any:
+        return self.cursor().executescript(script)
+
+
+def connect(overlay: Overlay, original: Function, database: Any, *rest: Any, **named: Any) -> sqlite3.Connection:
+    path, query = os.fsdecode(database), ""
+    if named.get("uri") and path.startswith("file:"):
+        path, query = unquote(urlsplit(path).path), urlsplit(path).query
+    mode = parse_qs(query).get("mode", ["rwc"])[0]
+    if path in ("", ":memory:") or mode == "memory" or overlay.is_allowed(place := overlay.place(path)):
+        return original(database, *rest, **named)
+    # Even a reader writes to the files beside a database, unless it takes the database to be immutable.
+    beside = [suffix for suffix in ("-wal", "-journal") if status(f"{place.location}{suffix}")]
+    named |= {"uri": True}
+
+    def copy() -> str:
+        location = overlay.for_writing(overlay.place(path), create=mode == "rwc")
+        for suffix in beside if location != place.location else ():
+            native.rename(overlay.for_writing(overlay.place(place.path + suffix)), location + suffix)
+        return f"file:{quote(location)}?{query}"
+
+    if beside or not is_large(overlay, place) or "factory" in named:
+        return original(copy(), *rest, **named)
+    connection = original(f"file:{quote(overlay.existing(place))}?immutable=1", *rest, **named, factory=_Connection)
+    if mode != "ro":
+        connection.reopen = partial(_reopen, connection, copy, rest, named)
+    return connection
+
+
+def _reopen(connection: sqlite3.Connection, copy: Callable[[], str], rest: Any, named: dict[str, Any]) -> None:
+    kept = {name: getattr(connection, name) for name in ("row_factory", "text_factory", "isolation_level")}
+    sqlite3.Connection.__init__(connection, copy(), *rest, **named)
+    for name, value in kept.items():
+        setattr(connection, name, value)
