@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING
 
 from batchfit.api import find_batch_size
-from batchfit.core.errors import BatchFitError, DoesNotFitError, WorkloadError
+from batchfit.core.errors import BatchFitError, DoesNotFitError, ModelLeftOnHostError, WorkloadError
 from batchfit.core.plan import plan_batches
 from batchfit.core.records import Plan, Trial
 from batchfit.report.result import Result
 
 if TYPE_CHECKING:
     from batchfit.accumulator import Accumulator
+    from batchfit.programs.api import size_program
     from batchfit.report.preflight import Preflight
     from batchfit.runners.isolated_call import run_isolated
     from batchfit.sweeps.api import preflight
@@ -20,6 +21,7 @@ __all__ = [
     "Accumulator",
     "BatchFitError",
     "DoesNotFitError",
+    "ModelLeftOnHostError",
     "Plan",
     "Preflight",
     "Result",
@@ -29,6 +31,7 @@ __all__ = [
     "plan_batches",
     "preflight",
     "run_isolated",
+    "size_program",
 ]
 
 # Imported on first use, so that ``import batchfit`` stays quick and free of torch.
@@ -37,6 +40,7 @@ _LAZY = {
     "Preflight": "batchfit.report.preflight",
     "preflight": "batchfit.sweeps.api",
     "run_isolated": "batchfit.runners.isolated_call",
+    "size_program": "batchfit.programs.api",
 }
 
 

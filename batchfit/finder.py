@@ -1,13 +1,17 @@
 """The search loop: propose a size, run it, repeat; then say what the trials add up to."""
 
+from __future__ import annotations
+
 import contextlib
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from batchfit.core import interrupts
 from batchfit.core.errors import InputError, ModelLeftOnHostError
 from batchfit.core.records import Limit, MemoryUse
-from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
+from batchfit.core.requests import DataFacts, Failure, Runner, SetupError, TrialReply, TrialRequest
 from batchfit.protection.patching import active_overlay
 from batchfit.report import messages
 from batchfit.report.errors import error_for, nothing_fits
@@ -15,23 +19,36 @@ from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.report.text import describe_held_back, describe_interruption, describe_plan
 from batchfit.report.warnings import search_warnings
-from batchfit.runners.choose import Runner, open_runner
 from batchfit.search import limited_by, next_attempt
 from batchfit.search.bracket import best_validation, narrowed
 from batchfit.search.space import Attempt, Space
-from batchfit.trial.workload import Workload
+
+if TYPE_CHECKING:
+    from batchfit.trial.workload import Workload
 
 
 def search(workload: Workload, space: Space, device_name: str) -> Result:
+    from batchfit.runners.choose import open_runner
+
+    def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
+        with progress.doing("starting a worker and scanning the data"):
+            runner, facts = exits.enter_context(open_runner(workload, space.settings, device_name))
+        return run_trials(runner, facts, space, replies, progress)
+
+    return reporting(find, space.settings.progress)
+
+
+def reporting(
+    find: Callable[[contextlib.ExitStack, list[TrialReply], Progress], Result], shows_progress: bool
+) -> Result:
+    """Runs a search so that its result, its error or an interrupt is reported, and all is put back."""
     is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-    progress = Progress(space.settings.progress and is_first_rank)
+    progress = Progress(shows_progress and is_first_rank)
     replies: list[TrialReply] = []
     result = None
     try:
         with interrupts.held(), contextlib.ExitStack() as exits:
-            with progress.doing("starting a worker and scanning the data"):
-                runner, facts = exits.enter_context(open_runner(workload, space.settings, device_name))
-            result = _run_trials(runner, facts, _within_data(space, facts), replies, progress)
+            result = find(exits, replies, progress)
             progress.say(f"{describe_plan(result.plan)}, limited by {result.limited_by}", "bold")
             for warning in result.warnings:
                 progress.say(f"warning: {warning}", "yellow")
@@ -46,14 +63,13 @@ def search(workload: Workload, space: Space, device_name: str) -> Result:
     return result
 
 
-def _run_trials(
-    runner: Runner, facts: DataFacts, space: Space, replies: list[TrialReply], progress: Progress
-) -> Result:
-    fatal: Failure | None = None
+def run_trials(runner: Runner, facts: DataFacts, space: Space, replies: list[TrialReply], progress: Progress) -> Result:
+    """Goes on from the replies that there are."""
+    space, fatal = _within_data(space, facts), None
     while not fatal and (attempt := next_attempt([reply.trial for reply in replies], space)):
         try:
             with progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
-                replies.append(reply := runner.run(_request(attempt, space)))
+                replies.append(reply := runner.run(request_for(attempt, space)))
         except SetupError as error:
             if not best_validation([reply.trial for reply in replies]):
                 raise
@@ -75,7 +91,7 @@ def _within_data(space: Space, facts: DataFacts) -> Space:
     return space.below(facts.length, Limit.DATASET)
 
 
-def _request(attempt: Attempt, space: Space) -> TrialRequest:
+def request_for(attempt: Attempt, space: Space) -> TrialRequest:
     settings = space.settings
     return TrialRequest(
         size=attempt.size,

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 GPU_PARTS = ("named", "generated", "long", "luck", "startup")
-PARTS = (*GPU_PARTS, "cpu", "scaling", "accumulator")
+PARTS = (*GPU_PARTS, "scripts", "long_script", "cpu", "scaling", "protection", "accumulator")
 ROOT = Path(__file__).parents[1]
 
 
@@ -19,6 +19,7 @@ def main():
     parser.add_argument("--only", nargs="+", help="names of workloads")
     parser.add_argument("--finders", nargs="+", help="of the named part (default: all)")
     parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "END"), help="of generated workloads")
+    parser.add_argument("--memory-scale", type=float, default=1.0, help="multiplies the memory that scripts get")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*PARTS, "report"}:
         parser.error(f"unknown part: {', '.join(unknown)}")

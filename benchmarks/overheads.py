@@ -1,14 +1,16 @@
 """What batchfit itself costs, on the CPU."""
 
+import contextlib
 import math
 import random
 import statistics
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks import models
 from benchmarks.workload import MIB, classify
@@ -42,6 +44,34 @@ def search_large_dataset(count):
         "seconds": time.monotonic() - started,
         "worker_mib": max(worker_bytes) // MIB,
         "trials": len(result.trials),
+    }
+
+
+def time_protection(count, rounds):
+    """An epoch over small image files, with and without the overlay, in pairs of random order."""
+    from PIL import Image
+    from torchvision import datasets, transforms
+
+    from batchfit.protection.guard import guarded
+
+    chance = random.Random(0)
+    for number in range(count):
+        (folder := Path("images", str(number % 100))).mkdir(parents=True, exist_ok=True)
+        Image.frombytes("RGB", (32, 32), chance.randbytes(3 * 32 * 32)).save(folder / f"{number}.png")
+    loader, seconds = DataLoader(datasets.ImageFolder("images", transforms.ToTensor()), 256), {True: [], False: []}
+    for _ in range(rounds):
+        for is_guarded in chance.sample(list(seconds), 2):
+            with guarded([]) if is_guarded else contextlib.nullcontext():
+                Path("log.txt").write_text("")  # as most programs have written something by then
+                started = time.perf_counter()
+                sum(1 for _ in loader)
+                seconds[is_guarded].append(time.perf_counter() - started)
+    overheads = [a / b - 1 for a, b in zip(seconds[True], seconds[False], strict=True)]
+    return {
+        "files": count,
+        "plain_seconds": statistics.median(seconds[False]),
+        "overhead": statistics.median(overheads),
+        "overhead_range": [min(overheads), max(overheads)],
     }
 
 

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 import torch
 
-from benchmarks import overheads
+from benchmarks import overheads, programs
 from benchmarks.finders import FINDERS, measure
 from benchmarks.generated import generate
 from benchmarks.judge import Judge
@@ -60,6 +60,20 @@ def startup(arguments):
 def cpu(arguments):
     finders = ["batchfit auto", "Lightning binsearch"]
     yield from _compare(Processes(), named_workloads()["cpu-mlp"], finders, precision=0.02)
+
+
+def scripts(arguments):
+    for name in programs.PROGRAMS:
+        if not arguments.only or name in arguments.only:
+            yield programs.on_gpu(name, arguments.memory_scale)
+
+
+def long_script(arguments):
+    yield programs.on_cpu()
+
+
+def protection(arguments):
+    yield _value(Processes().call(overheads.time_protection, 50_000, 9))
 
 
 def scaling(arguments):

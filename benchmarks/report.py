@@ -159,7 +159,41 @@ def _accumulator(rows, folder):
 
 
 # How to describe each part, and the fields that tell its rows apart.
+def _scripts(rows, folder):
+    header = ["Script", "MiB", "Size", "Maximum", "Survives", "Share", "Trials", "Steps at full size, of all"]
+    cells = [
+        [
+            *(row[key] for key in ("workload", "memory_mib", "size", "maximum", "survived")),
+            f"{_share(row):.0%}",
+            row["trials"],
+            f"{row['coverage']['full_size_steps']} of {row['coverage']['steps']}",
+        ]
+        for row in rows
+    ]
+    return _table(header, cells)
+
+
+def _long_script(rows, folder):
+    cells = [
+        [r["size"], r["survived"], r["trials"], f"{r['seconds']:.0f}", f"{r['run_seconds']:.0f}"]
+        + [f"{r['seconds'] / r['run_seconds']:.2f}"]
+        for r in rows
+    ]
+    return _table(["Size", "Survives", "Trials", "Search, s", "Real run, s", "Ratio"], cells)
+
+
+def _protection(rows, folder):
+    cells = [
+        [r["files"], f"{r['plain_seconds']:.1f}", f"{r['overhead']:+.1%}", "{:+.1%} to {:+.1%}".format(*r["overhead_range"])]
+        for r in rows
+    ]
+    return _table(["Files", "An epoch without it, s", "Overhead", "Range"], cells)
+
+
 _PARTS = {
+    "scripts": (_scripts, ["workload", "memory_mib"]),
+    "long_script": (_long_script, ["workload"]),
+    "protection": (_protection, ["files"]),
     "named": (_named, ("workload", "finder")),
     "generated": (_generated, ("workload",)),
     "long": (_generated, ("workload",)),

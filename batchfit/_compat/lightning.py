@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from batchfit._compat.tensors import tree_unflatten
@@ -79,3 +79,16 @@ def tuner_arguments_check(tuning: ModuleType) -> Callable[..., None]:
 
 def _loop(trainer: Trainer, stage: str) -> Any:
     return trainer.fit_loop.epoch_loop.val_loop if stage == "val" else getattr(trainer, f"{stage}_loop")
+
+
+def end_epoch_with_next_batch(frames: Iterable[FrameType]) -> Callable[[], None]:
+    """Lightning validates after the batch that it counts as the last, not when a loader ends early.
+
+    ``frames`` are those that ask for the batch. Returns what undoes it, before the next epoch.
+    """
+    frame = next((f for f in frames if f.f_code.co_filename.endswith("training_epoch_loop.py")), None)
+    if frame is None or (fetcher := frame.f_locals.get("data_fetcher")) is None or fetcher.length is None:
+        return lambda: None
+    trainer = frame.f_locals["self"].trainer
+    fetcher.length, interval, trainer.val_check_batch = fetcher.fetched + 1, trainer.val_check_batch, float("inf")
+    return lambda: setattr(trainer, "val_check_batch", interval)

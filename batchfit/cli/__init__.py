@@ -4,14 +4,14 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from batchfit.cli.arguments import build_parser
+from batchfit.cli.arguments import parse
 from batchfit.core.errors import BatchFitError, DoesNotFitError
 
 FITS, DOES_NOT_FIT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    arguments = parse(sys.argv[1:] if argv is None else argv)
     try:
         return FITS if arguments.run(arguments) else DOES_NOT_FIT
     except BatchFitError as error:

@@ -1,12 +1,42 @@
 """The command's flags."""
 
 import argparse
+import re
+from collections.abc import Sequence
 
 import batchfit
-from batchfit.cli import find, preflight
+from batchfit.cli import find, preflight, program
 from batchfit.core.settings import MODES
 
 _FACTORY = "module:function or file.py:function"
+_EXAMPLE = "batchfit {} -- python train.py --batch-size {{batch_size}}"
+
+
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """All that follows ``--`` is a program's command, whatever flags it has."""
+    parser, words = build_parser(), list(words)
+    own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
+    names_factory = own[:1] == ["find"] and len(command) == 1 and re.fullmatch(r"[^{]+:[\w.]+", command[0])
+    if own[:1] not in (["find"], ["run"]) or names_factory:
+        own, command = words, []
+    arguments, unknown = parser.parse_known_args(own)
+    hint = (
+        " A program's command goes after --, as in: " + _EXAMPLE.format(own[0])
+        if own[:1] in (["find"], ["run"])
+        else ""
+    )
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
+    arguments.command = command
+    if own[0] == "find":
+        if bool(arguments.factory) == bool(command):
+            parser.error(f"find takes either a FACTORY or a command.{hint}")
+        others = ("world_size", "precision") if command else ("time_budget", "repeat_script")
+        if wrong := next((name for name in others if getattr(arguments, name)), None):
+            parser.error(f"--{wrong.replace('_', '-')} does not apply to {'a command' if command else 'a FACTORY'}")
+        if command:
+            arguments.run = program.find_for_program
+    return arguments
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -20,15 +50,38 @@ def build_parser() -> argparse.ArgumentParser:
 
     demo = commands.add_parser("demo", help="size a small transformer; needs no download")
     demo.set_defaults(run=find.run_demo)
-    single = commands.add_parser("find", help="size your own model")
-    single.add_argument("factory", metavar="FACTORY", help=f"{_FACTORY}; returns (model, data) or a dict of arguments")
+    single = commands.add_parser(
+        "find",
+        help="size your own program or model",
+        usage="%(prog)s [options] (FACTORY | -- COMMAND...)",
+        epilog=_EXAMPLE.format("find"),
+    )
+    single.add_argument(
+        "factory", nargs="?", metavar="FACTORY", help=f"{_FACTORY}; returns (model, data) or a dict of arguments"
+    )
     single.set_defaults(run=find.run_find)
-    for command in (demo, single):
+    real = commands.add_parser(
+        "run",
+        help="size a program, then run it",
+        usage="%(prog)s [options] -- COMMAND...",
+        epilog=_EXAMPLE.format("run"),
+    )
+    real.set_defaults(run=program.run_program)
+    real.add_argument("--search-again", action="store_true", help="ignore the remembered answer")
+    for command in (demo, single, real):
         _add_shared(command)
         command.add_argument("--mode", choices=MODES, help="how to search (default: auto)")
         command.add_argument("--target-batch-size", type=int, metavar="N", help="the global batch to plan for")
         command.add_argument("--max-size", type=int, metavar="N", help="the largest per-device size to try")
         command.add_argument("--multiple-of", type=int, metavar="N", help="try only multiples of N")
+    for command in (single, real):
+        command.add_argument("--min-size", type=int, metavar="N", help="the smallest per-device size to try")
+        command.add_argument("--max-trials", type=int, metavar="N", help="stop after about N trials")
+        command.add_argument("--timeout", type=float, metavar="SECONDS", help="a longer trial counts as failed")
+        command.add_argument("--scan-seconds", type=float, metavar="SECONDS", help="for each dataset (default: 20)")
+        command.add_argument("--time-budget", type=float, metavar="SECONDS", help="for a program's steps (default: 90)")
+        command.add_argument("--repeat-script", action="store_true", help="let trials repeat a shell script's commands")
+    for command in (demo, single):
         command.add_argument("--world-size", type=int, metavar="N", help="the number of ranks")
         command.add_argument("--precision", help="32-true, 16-mixed, bf16-mixed or bf16-true")
 

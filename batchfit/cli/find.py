@@ -16,12 +16,16 @@ from batchfit.protection.guard import guarded
 from batchfit.report.result import Result
 from batchfit.runners.process.template import shared_template
 
-_SETTINGS = (
+SETTINGS = (
     "memory_limit",
     "margin",
     "mode",
     "target_batch_size",
+    "min_size",
     "max_size",
+    "max_trials",
+    "timeout",
+    "scan_seconds",
     "multiple_of",
     "world_size",
     "allow_writes",
@@ -39,9 +43,9 @@ def run_demo(arguments: argparse.Namespace) -> bool:
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, checked before the slow imports."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
-    Settings(**{name: given[name] for name in _SETTINGS if name in given})
+    Settings(**{name: given[name] for name in SETTINGS if name in given})
     check_writable(arguments.json, "--json")
-    options = {name: given[name] for name in (*_SETTINGS, "device", "precision") if name in given}
+    options = {name: given[name] for name in (*SETTINGS, "device", "precision") if name in given}
     return options | ({"progress": False} if arguments.quiet else {})
 
 

@@ -73,6 +73,17 @@ class MemoryUse:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """How much of a program its validation went through."""
+
+    epochs: int  # passes of its main loop, whole or shortened
+    steps: int
+    full_size_steps: int  # the others had small batches
+    reached_end: bool
+    unreached: tuple[str, ...] = ()  # "file:line" of code that runs a model or makes tensors
+
+
+@dataclass(frozen=True)
 class Trial:
     """One execution of the model at one per-device size. With several ranks, the figures are the tightest rank's."""
 

@@ -1,6 +1,7 @@
 """What a runner is asked, and what it answers."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from batchfit.core.records import MemoryUse, Outcome, Trial
 
@@ -63,3 +64,13 @@ class TrialReply:
     needs_two_samples: bool = False
     reusable: bool = True  # whether the process may run another trial
     held_back_writes: tuple[str, ...] = ()
+
+
+class Runner(Protocol):
+    """Turns a size into a trial record: in this process, in workers or in a run of a program."""
+
+    device_name: str
+    isolated: bool
+    warnings: list[str]
+
+    def run(self, request: TrialRequest) -> TrialReply: ...

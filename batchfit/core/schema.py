@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from batchfit.core.errors import InputError
-from batchfit.core.records import Limit, MemoryUse, Outcome, Plan, Trial
+from batchfit.core.records import Coverage, Limit, MemoryUse, Outcome, Plan, Trial
 from batchfit.core.sweep_records import Checked, Effect, Verdict
 
 Record = TypeVar("Record")
@@ -33,7 +33,7 @@ class Schema:
         if stored is None or isinstance(stored, list):
             return stored and list(map(self.read, stored))
         values = {key: stored[key] for key in self.keys.split() if key in stored}
-        values |= {key: schema.read(stored[key]) for key, schema in self.nested.items()}
+        values |= {key: schema.read(stored[key]) for key, schema in self.nested.items() if key in stored}
         values |= {key: read(stored[key]) for key, read in self.readers.items()}
         return self.make(**{self.attributes.get(key, key): value for key, value in values.items()})
 
@@ -47,12 +47,13 @@ _TRIAL = Schema(
     readers={"outcome": Outcome, "rank_peak_bytes": tuple},
 )
 _MEMORY = Schema(MemoryUse, "weights_bytes gradients_bytes optimizer_bytes activations_bytes runtime_bytes")
+_COVERAGE = Schema(Coverage, "epochs steps full_size_steps reached_end unreached", readers={"unreached": tuple})
 RESULT = Schema(
     dict,
     "batch_size max_batch_size limited_by validated plan trials warnings assumptions device peak_bytes budget_bytes "
-    "memory held_back_writes",
+    "memory held_back_writes coverage",
     readers={"limited_by": Limit},
-    nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY},
+    nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE},
 )
 _CHECKED = Schema(
     Checked,

@@ -58,8 +58,8 @@ class Settings:
         if not _is_number(self.margin) or not 0 <= self.margin < 1:
             raise InputError(f"margin must be a share of memory from 0 to below 1, such as 0.05, not {self.margin!r}.")
         if self.timeout is not None:
-            _check_seconds(self.timeout, "timeout")
-        _check_seconds(self.scan_seconds, "scan_seconds")
+            check_seconds(self.timeout, "timeout")
+        check_seconds(self.scan_seconds, "scan_seconds")
         if self.max_size is not None and self.max_size < self.smallest_size:
             raise InputError(
                 f"No size is left by min_size={self.min_size}, max_size={self.max_size} "
@@ -111,6 +111,6 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _check_seconds(value: float, argument: str) -> None:
+def check_seconds(value: float, argument: str) -> None:
     if not _is_number(value) or not value > 0:
         raise InputError(f"{argument} must be a positive number of seconds, not {value!r}.")

@@ -55,8 +55,8 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
         heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
     )
     others = [one for name, found in scans.items() if name != main for one in found]
-    training = _shapes(scans[main], facts.length if facts.keeps_last_batch else None)
-    return DataProfile(facts, scans, training, _shapes(others, others[longest(others)].length if others else None))
+    training = shapes_of(scans[main], facts.length if facts.keeps_last_batch else None)
+    return DataProfile(facts, scans, training, shapes_of(others, others[longest(others)].length if others else None))
 
 
 def longest(scans: Sequence[Scan]) -> int:
@@ -64,7 +64,7 @@ def longest(scans: Sequence[Scan]) -> int:
     return max(range(len(scans)), key=lambda index: scans[index].length or float("inf"))
 
 
-def _shapes(scans: Sequence[Scan], length: int | None) -> BatchShapes:
+def shapes_of(scans: Sequence[Scan], length: int | None) -> BatchShapes:
     return BatchShapes(
         shapes_vary=any(len(scan.weights) or scan.heaviest is None for scan in scans),
         fields=tuple(dict.fromkeys(field for scan in scans for field in scan.fields)),

@@ -85,6 +85,10 @@ class Device(ABC):
     def take_peak(self) -> Peak:
         """The peak since the last call."""
 
+    def kept_bytes(self) -> int | None:
+        """As ``tensor_bytes``, with the rounding that makes many tiny tensors add up."""
+        return self.tensor_bytes()
+
     def release(self) -> None:
         gc.collect()
 

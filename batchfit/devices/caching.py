@@ -9,6 +9,7 @@ from batchfit.memory.trace import NotTracedError
 
 # A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
 LARGEST_CONTEXT_BYTES = 640 * MIB
+_BLOCK_BYTES = 512
 
 
 class CachingDevice(Device):
@@ -69,6 +70,10 @@ class CachingDevice(Device):
 
     def tensor_bytes(self) -> int:
         return self._tensor_stat(self.api.memory_stats_as_nested_dict(self.index), "current")
+
+    def kept_bytes(self) -> int:
+        stats = self.api.memory_stats_as_nested_dict(self.index)
+        return self._tensor_stat(stats, "current") + _BLOCK_BYTES * int(stats["allocation"]["small_pool"]["current"])
 
     def take_peak(self) -> Peak:
         stats = self.api.memory_stats_as_nested_dict(self.index)

@@ -10,8 +10,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from batchfit.core import host
 from batchfit.core.units import MIB
-from batchfit.devices import glibc, host
+from batchfit.devices import glibc
 from batchfit.devices.base import Device, DeviceSpec, Peak
 
 

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 
 from batchfit.core import schema
-from batchfit.core.records import Limit, MemoryUse, Plan, Trial
+from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Trial
 from batchfit.report.text import describe_result
 
 
 @dataclass(frozen=True)
 class Result:
-    """What ``find_batch_size`` found. Sizes are per device; ``print(result)`` gives the report."""
+    """What a search found. Sizes are per device; ``print(result)`` gives the report."""
 
     batch_size: int
     max_batch_size: int
@@ -24,6 +24,7 @@ class Result:
     budget_bytes: int | None = None
     memory: MemoryUse = field(default_factory=MemoryUse, repr=False)
     held_back_writes: list[str] = field(default_factory=list, repr=False)
+    coverage: Coverage | None = field(default=None, repr=False)  # of a whole program
 
     def __str__(self) -> str:
         return describe_result(self)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from batchfit.core.records import Limit, MemoryUse, Plan, Trial
+from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Trial
 from batchfit.core.units import MIB, format_bytes
 from batchfit.report import messages
 
@@ -27,6 +27,8 @@ _LIMITS = {
 
 def describe_result(result: Result) -> str:
     check = "validated in a fresh process" if result.validated else "NOT validated in a fresh process"
+    if (coverage := result.coverage) and (coverage.unreached or not coverage.reached_end):
+        check += " for PART of the program"
     peak = f"{format_bytes(result.peak_bytes)} of {format_bytes(result.budget_bytes)}"
     if result.peak_bytes and result.budget_bytes:
         peak += f" ({result.peak_bytes / result.budget_bytes:.0%})"
@@ -39,11 +41,18 @@ def describe_result(result: Result) -> str:
     if final and len(final.rank_peak_bytes) > 1:
         peaks = (f"rank {rank} {format_bytes(peak)}" for rank, peak in enumerate(final.rank_peak_bytes))
         rows.append(("Each rank", ", ".join(peaks)))
+    rows += [("Covered", describe_coverage(coverage))] if coverage else []
     rows.append(("Memory", describe_memory(result.memory)))
     rows += [("" if index else "Assumed", text) for index, text in enumerate(result.assumptions)]
     lines = [*table([_TRIAL_HEADER, *map(_trial_row, result.trials)]), ""]
     lines += [f"Batch size {result.batch_size} per device on {result.device}, {check}.", *table(rows)]
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in result.warnings)])
+
+
+def describe_coverage(coverage: Coverage) -> str:
+    end = "reached its end" if coverage.reached_end else "did NOT reach its end"
+    steps = f"{coverage.steps:,} step(s), {coverage.full_size_steps:,} at full size"
+    return f"{coverage.epochs:,} epoch(s) and {steps}; the program {end}"
 
 
 def describe_plan(plan: Plan) -> str:

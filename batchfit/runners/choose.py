@@ -2,28 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Protocol
 
 from batchfit.core.errors import CannotSendError
-from batchfit.core.requests import DataFacts, TrialReply, TrialRequest
+from batchfit.core.requests import DataFacts, Runner
 from batchfit.core.settings import Settings
 from batchfit.report import messages
 from batchfit.runners.in_process import InProcessRunner
 from batchfit.runners.in_workers import WorkerRunner
 from batchfit.runners.launched_ranks import LaunchedRanks
 from batchfit.trial.workload import Workload
-
-
-class Runner(Protocol):
-    """Turns a size into a trial record: in this process, in a worker or on several ranks."""
-
-    device_name: str
-    isolated: bool
-    warnings: list[str]
-
-    def profile(self) -> DataFacts: ...
-
-    def run(self, request: TrialRequest) -> TrialReply: ...
 
 
 @contextlib.contextmanager
@@ -35,7 +22,9 @@ def open_runner(workload: Workload, settings: Settings, device_name: str) -> Ite
         if settings.isolation != "none":
             try:
                 with contextlib.ExitStack() as attempt:
-                    runner: Runner = WorkerRunner(workload, settings, device_name, attempt, ranks)
+                    runner: WorkerRunner | InProcessRunner = WorkerRunner(
+                        workload, settings, device_name, attempt, ranks
+                    )
                     facts = runner.profile()
                     exits.enter_context(attempt.pop_all())
             except CannotSendError as error:

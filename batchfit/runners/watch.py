@@ -7,20 +7,21 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
-from batchfit.core import interrupts
+from batchfit.core import host, interrupts
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure, TrialReply
 from batchfit.core.units import format_bytes
-from batchfit.devices import host
 from batchfit.report import messages
-from batchfit.runners.launched_ranks import LaunchedRanks
 from batchfit.runners.process.interpreter import family_of
 from batchfit.runners.process.parent import Process
 from batchfit.trial.failures import classify_death
+
+if TYPE_CHECKING:
+    from batchfit.runners.launched_ranks import LaunchedRanks
 
 _POLL_SECONDS = 0.1
 # Once a rank has failed, the others get this long to report an error of their own.
@@ -99,7 +100,8 @@ def wait_for(
             if not reply.kind and (code := reply.process.exit_code()) is not None:
                 reply.stop(classify_death(code, reply.process.output_tail(), on_cpu))
             if not reply.kind and (
-                failure := _overdue(reply, timeouts, size, started, extra) or _too_large(reply, on_cpu, reserve_bytes)
+                failure := _overdue(reply, timeouts, size, started, extra)
+                or too_large(reply.process.pid, reply.cap_bytes if on_cpu else None, reserve_bytes)
             ):
                 reply.stop(failure)
         if failed_at is None and (any(reply.failed for reply in replies) or (ranks and ranks.alarmed())):
@@ -137,20 +139,21 @@ def _overdue(reply: PendingReply, timeouts: Timeouts, size: int | None, started:
     return Failure(Outcome.TIMEOUT, message, ambiguous=True, ruins_process=True) if late else None
 
 
-def _too_large(reply: PendingReply, on_cpu: bool, reserve_bytes: int) -> Failure | None:
+def too_large(pid: int, cap_bytes: int | None, reserve_bytes: int) -> Failure | None:
+    """``cap_bytes`` is on the host memory of the process and its children."""
     if host.available_bytes() < reserve_bytes:
         message = messages.HOST_NEARLY_FULL.format(reserve=format_bytes(reserve_bytes))
         return Failure(Outcome.HOST_OUT_OF_MEMORY, message, ruins_process=True)
-    if on_cpu and reply.cap_bytes is not None and (used := _family_bytes(reply.process)) > reply.cap_bytes:
-        message = messages.STOPPED_OVER_CAP.format(used=format_bytes(used), cap=format_bytes(reply.cap_bytes))
+    if cap_bytes is not None and (used := _family_bytes(pid)) > cap_bytes:
+        message = messages.STOPPED_OVER_CAP.format(used=format_bytes(used), cap=format_bytes(cap_bytes))
         return Failure(Outcome.OUT_OF_MEMORY, message, ruins_process=True)
     return None
 
 
-def _family_bytes(process: Process) -> int:
+def _family_bytes(pid: int) -> int:
     """The worker and its DataLoader workers, which its own limit does not cover."""
     total = 0
-    for index, member in enumerate(family_of(process.pid)):
+    for index, member in enumerate(family_of(pid)):
         with contextlib.suppress(psutil.Error):
             if index:
                 total += member.memory_full_info().uss

@@ -26,12 +26,7 @@ class Control:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        with (
-            dynamo.failing_at_recompile_limit(),
-            torch.enable_grad(),
-            wrapped(torch.amp.GradScaler, "unscale_", _zero_overflow),
-            wrapped(torch.amp.GradScaler, "step", _zero_overflow),
-        ):
+        with dynamo.failing_at_recompile_limit(), torch.enable_grad(), no_skipped_steps():
             self.cap(before_model=True)
             yield
 
@@ -56,6 +51,13 @@ class Control:
         if any(0 < steps < STEPS_THAT_PROVE_A_TREND for steps in trends):
             return True
         return not recording.growth_bytes() and recording.peak_rose_by(0.005 * (self.budget_bytes or 0))
+
+
+@contextlib.contextmanager
+def no_skipped_steps() -> Iterator[None]:
+    scaler = torch.amp.GradScaler
+    with wrapped(scaler, "unscale_", _zero_overflow), wrapped(scaler, "step", _zero_overflow):
+        yield
 
 
 def _zero_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer | None = None, *_: object) -> None:

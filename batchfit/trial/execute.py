@@ -17,18 +17,14 @@ from batchfit.core.units import format_bytes
 from batchfit.data.profile import DataProfile
 from batchfit.data.source import ShortBatchError
 from batchfit.devices.base import Device
-from batchfit.memory.replay import Replays, Room
-from batchfit.memory.trace import NotTracedError
 from batchfit.report import messages
 from batchfit.report.findings import findings, lean_loop_findings, memory_taken
 from batchfit.trial.control import Control
 from batchfit.trial.failures import classify
 from batchfit.trial.recorder import Recorder
+from batchfit.trial.replaying import fragmented, judge
 from batchfit.trial.schedule import Schedule
 from batchfit.trial.workload import Notes, TrialContext, Workload
-
-# A validation that reserved this share of its cap leaves too little to gain from a forecast.
-_FULL_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -154,7 +150,7 @@ class TrialExecution:
             return Failure(Outcome.ERROR, messages.NO_BACKWARD)
         retries_constantly = recording.retrying_steps() >= STEPS_THAT_PROVE_A_TREND
         if retries_constantly and self._request.validation and not self._recorder.events:  # else replays judge that
-            return _fragmented(messages.CONSTANT_RETRIES)
+            return fragmented(messages.CONSTANT_RETRIES)
         if recording.peak_bytes and cap and recording.peak_bytes > cap:
             message = messages.PEAK_OVER_CAP.format(peak=format_bytes(recording.peak_bytes), cap=format_bytes(cap))
             return Failure(Outcome.OUT_OF_MEMORY, message)
@@ -162,31 +158,12 @@ class TrialExecution:
 
     def _replay(self) -> tuple[Failure | None, int | None]:
         """A failure that only a longer run would meet, and the size that the replays expect to pass validation."""
-        request, recorder, profile = self._request, self._recorder, self._setup.profile
-        cap, budget, held = self._control.cap_bytes, self._control.budget_bytes, self._device.baseline_bytes or 0
-        if not (recorder.step_starts and cap and budget) or recorder.not_traced:
-            return None, None
-        self._setup.heartbeat(cap, True)
-        room = Room(min(cap, budget - self._device.extra_context_bytes) - held, budget - held, recorder.max_split_bytes)
-        try:
-            shapes = (profile.training, profile.evaluation)
-            replays = Replays(recorder.events, recorder.step_starts, request.size, shapes, room)
-            if request.validation and (objection := replays.objection()):
-                return _fragmented(objection), self._forecast(replays, request.size - 1)
-        except Exception as error:  # batchfit's own trouble says nothing of the size
-            recorder.not_traced = str(error) if isinstance(error, NotTracedError) else f"a replay raised {error!r}"
-            return None, None
-        self._notes.warnings += filter(None, [replays.warning])
-        if request.validation and (recorder.recording.peak_bytes or 0) > _FULL_SHARE * cap:
-            return None, request.size
-        return None, self._forecast(replays, request.forecast_up_to)
-
-    @staticmethod
-    def _forecast(replays: Replays, most: int | None) -> int | None:
-        try:
-            return replays.forecast(most) if most else None
-        except Exception:  # it only saves trials: the search does without, and validation is replayed anew
-            return None
+        setup = self._setup
+        setup.heartbeat(self._control.cap_bytes, True)
+        shapes = (setup.profile.training, setup.profile.evaluation)
+        judgement = judge(self._recorder, self._control, self._device, self._request, shapes)
+        self._notes.warnings += filter(None, [judgement.warning])
+        return judgement.failure, judgement.forecast
 
     def _warnings(self) -> tuple[str, ...]:
         notes, recording, budget = self._notes, self._recorder.recording, self._control.budget_bytes
@@ -197,7 +174,3 @@ class TrialExecution:
         if notes.lean_loop and budget and recording.phase_bytes:
             found += lean_loop_findings(recording, budget, self._request.accumulation_steps > 1, notes.inferred_step)
         return tuple(found)
-
-
-def _fragmented(message: str) -> Failure:
-    return Failure(Outcome.OUT_OF_MEMORY, message, remedy=f"{message} {messages.LESS_FRAGMENTATION}")

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import psutil
 
-from batchfit.devices import host
+from batchfit.core import host
 
 MIB = 1 << 20
 

@@ -6,9 +6,9 @@ import importlib
 import os
 import pickle
 import queue
-import shutil
 import signal
 import struct
+import subprocess
 import sys
 import tempfile
 import threading
@@ -18,6 +18,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _HEADER = struct.Struct("!Q")
+_REMOVE = """
+import os, shutil, sys, time
+sys.stdin.read()
+time.sleep(0.3)
+for path in sys.argv[1:]:
+    os.remove(path) if os.path.isfile(path) else shutil.rmtree(path, ignore_errors=True)
+"""
 
 
 @dataclass(frozen=True)
@@ -81,12 +88,19 @@ class ParentConnection:
             self.end()
 
     def end(self) -> NoReturn:
-        try:
-            shutil.rmtree(self.start.scratch, ignore_errors=True)
-        finally:
-            if hasattr(os, "killpg"):
-                os.killpg(0, signal.SIGKILL)
-            os._exit(1)
+        end_group([self.start.scratch])
+
+
+def end_group(scratch: list[str]) -> NoReturn:
+    """Another process removes the scratch afterwards: this one sees it through an overlay, and is still writing."""
+    try:
+        subprocess.Popen(
+            [sys.executable, "-IS", "-c", _REMOVE, *scratch], stdin=subprocess.PIPE, start_new_session=True
+        )
+    finally:
+        if hasattr(os, "killpg"):
+            os.killpg(0, signal.SIGKILL)
+        os._exit(1)
 
 
 @contextlib.contextmanager

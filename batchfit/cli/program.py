@@ -1,0 +1,68 @@
+"""``batchfit find -- COMMAND`` and ``batchfit run``."""
+
+import argparse
+import os
+import signal
+import sys
+from typing import NoReturn
+
+import batchfit
+from batchfit.cli.find import SETTINGS
+from batchfit.cli.output import deliver
+from batchfit.core.errors import DoesNotFitError, InputError
+from batchfit.core.files import check_writable, write_whole
+from batchfit.core.settings import Settings
+from batchfit.programs.command import Command
+from batchfit.report import programs as prose
+from batchfit.report.progress import Progress
+
+
+def find_for_program(arguments: argparse.Namespace) -> bool:
+    from batchfit.programs.api import search_command
+
+    command, settings = _checked(arguments)
+    result, _ = search_command(command, settings, arguments.device, arguments.time_budget)
+    deliver(result, {arguments.json: result.to_json})
+    return True
+
+
+def run_program(arguments: argparse.Namespace) -> NoReturn:
+    from batchfit.programs.answers import RememberedAnswer
+
+    command, settings = _checked(arguments)
+    answer = RememberedAnswer(command, settings, batchfit.__version__, arguments.device, arguments.time_budget)
+    progress = Progress(True)
+    if result := None if arguments.search_again else answer.recall():
+        Progress(settings.progress).say(prose.REMEMBERED.format(size=result.batch_size))
+        for warning in result.warnings if settings.progress else ():
+            progress.say(f"warning: {warning}", "yellow")
+    else:
+        from batchfit.programs.api import search_command
+
+        result, inputs = search_command(command, settings, arguments.device, arguments.time_budget)
+        if reason := answer.keep(result, inputs):
+            progress.say(prose.NOT_REMEMBERED.format(reason=reason), "yellow")
+    if arguments.json:
+        write_whole(arguments.json, result.to_json() + "\n")
+    if result.plan.accumulation_steps > 1 and not command.takes_accumulation:
+        raise DoesNotFitError(prose.accumulation_not_taken(result.plan), result.trials)
+    _become(command.filled(result.batch_size, result.plan.accumulation_steps))
+
+
+def _checked(arguments: argparse.Namespace) -> tuple[Command, Settings]:
+    given = {name: value for name in SETTINGS if (value := getattr(arguments, name, None)) is not None}
+    settings = Settings(**given, progress=not arguments.quiet)
+    check_writable(arguments.json, "--json")
+    return Command.checked(arguments.command, arguments.repeat_script), settings
+
+
+def _become(words: list[str]) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execvp(words[0], words)
+    except OSError as error:
+        raise InputError(f"{words[0]} cannot be started: {error}.") from None

@@ -1,0 +1,141 @@
+"""``size_program``."""
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from batchfit.core.errors import InputError
+from batchfit.core.records import Outcome
+from batchfit.core.requests import TrialReply
+from batchfit.core.settings import Paths, Settings, check_seconds
+from batchfit.finder import reporting, request_for, run_trials
+from batchfit.programs.command import Command
+from batchfit.programs.records import Inputs
+from batchfit.programs.runner import ProgramRunner
+from batchfit.report import programs as prose
+from batchfit.report.errors import error_for, nothing_fits
+from batchfit.report.progress import Progress
+from batchfit.report.result import Result
+from batchfit.runners.merge import merge_facts
+from batchfit.search import next_attempt
+from batchfit.search.space import Attempt, Space
+
+Program = Sequence[str | os.PathLike[str]] | Callable[..., object]
+# For a program that divides its size among ranks or views, or whose loss needs several samples.
+_SECOND_SCOUT_SIZE = 16
+
+
+def size_program(
+    program: Program,
+    *,
+    device: object = None,
+    memory_limit: int | str | None = None,
+    mode: str = "auto",
+    margin: float = 0.05,
+    target_batch_size: int | None = None,
+    min_size: int = 1,
+    max_size: int | None = None,
+    multiple_of: int = 1,
+    max_trials: int | None = None,
+    timeout: float | None = None,
+    time_budget: float | None = None,
+    scan_seconds: float = 20.0,
+    allow_writes: Paths | None = None,
+    repeat_script: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Find the per-device batch size of an unmodified program, by running it several times, fast-forwarded.
+
+    Args:
+        program: A command as a list of words, in which ``{batch_size}`` and ``{accumulation_steps}`` are filled in;
+            or a function of ``batch_size``, and of ``accumulation_steps`` if it names it.
+        device: The device to measure. By default, the one that the program's models run on.
+        time_budget: Seconds that the steps of a usual search of three trials may take together. The default is 90,
+            and more for the validation of a long run.
+        repeat_script: Allows a shell script, whose own commands then really run in every trial.
+
+    The other arguments, and the errors, are those of ``find_batch_size``.
+    """
+    settings = Settings(
+        memory_limit=memory_limit,
+        mode=mode,
+        margin=margin,
+        target_batch_size=target_batch_size,
+        min_size=min_size,
+        max_size=max_size,
+        multiple_of=multiple_of,
+        max_trials=max_trials,
+        timeout=timeout,
+        progress=progress,
+        scan_seconds=scan_seconds,
+        allow_writes=allow_writes,
+    )
+    if callable(program):
+        from batchfit.programs.function_call import command_for
+
+        with tempfile.TemporaryDirectory(prefix="bf-") as folder:
+            return search_command(command_for(program, folder), settings, device, time_budget)[0]
+    if not isinstance(program, (list, tuple)):
+        raise InputError(prose.NOT_A_PROGRAM.format(program=program))
+    return search_command(Command.checked(program, repeat_script), settings, device, time_budget)[0]
+
+
+def search_command(
+    command: Command, settings: Settings, device: object, time_budget: float | None
+) -> tuple[Result, Inputs]:
+    if time_budget is not None:
+        check_seconds(time_budget, "time_budget")
+    runner, first_space = ProgramRunner(command, settings, _device_name(device), time_budget), Space.of(settings)
+
+    def find(_: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
+        floor = _scout(runner, first_space, replies, progress)
+        world_size = max(report.world_size for report in runner.scouted)
+        space = Space.of(replace(settings, world_size=world_size, min_size=max(settings.min_size, floor)))
+        facts = replace(merge_facts([report.facts for report in runner.scouted]), warnings=())
+        if replies[-1].needs_two_samples and facts.keeps_last_batch:
+            space = replace(space, lone_sample_length=facts.length)
+        result = run_trials(runner, facts, space, replies, progress)
+        trials = list(result.trials)
+        for position, trial in reversed(runner.repeated):
+            trials.insert(position, trial)
+        notes = prose.about_command(command.shell_script, result.plan, command.takes_accumulation)
+        coverage = runner.coverage(result.batch_size)
+        return replace(result, trials=trials, coverage=coverage, warnings=[*result.warnings, *notes])
+
+    return reporting(find, settings.progress), runner.inputs
+
+
+def _scout(runner: ProgramRunner, space: Space, replies: list[TrialReply], progress: Progress) -> int:
+    """Runs the program at a tiny size, until that works. Returns the smallest size to try from then on."""
+    attempt: Attempt | None = Attempt(space.clip(space.first))
+    floor = 1
+    while attempt and not runner.scouted:
+        with progress.doing(f"scouting at size {attempt.size}"):
+            reply = runner.run(request_for(Attempt(attempt.size, with_margin=True), space))
+        progress.trial_done(reply.trial)
+        replies.append(reply)
+        if not (failure := reply.failure):
+            break
+        if failure.outcome in (Outcome.ERROR, Outcome.TIMEOUT):
+            larger = space.clip(_SECOND_SCOUT_SIZE)
+            if failure.bad_input or failure.outcome is Outcome.TIMEOUT or runner.repeated or larger <= attempt.size:
+                raise error_for(failure, [*(trial for _, trial in runner.repeated), reply.trial])
+            runner.set_aside(replies.pop().trial)
+            attempt, floor = Attempt(larger), larger
+        else:
+            attempt = next_attempt([one.trial for one in replies], replace(space, floor=max(space.floor, floor)))
+    if not runner.scouted:
+        raise nothing_fits(replies, runner.device_name, space.settings.margin)
+    return floor
+
+
+def _device_name(device: object) -> str | None:
+    if device is None or device == "auto":
+        return None
+    name = f"cuda:{device}" if isinstance(device, int) else str(device).replace("gpu", "cuda")
+    if not re.fullmatch(r"cpu|mps|(cuda|xpu)(:\d+)?", name):
+        raise InputError(f'device must be cpu, cuda, mps, xpu or one such as "cuda:1", not {device!r}.')
+    return name

@@ -1,0 +1,81 @@
+"""A program's command: checked before it ever runs, and filled in for each trial."""
+
+import os
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from batchfit.core.errors import InputError
+from batchfit.report import programs as prose
+
+SIZE, ACCUMULATION = "{batch_size}", "{accumulation_steps}"
+_SHELLS = re.compile(r"(ba|da|z|k|c|tc|fi|a)?sh|pwsh|powershell|cmd|g?make|just")
+_PYTHON = re.compile(r"(python|pypy)[\d.]*t?(\.exe)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Command:
+    words: tuple[str, ...]
+
+    @classmethod
+    def checked(cls, given: Sequence[object], repeat_script: bool) -> "Command":
+        if not given:
+            raise InputError(prose.NO_COMMAND)
+        if wrong := [word for word in given if not isinstance(word, (str, os.PathLike)) or "\0" in str(word)]:
+            raise InputError(f"Each word of the command must be a string or a path, not {wrong[0]!r}.")
+        command = cls(tuple(map(str, given)))
+        if not any(SIZE in word for word in command.words):
+            raise InputError(prose.NO_PLACEHOLDER)
+        if shutil.which(command.words[0]) is None:
+            raise InputError(prose.command_not_found(command.words[0], os.path.isfile(command.words[0])))
+        for index, word in enumerate(command.words):
+            if is_python(word) and (flag := flag_against_loading(command.words[index:])):
+                raise InputError(prose.CANNOT_LOAD.format(cause=f"is started with {flag}"))
+        if (script := command.shell_script) and not repeat_script:
+            raise InputError(prose.SHELL_SCRIPT.format(script=script))
+        return command
+
+    @property
+    def takes_accumulation(self) -> bool:
+        return any(ACCUMULATION in word for word in self.words)
+
+    @property
+    def shell_script(self) -> str | None:
+        """The word that runs commands of its own, looking through such prefixes as ``env`` and ``srun``."""
+        for word in self.words:
+            path = shutil.which(word) or ""
+            if _SHELLS.fullmatch(os.path.basename(path).removesuffix(".exe")):
+                return word
+            if is_python(word) or word.endswith(".py"):
+                return None
+            if path and _is_shell_file(path):
+                return word
+        return None
+
+    def filled(self, size: int, accumulation_steps: int) -> list[str]:
+        return [word.replace(SIZE, str(size)).replace(ACCUMULATION, str(accumulation_steps)) for word in self.words]
+
+
+def is_python(word: str) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(word)))
+
+
+def flag_against_loading(words: Sequence[str]) -> str | None:
+    """Of an interpreter's flags, one that makes it ignore PYTHONPATH or ``sitecustomize``."""
+    for previous, word in zip(words, words[1:], strict=False):  # noqa: RUF007
+        if previous in ("-W", "-X"):
+            continue
+        if re.match(r"-[bBdiOPqRsuvx]*[IES]", word):
+            return word
+        if not word.startswith("-") or re.match(r"-[bBdiOPqRsuvx]*[cm]", word):
+            break
+    return None
+
+
+def _is_shell_file(path: str) -> bool:
+    with open(path, "rb") as file:
+        first, _, rest = file.read(300).partition(b"\n")
+    # pyenv's shims, and pip's scripts in an environment with a long path, only start Python.
+    only_starts_python = os.path.basename(os.path.dirname(path)) == "shims" or rest.startswith(b"'''exec'")
+    return first.startswith(b"#!") and b"python" not in first and not only_starts_python

@@ -1,0 +1,1 @@
+"""What runs in the program's own interpreter, in a trial."""

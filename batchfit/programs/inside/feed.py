@@ -1,0 +1,132 @@
+"""The batches that a trial can serve in place of one of the program's loaders."""
+
+import contextlib
+import itertools
+import pickle
+import random
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
+
+from batchfit._compat.training import attributes_without_workers
+from batchfit.data import batches, loaders
+from batchfit.data.one_shot import left_whole
+from batchfit.data.scan import Scan, scan_samples
+from batchfit.data.source import BatchSource
+from batchfit.programs.inside.loops import SMALL_SIZE
+
+_MOST_RESCANS = 8
+
+
+class Feed:
+    """One loop's data. It keeps no loader, which the program may want to be rid of."""
+
+    def __init__(self, name: str, scans: dict[str, bytes], seconds: float) -> None:
+        self.scan: Scan | None = None
+        self.error = ""
+        self._name, self._scans, self.seconds = name, scans, seconds
+        self._rescans, self._dataset_id, self._heaviest_weight = 0, 0, 0
+
+    def worst_batches(self, loader: DataLoader) -> list[Callable[[], object]]:
+        """Scans first, unless an earlier pass or trial has, and the data is still the same."""
+        if self.error or not loaders.collates_samples(loader):
+            return []
+        plain = _plain(loader)
+        try:
+            with (
+                _same_random_state(),
+                left_whole([plain.dataset] if isinstance(plain.dataset, IterableDataset) else []),
+            ):
+                if self.scan is None or self._has_changed(plain):
+                    self.scan = self._scanned(plain)
+                    self._dataset_id, self._heaviest_weight = id(plain.dataset), self._reread_heaviest(plain)
+                if not len(self.scan.weights):
+                    return []
+                return BatchSource(plain, self.scan, batch_size_of(loader) or 1, must_fill=False).worst
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # the program will meet it too, if it is its own
+            self.error, self.scan = f"{type(error).__name__}: {error}", None
+            return []
+
+    def small_batches(self, loader: DataLoader) -> DataLoader:
+        """The same loader, with two samples in a batch: the heaviest, so that no growth in the inputs is hidden."""
+        keys: Iterator[list[object]] = (list(keys)[:SMALL_SIZE] for keys in loader.batch_sampler or ())
+        heaviest = self._heaviest_keys()
+        if heaviest and not isinstance(_plain(loader).dataset, Subset):
+            keys = itertools.repeat((heaviest * SMALL_SIZE)[:SMALL_SIZE])
+        elif isinstance(loader.dataset, IterableDataset):
+            keys = itertools.repeat([None] * SMALL_SIZE)
+        return _plain(loader, batch_sampler=keys, num_workers=min(1, loader.num_workers), persistent_workers=False)
+
+    def _scanned(self, loader: DataLoader) -> Scan:
+        key, dataset = f"{self._name} {self._rescans}", loader.dataset
+        split = zlib.crc32(np.asarray(dataset.indices).tobytes()) if isinstance(dataset, Subset) else 0
+        if key in self._scans:
+            scanned_split, scan = pickle.loads(self._scans[key])
+            if scanned_split in (split, None) or not len(scan.weights):
+                return scan
+            # Each run splits the data anew, so the real one can get any sample.
+            assert isinstance(dataset, Subset)
+            loader = DataLoader(dataset.dataset, SMALL_SIZE, True, collate_fn=loader.collate_fn)
+        scan = scan_samples(loader, self.seconds / (4 if self._rescans else 1))
+        with contextlib.suppress(Exception):  # a key may not pickle, and then each trial scans
+            self._scans[key] = pickle.dumps((split if loader.dataset is dataset else None, scan))
+        return scan
+
+    def _has_changed(self, loader: DataLoader) -> bool:
+        if not self._heaviest_keys() or self._rescans >= _MOST_RESCANS:
+            return False
+        has_changed = id(loader.dataset) != self._dataset_id or self._reread_heaviest(loader) > self._heaviest_weight
+        self._rescans += has_changed
+        return has_changed
+
+    def _reread_heaviest(self, loader: DataLoader) -> int:
+        """With workers, a read in this process could open files that they would then share."""
+        keys = self._heaviest_keys()[:1] if not isinstance(loader.dataset, Subset) else []
+        if not keys or self.scan is None or self.scan.samples_read < len(self.scan.weights):  # augmented at random
+            return 0
+        once = _plain(loader, batch_sampler=[keys], collate_fn=_weight, num_workers=min(1, loader.num_workers))
+        return int(next(iter(loaders.altered(once, persistent_workers=False, pin_memory=False))))
+
+    def _heaviest_keys(self) -> list[object]:
+        champions = self.scan.heaviest.distinct_champions() if self.scan and self.scan.heaviest else []
+        return [saved.key for saved in sorted(champions, key=lambda saved: -saved.weight) if saved.key is not None]
+
+
+def batch_size_of(loader: DataLoader) -> int | None:
+    return getattr(_own_batch_sampler(loader), "batch_size", None) or loader.batch_size
+
+
+def _own_batch_sampler(loader: DataLoader) -> object:
+    """Accelerate wraps it, to give each rank its share of the batches."""
+    inner = getattr(loader.batch_sampler, "batch_sampler", None)
+    is_whole = type(inner) is BatchSampler and not getattr(loader.batch_sampler, "split_batches", False)
+    return inner if is_whole else loader.batch_sampler
+
+
+def _plain(loader: DataLoader, **attributes: Any) -> DataLoader:
+    """A subclass's own ``__iter__`` works on what is served, so it must not also run beneath it."""
+    plain = object.__new__(DataLoader)
+    vars(plain).update(attributes_without_workers(loader), **{"batch_sampler": _own_batch_sampler(loader)} | attributes)
+    return plain
+
+
+def _weight(samples: list[object]) -> int:
+    return batches.extents(samples[0])[1]
+
+
+@contextlib.contextmanager
+def _same_random_state() -> Iterator[None]:
+    """Ranks that share a seed stay in step, however far each one's scan gets."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,0 +1,108 @@
+"""Which lines of the user's own files run, and which errors pass through them."""
+
+import os
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from batchfit.programs.records import Line
+from batchfit.programs.source_lines import Source
+
+PACKAGE = str(Path(__file__).absolute().parents[2]) + os.sep
+_NOT_THE_USERS = (PACKAGE, sysconfig.get_path("stdlib") + os.sep, sysconfig.get_path("scripts") + os.sep, "<frozen")
+_FRAMEWORKS = {"torch", "accelerate", "lightning", "transformers", "trl", "deepspeed", "cloudpickle", "psutil"}
+
+
+class LineTracer:
+    """Other files are not traced by line, so they cost one call for each function."""
+
+    def __init__(self, on_error: Callable[[BaseException], None]) -> None:
+        self.sources: dict[str, Source] = {}
+        self.on_new_line: Callable[[Source, int], None] = lambda source, line: None
+        self.range_makers: Callable[[FrameType], dict[str, object]] = lambda frame: {}
+        self._on_error = on_error
+        self._tracers: dict[str, Any] = {}
+        self._seen_in: dict[object, set[Line]] = defaultdict(set)
+        self._seen = self._seen_in[None]
+        self._own_package: str | None = None
+        self._shadowed: tuple[dict[str, object], dict[str, object]] | None = None
+
+    def start(self) -> None:
+        sys.settrace(self._on_call)
+
+    def stop(self) -> None:
+        sys.settrace(None)
+
+    def set_stage(self, stage: object) -> None:
+        """A line is new once in each stage."""
+        self._seen = self._seen_in[stage]
+
+    def lines(self, *stages: object) -> set[Line]:
+        return set().union(*(self._seen_in[stage] for stage in stages or list(self._seen_in)))
+
+    def watch_errors(self, frame: FrameType) -> None:
+        """For a library's frame that runs a model, and may catch its errors."""
+        if frame.f_trace is None:
+            frame.f_trace, frame.f_trace_lines = self._on_library_event, False
+
+    def restore_names(self) -> None:
+        if self._shadowed:
+            (names, earlier), self._shadowed = self._shadowed, None
+            for name in ("range", "trange"):
+                names.pop(name, None)
+            names.update(earlier)
+
+    def _on_call(self, frame: FrameType, *_: object) -> Any:
+        try:
+            return self._tracers[frame.f_code.co_filename]
+        except KeyError:
+            file = frame.f_code.co_filename
+            self._tracers[file] = self._tracer_for(file) if self._is_the_users(file) else None
+            return self._tracers[file]
+
+    def _is_the_users(self, file: str) -> bool:
+        for folder in ("site-packages", "dist-packages"):
+            before, found, after = file.partition(folder + os.sep)
+            if found and not file.startswith(PACKAGE):
+                # Under ``python -m`` or a console script, the first installed package to run is the program.
+                if self._own_package is None and not after.startswith("_"):
+                    name = after.partition(os.sep)[0]
+                    self._own_package = "" if name in _FRAMEWORKS else before + found + name
+                return bool(self._own_package) and f"{file}{os.sep}".startswith(f"{self._own_package}{os.sep}")
+        if file.startswith(_NOT_THE_USERS) or "torchinductor" in file or file.endswith("sitecustomize.py"):
+            return False
+        if file.startswith("<"):
+            return file.startswith("<ipython")
+        self._own_package = self._own_package or ""
+        return True
+
+    def _tracer_for(self, name: str) -> Callable[..., object]:
+        file = name if name.startswith("<") else os.path.abspath(name)
+        source = self.sources[file] = Source(file)
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> object:
+            if self._shadowed:
+                self.restore_names()
+            if event == "line":
+                if (line := (file, frame.f_lineno)) not in self._seen:
+                    self._seen.add(line)
+                    self.on_new_line(source, line[1])
+                if line[1] in source.range_lines and (makers := self.range_makers(frame)):
+                    # For this line alone: elsewhere, ``range`` must stay the type that it is.
+                    names = frame.f_globals
+                    self._shadowed = names, {key: names[key] for key in ("range", "trange") if key in names}
+                    names.update(makers)
+            elif event == "exception":
+                self._on_error(argument[1])
+            return on_event
+
+        return on_event
+
+    def _on_library_event(self, frame: FrameType, event: str, argument: Any) -> object:
+        if event == "exception":
+            self._on_error(argument[1])
+        return self._on_library_event

@@ -1,0 +1,180 @@
+"""Stand between the program and its DataLoaders. Their lengths stay true, so that schedules hold."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import threading
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from batchfit._compat.lightning import end_epoch_with_next_batch
+from batchfit.data.loaders import length_of
+from batchfit.programs.inside.feed import Feed, batch_size_of
+from batchfit.programs.inside.line_tracer import LineTracer
+from batchfit.programs.inside.loops import SMALL, Loop
+from batchfit.programs.inside.pace import Pace
+from batchfit.programs.inside.recorder import ProgramRecorder
+from batchfit.programs.records import Learned, Order
+from batchfit.report.programs import place
+
+
+class Loaders:
+    def __init__(
+        self,
+        order: Order,
+        learned: Learned,
+        pace: Pace,
+        recorder: ProgramRecorder,
+        tracer: LineTracer,
+        beat: Callable[[], None],
+    ) -> None:
+        self.feeds: dict[str, Feed] = {}
+        self.keeps_last_batch: dict[str, bool] = {}
+        self.read_elsewhere: set[str] = set()
+        self.pace, self.recorder, self.original = pace, recorder, DataLoader.__iter__
+        self.before_next_pass: list[Callable[[], None]] = []
+        self._order, self._learned, self._tracer, self._busy_beat = order, learned, tracer, beat
+        self._datasets: dict[str, Callable[[], object]] = {}
+        self._thread = threading.get_ident()
+
+    def install(self) -> None:
+        def iterate(loader: DataLoader) -> Iterator[object]:
+            if self.recorder.is_paused or self.recorder.is_in_model:
+                return self.original(loader)
+            if threading.get_ident() != self._thread:
+                self.read_elsewhere.add(f"the {type(loader.dataset).__name__} loader")
+                return self.original(loader)
+            return ServedPass(loader, self._loop_of(loader), self)
+
+        DataLoader.__iter__ = iterate  # type: ignore[assignment]
+
+    def is_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    @contextlib.contextmanager
+    def fetching(self) -> Iterator[None]:
+        """What a dataset does is no step of the program, and the workers that it forks are no ranks."""
+        self.recorder.is_paused = True
+        self._tracer.stop()
+        try:
+            yield
+        finally:
+            self._tracer.start()
+            self.recorder.is_paused = False
+
+    def worst_batches(self, loader: DataLoader, loop: Loop) -> list[Callable[[], object]]:
+        feed = self.feeds[loop.name]
+        if is_first := feed.scan is None:
+            self._busy_beat()
+        with self.fetching():
+            worst = feed.worst_batches(loader)
+        if is_first:
+            self.pace.clock.pause()
+        if len(worst) != loop.worst_count:
+            loop.worst_count = len(worst)
+            loop.prove()
+        return worst
+
+    def _loop_of(self, loader: DataLoader) -> Loop:
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        caller = next((f for f in frames if os.path.abspath(f.f_code.co_filename) in self._tracer.sources), None)
+        dataset = loader.dataset
+        where = place(caller.f_code.co_filename, caller.f_lineno) if caller else type(dataset).__name__
+        name = f"{where} ({type(dataset).__name__} of {length_of(dataset)}, {type(loader.sampler).__name__})"
+        # A dataset that has replaced another goes on with its loop. One beside it has its own.
+        while (other := self._datasets.get(name, lambda: None)()) is not None and other is not dataset:
+            name += "+"
+        del other
+        with contextlib.suppress(TypeError):  # a list
+            self._datasets[name] = weakref.ref(dataset)
+        if name not in self.pace.loops:
+            known = self._order.learned
+            can_lighten = loader.batch_sampler is not None and not known.compiles and name not in known.never_lightened
+            self.pace.loops[name] = Loop(name, where, is_range=False, can_lighten=can_lighten)
+            self.feeds[name] = Feed(name, self._learned.scans, self._order.settings.scan_seconds)
+        self.pace.loops[name].batch_size = batch_size_of(loader)
+        self.keeps_last_batch[name] = not getattr(loader.batch_sampler, "drop_last", True)
+        return self.pace.loops[name]
+
+
+class ServedPass:
+    """What ``iter(loader)`` gives the program."""
+
+    def __init__(self, loader: DataLoader, loop: Loop, loaders: Loaders) -> None:
+        while loaders.before_next_pass and loop.trains:
+            loaders.before_next_pass.pop()()
+        self._loader, self._loaders, self._feed = loader, loaders, loaders.feeds[loop.name]
+        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        self._run = loaders.pace.begin(loop, None if self._is_stream else length_of(loader))
+        self._worst: list[Callable[[], object]] | None = None
+        self._ordinary: Iterator[object] | None = None
+        self._small: Iterator[object] | None = None
+        self._is_counted_by_trainer = False
+
+    def __iter__(self) -> ServedPass:
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> object:
+        run, loaders, pace = self._run, self._loaders, self._loaders.pace
+        if not loaders.is_own_thread():
+            loaders.read_elsewhere.add(run.loop.where)
+            return next(self._ordinary_batches())
+        if not run.is_open:
+            raise StopIteration
+        pace.arrive(run)
+        try:
+            if run.at_end:
+                raise StopIteration
+            if run.loop.works and self._worst is None:
+                self._look_at_data()
+            kind = pace.next_batch(run)
+            if run.at_end:
+                self._end_for_trainer()
+            with loaders.fetching():
+                return self._fetch(kind)
+        except StopIteration:
+            pace.exhaust(run)
+            self._ordinary = self._small = None
+            raise
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._ordinary_batches(), name)
+
+    def __del__(self) -> None:
+        self._run.was_exhausted |= self._is_counted_by_trainer
+        self._loaders.pace.close(self._run)
+
+    def _look_at_data(self) -> None:
+        run = self._run
+        self._worst = self._loaders.worst_batches(self._loader, run.loop)
+        scan, size = self._feed.scan, run.loop.batch_size
+        if self._is_stream and scan and scan.length and size:
+            run.length = run.levels.length = max(run.index + 2, -(-scan.length // size))
+
+    def _end_for_trainer(self) -> None:
+        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        self._is_counted_by_trainer = any(frame.f_code.co_filename.endswith("fetchers.py") for frame in frames)
+        if self._run.index + 1 != self._run.length and self._run.loop.trains:
+            self._loaders.before_next_pass.append(end_epoch_with_next_batch(frames))
+
+    def _fetch(self, kind: int) -> object:
+        if kind == SMALL:
+            if self._small is None:
+                self._small = self._loaders.original(self._feed.small_batches(self._loader))
+            return next(self._small)
+        if kind >= 0 and self._worst:
+            return self._worst[kind % len(self._worst)]()
+        return next(self._ordinary_batches())
+
+    def _ordinary_batches(self) -> Iterator[object]:
+        if self._ordinary is None:
+            self._ordinary = self._loaders.original(self._loader)
+        return self._ordinary

@@ -1,0 +1,107 @@
+"""A program's loops. A pass goes through one once, and a turn lasts from one item to the next."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from batchfit.programs.piles import PassLevels
+from batchfit.programs.records import Position
+
+# What a loader serves. From 0 up, it is one of the worst batches.
+SMALL, ORDINARY = -2, -1
+SMALL_SIZE = 2
+
+
+@dataclass(eq=False)
+class Loop:
+    name: str  # the same in every trial
+    where: str
+    is_range: bool
+    batch_size: int | None = None
+    can_lighten: bool = False
+    worst_count: int = 0
+    works: bool = False  # a model has run between two of its items
+    trains: bool = False
+    lag: int = 0  # items that are taken ahead of the work on them
+    turns_per_step: int = 1
+    turns: int = 0
+    full_turns: int = 0
+    furthest_index: int = -1
+    full_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))  # of its latest full turns
+    passes: list[PassLevels] = field(default_factory=list)
+    skipped_passes: int = 0  # by a loop around it
+    current: Pass | None = None
+    inner: set[Loop] = field(default_factory=set)  # the loops that its turns go through
+    driver: Loop | None = None  # a range that takes one of its batches in each turn
+    leader: Loop | None = None  # a loader that it is zipped with
+    was_lightened: bool = False
+    was_cut: bool = False
+    widths: dict[str, set[float]] = field(default_factory=dict)  # of a range's inputs, by call
+    fills_until: int | None = None  # the index up to which it builds its pile, once that is decided
+    has_filled: bool = False
+    # A proof is an ordinary step, each worst batch, and another ordinary step.
+    worst_left: list[int] = field(default_factory=list)
+    ordinary_left: int = 0
+    # Memory that has come to stay calls for a new proof.
+    proved_levels: dict[bool, int] = field(default_factory=dict)
+    level_proofs: int = 0
+
+    @property
+    def is_proving(self) -> bool:
+        return bool(self.worst_left or self.ordinary_left)
+
+    @property
+    def widths_vary(self) -> bool:
+        return any(len(seen) > 2 for seen in self.widths.values())
+
+    def prove(self) -> None:
+        self.worst_left = list(range(max(1, self.worst_count)))
+
+    def count(self, kind: int) -> None:
+        self.turns, self.full_turns = self.turns + 1, self.full_turns + (kind != SMALL)
+        if kind >= 0:
+            self.worst_left = self.worst_left[1:]
+            self.ordinary_left = self.lag + self.turns_per_step
+        elif kind == ORDINARY:
+            self.ordinary_left = max(0, self.ordinary_left - 1)
+
+
+@dataclass(eq=False)
+class Pass:
+    loop: Loop
+    levels: PassLevels
+    length: int | None
+    index: int = -1  # of the latest item
+    kinds: deque[int] = field(default_factory=lambda: deque(maxlen=1024))
+    idle: int = 0  # items in a row with no work between them
+    works: bool = False
+    is_open: bool = True
+    at_end: bool = False  # its last item is out
+    was_exhausted: bool = False
+    has_full_turn: bool = False
+    # As the latest item went out:
+    work: int = 0
+    optimizer_steps: int = 0
+    backward_passes: int = 0
+    novelties: int = 0
+    seconds: float = 0.0
+    level: int | None = None
+    started_seconds: float = 0.0
+    index_at_step: int | None = None
+    landed_at: int = 0
+
+    @property
+    def number(self) -> int:
+        return self.levels.number
+
+    def latest(self, count: int) -> list[int]:
+        return [self.kinds[-back] for back in range(1, min(count, len(self.kinds)) + 1)]
+
+    @property
+    def is_full(self) -> bool:
+        """Whichever of the batches taken ahead the run is working on."""
+        return SMALL not in self.latest(self.loop.lag + 1)
+
+    def position(self) -> Position:
+        return Position(self.number, self.index, self.loop.turns, self.at_end or not self.is_open)

@@ -1,0 +1,175 @@
+"""The first thing that each interpreter of a trial runs. It imports no torch, and waits for the program to do so."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import io
+import os
+import site
+import sys
+import threading
+import time
+import traceback
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import psutil
+
+from batchfit.programs.inside.line_tracer import LineTracer
+from batchfit.programs.mailbox import VARIABLE, Mailbox
+from batchfit.programs.records import Inputs, Order
+from batchfit.protection.guard import guard_process
+from batchfit.report import programs as prose
+from batchfit.runners.process.child import end_group
+from batchfit.trial.failures import classify
+
+if TYPE_CHECKING:
+    from batchfit.programs.inside.trial import ProgramTrial
+
+_MOST_INPUTS = 5000
+_WRITING = os.O_WRONLY | os.O_RDWR
+
+
+def start() -> None:
+    if folder := os.environ.get(VARIABLE):
+        WatchedProcess(Mailbox(folder)).start()
+
+
+class WatchedProcess:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self._mailbox = mailbox
+        self._order: Order = next(iter(mailbox.read("order").values()))
+        self._overlay = guard_process(self._order.overlay)
+        self._tracer = LineTracer(self._on_error)
+        self._trial: ProgramTrial | None = None
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+        self._libraries = frozenset([*site.getsitepackages(), site.getusersitepackages()])
+        self._not_inputs = (*self._libraries, os.path.dirname(os.__file__), "/proc/", "/sys/", "/dev/")
+        self._is_finding = False
+
+    def start(self) -> None:
+        self._enlist()
+        sys.stdin = io.TextIOWrapper(io.BufferedReader(_NoInput(self)))
+        sys.meta_path.insert(0, self)
+        sys.addaudithook(self._on_audit)
+        atexit.register(self._at_exit)
+        exit_at_once = os._exit
+
+        def report_and_exit(status: int) -> NoReturn:
+            self._at_exit()
+            exit_at_once(status)
+
+        os._exit = report_and_exit
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
+        self._tracer.start()
+
+    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
+        if name != "torch" or self._is_finding or self._trial:
+            return None
+        self._is_finding = True
+        try:
+            spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in sys.meta_path)), None)
+        finally:
+            self._is_finding = False
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_watch(module: ModuleType) -> None:
+                self._mailbox.post("torch")
+                self._tracer.stop()  # it would only slow the import
+                try:
+                    execute(module)
+                    from batchfit.programs.inside.trial import ProgramTrial
+
+                    self._trial = ProgramTrial(self._order, self._mailbox, self._tracer, self._inputs)
+                finally:
+                    self._tracer.start()
+
+            spec.loader.exec_module = execute_and_watch
+        return spec
+
+    def refuse_input(self) -> NoReturn:
+        frames = [
+            frame for frame in traceback.extract_stack() if os.path.abspath(frame.filename) in self._tracer.sources
+        ]
+        where = f" at {prose.place(frames[-1].filename, frames[-1].lineno or 0)}" if frames else ""
+        self._mailbox.post("refusal", prose.READS_INPUT.format(where=where))
+        while True:
+            time.sleep(1)
+
+    def _enlist(self) -> None:
+        self._mailbox.post("boot")
+        with contextlib.suppress(OSError):
+            # If the machine runs out of memory all the same, the kernel should pick this process.
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        threading.Thread(target=self._watch_caller, daemon=True).start()
+
+    def _watch_caller(self) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            caller = psutil.Process(self._order.caller_pid)
+            while True:
+                with contextlib.suppress(MemoryError, OSError):  # this process may be at its limit
+                    time.sleep(0.25)
+                    if caller.status() == psutil.STATUS_ZOMBIE:
+                        break
+                    if self._trial and self._mailbox.senders("stop"):
+                        self._trial.stop_from_another_thread()
+        end_group([self._order.overlay.folder, *self._overlay.locations.own])
+
+    def _after_fork(self) -> None:
+        """A fork made before the run begins may be a rank. Later ones only help, as a loader's workers do."""
+        if self._trial and self._trial.has_begun:
+            self._trial.leave()
+            self._trial = None
+        else:
+            self._enlist()
+
+    def _on_error(self, error: BaseException) -> None:
+        if self._trial:
+            self._trial.on_error(error)
+
+    def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "sys.excepthook":
+            self._on_uncaught(arguments[2])
+        elif event in ("open", "os.listdir", "os.scandir") and isinstance(path := arguments[0], (str, os.PathLike)):
+            found = self._files if event == "open" else self._folders
+            is_read = event != "open" or not arguments[2] & _WRITING
+            if is_read and len(found) < _MOST_INPUTS and not (path := os.fsdecode(path)).startswith(self._not_inputs):
+                found.add(os.path.abspath(path))
+
+    def _on_uncaught(self, error: BaseException) -> None:
+        if self._trial:
+            self._trial.lift_cap()
+        failure = classify(error, on_cpu=bool(self._trial and self._trial.on_cpu))
+        self._mailbox.post("error", failure)
+        if self._trial and self._trial.has_begun:
+            self._trial.halt(failure)
+
+    def _inputs(self) -> Inputs:
+        searched = set(map(os.path.abspath, sys.path))  # imports list these
+        files = frozenset([*self._files, *self._tracer.sources])
+        packages = {os.path.dirname(file) for file in self._tracer.sources}
+        return Inputs(files, frozenset(self._folders - searched - packages), self._libraries)
+
+    def _at_exit(self) -> None:
+        if self._trial:
+            self._trial.finish()
+
+
+class _NoInput(io.RawIOBase):
+    def __init__(self, process: WatchedProcess) -> None:
+        self._process = process
+
+    def readable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 0
+
+    def readinto(self, _: object) -> int:
+        self._process.refuse_input()

@@ -1,0 +1,99 @@
+"""Memory that a loop keeps from each turn: its shape from a long scouting run, and what it comes to in the real one."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from batchfit.programs.records import Pile
+
+_LONG_PASS = 32  # turns; enough to tell a pile that stops growing from one that does not
+_MOST_JOIN_FACTOR = 8  # sorting a pile of scores takes about six times the pile
+
+
+@dataclass
+class PassLevels:
+    """The bytes alive between the turns of one pass."""
+
+    number: int
+    length: int | None  # the turns that it has in the real run
+    before: int  # as it began
+    small_rises: list[int] = field(default_factory=list)  # from each small batch to the next
+    full_rises: list[int] = field(default_factory=list)
+    turns: int = 0
+    is_whole: bool = False  # every batch was the real one
+    join_bytes: int = 0  # the most that was taken at once, between steps, after its last batch
+    join_peak_bytes: int = 0
+
+    @property
+    def held_bytes(self) -> int:
+        return max(0, sum(self.small_rises) + sum(self.full_rises))
+
+
+def find_pile(passes: Sequence[PassLevels], noise_bytes: int) -> Pile | None:
+    """From a scout, whose batches are all small. Less growth in a turn than ``noise_bytes`` is none."""
+    for index, levels in enumerate(passes):
+        rises = levels.small_rises or levels.full_rises
+        # A few rises in a row can be chance, unless the next pass has them too.
+        witnesses = passes[index : index + (1 if len(rises) >= _LONG_PASS else 2)]
+        if not all(_grows(one.small_rises or one.full_rises, noise_bytes) for one in witnesses):
+            continue
+        heights = list(itertools.accumulate(rises))
+        top, span = max(heights), None
+        if len(rises) >= _LONG_PASS and max(heights[: 2 * len(heights) // 3]) > 0.9 * top:
+            span = next(turn for turn, height in enumerate(heights) if height >= 0.98 * top) + 3
+        return with_lifetime(Pile(levels.number, span, True, span is None), passes)
+    return None
+
+
+def with_lifetime(pile: Pile, passes: Sequence[PassLevels]) -> Pile:
+    """Less lasting, if these passes show that. One that begins above the one before it has kept that one's pile."""
+    pairs = [(a, b) for a, b in itertools.pairwise(passes[pile.first_pass :]) if a.held_bytes]
+    kept = [b.before - a.before >= a.held_bytes / 2 for a, b in pairs]
+    # The first pass also leaves what is made once, such as an optimizer's state.
+    grows = pile.grows_over_run and all(kept[:1]) and 2 * sum(kept[1:]) >= len(kept[1:])
+    return Pile(pile.first_pass, pile.span, pile.outlives_pass and all(kept[:1]), grows)
+
+
+def rate_of(levels: PassLevels) -> float:
+    """The bytes that one full batch adds."""
+    return max(0.0, sum(levels.full_rises or levels.small_rises) / (len(levels.full_rises or levels.small_rises) or 1))
+
+
+def missing_bytes(pile: Pile, passes: Sequence[PassLevels], real_turns: int | None) -> int:
+    """How much larger the pile gets in the real run, of ``real_turns`` in all, than it did in these passes."""
+    measured = max((one for one in passes if one.number >= pile.first_pass), key=_full_turns, default=None)
+    if measured is None:
+        return 0
+    rate = rate_of(measured)
+    if pile.grows_over_run and real_turns:
+        if all(one.is_whole for one in passes) and sum(one.turns for one in passes) >= real_turns:
+            return 0
+        return max(0, int(rate * real_turns) - sum(one.held_bytes for one in passes))
+    turns = min(filter(None, (pile.span, measured.length)), default=0)
+    return 0 if measured.is_whole else max(0, int(rate * turns) - max(one.held_bytes for one in passes))
+
+
+def join_factor(pile: Pile, passes: Sequence[PassLevels]) -> float:
+    """How many times the pile it takes to join it."""
+    if pile.grows_over_run:
+        held, taken = sum(one.held_bytes for one in passes), passes[-1].join_bytes
+    else:
+        most, least = (choose(passes, key=lambda one: one.held_bytes) for choose in (max, min))
+        held, taken = most.held_bytes, most.join_bytes
+        if 0 < least.held_bytes < held / 2:  # what both took has nothing to do with the pile
+            held, taken = held - least.held_bytes, taken - least.join_bytes
+    return min(_MOST_JOIN_FACTOR, max(0, taken) / held) if held else 0.0
+
+
+def _grows(rises: Sequence[int], noise_bytes: int) -> bool:
+    if len(rises) < _LONG_PASS:
+        return len(rises) >= 3 and min(rises) > max(noise_bytes, max(rises) / 2)
+    # Without the largest few, which are things made once.
+    steady = sorted(rises)[:-3]
+    gains = sum(rise for rise in steady if rise > 0)
+    is_cleared_at_times = gains > 0 and sum(rise > 0 for rise in rises) > 4 * sum(rise < 0 for rise in rises)
+    return (gains if is_cleared_at_times else sum(steady)) > noise_bytes * len(rises)
+
+
+def _full_turns(levels: PassLevels) -> int:
+    return len(levels.full_rises)

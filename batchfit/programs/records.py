@@ -1,0 +1,113 @@
+"""What the caller and the processes of a program's trial tell each other."""
+
+from dataclasses import dataclass, field
+
+from batchfit.core.requests import DataFacts, TrialReply, TrialRequest
+from batchfit.core.settings import Settings
+from batchfit.protection.overlay import OverlaySpec
+
+Line = tuple[str, int]  # a file, and a line in it
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where one loop stood. Which of these counts an event follows is unknown, so later trials try each."""
+
+    pass_number: int
+    index: int  # in the pass
+    turns: int  # over all passes
+    at_end: bool
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Where a trial met something for the first time, or larger than before."""
+
+    magnitude: float
+    positions: dict[str, Position]  # by loop
+    steps: int  # of optimizers
+    where: str  # in the user's code; empty if it only calls for a look, and is no gap when it does not recur
+
+
+@dataclass(frozen=True)
+class Pile:
+    """How a loop keeps memory from its turns."""
+
+    first_pass: int
+    span: int | None  # the turns after which it stops growing, if it does
+    outlives_pass: bool
+    grows_over_run: bool
+
+
+@dataclass
+class Learned:
+    """What trials hand on to later ones. Keys are loops' names, except in ``marks``."""
+
+    device: str | None = None  # "cuda", or "cuda:1" if the user chose one
+    reached_end: bool = False
+    compiles: bool = False
+    has_optimizer: bool = False
+    marks: dict[str, Mark] = field(default_factory=dict)
+    piles: dict[str, Pile] = field(default_factory=dict)
+    passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
+    scans: dict[str, bytes] = field(default_factory=dict)
+    never_cut: set[str] = field(default_factory=set)
+    never_lightened: set[str] = field(default_factory=set)
+
+    def add(self, other: "Learned") -> None:
+        self.device = self.device or other.device
+        self.reached_end |= other.reached_end
+        self.compiles |= other.compiles
+        self.has_optimizer |= other.has_optimizer
+        self.marks |= other.marks
+        self.piles = other.piles | self.piles
+        self.passes = other.passes | self.passes
+        self.scans |= other.scans
+        self.never_cut |= other.never_cut
+        self.never_lightened |= other.never_lightened
+
+
+@dataclass(frozen=True)
+class Order:
+    request: TrialRequest
+    settings: Settings
+    seconds: float  # from the first step on
+    may_extend: bool  # if the real run looks long
+    scouts: bool
+    learned: Learned
+    overlay: OverlaySpec
+    caller_pid: int
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a program's answer depends on, besides its command and its device."""
+
+    files: frozenset[str] = frozenset()
+    folders: frozenset[str] = frozenset()  # that it listed
+    libraries: frozenset[str] = frozenset()  # folders of installed packages
+
+
+@dataclass(frozen=True)
+class Report:
+    """One process's account of a trial."""
+
+    rank: int
+    world_size: int
+    reply: TrialReply
+    facts: DataFacts
+    learned: Learned
+    device: str
+    epochs: int
+    steps: int
+    full_size_steps: int
+    has_worked: bool
+    was_stopped: bool
+    unproved: tuple[str, ...]  # what ran only with small batches, or only in earlier trials
+    is_surprised: bool  # some of that is new, so another run can prove it
+    shapes: tuple[int, ...]  # all that shows the batch size
+    altered: tuple[str, ...]  # the loops that got small batches or were cut, the latest last
+    lightened_last: str | None  # the loop whose small batch was the last one served
+    lines: frozenset[Line]
+    model_lines: frozenset[Line]
+    inputs: Inputs

@@ -1,0 +1,177 @@
+"""Each trial is a new run of the program, which is told what the earlier ones learned."""
+
+import linecache
+import os
+import secrets
+import tempfile
+from dataclasses import replace
+
+from batchfit.core.records import Coverage, Outcome, Trial
+from batchfit.core.requests import Failure, TrialReply, TrialRequest
+from batchfit.core.settings import Settings, allowed_paths
+from batchfit.programs.command import Command
+from batchfit.programs.launch import Ending, Launch
+from batchfit.programs.records import Inputs, Learned, Order, Report
+from batchfit.programs.source_lines import Reach, Source
+from batchfit.protection import guard
+from batchfit.report import programs as prose
+from batchfit.runners.merge import merge_replies, root_cause
+from batchfit.runners.watch import Timeouts
+from batchfit.search.estimate import Estimate
+from batchfit.trial.failures import classify, classify_death
+
+DEFAULT_SECONDS = 90.0
+_SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45
+_MOST_SURPRISES = 2
+_EXPECTED_FILL = 0.975  # replays see only the first steps, so their forecast is held to what all phases allow
+
+
+class ProgramRunner:
+    isolated = True
+
+    def __init__(self, command: Command, settings: Settings, device: str | None, seconds: float | None) -> None:
+        self.device_name = device or ""
+        self.warnings: list[str] = []
+        self.repeated: list[tuple[int, Trial]] = []  # runs that said nothing of the size, and how many came before
+        self.scouted: list[Report] = []
+        self.inputs = Inputs()
+        self._command, self._settings, self._seconds = command, settings, seconds
+        self._learned, self._timeouts = Learned(device), Timeouts(settings.timeout)
+        self._trials: list[Trial] = []
+        self._coverage: dict[int, Coverage] = {}  # of each size's last validation
+        self._surprises = 0
+
+    def coverage(self, size: int) -> Coverage:
+        return self._coverage[size]
+
+    def run(self, request: TrialRequest) -> TrialReply:
+        reply, ending = self._run_once(request)
+        first_error = reply.failure.message if reply.failure else ""
+        while reply.failure and self._may_be_our_doing(reply.failure) and self._hold_back(ending.reports):
+            self.set_aside(reply.trial)
+            reply, ending = self._run_once(request)
+            if reply.failure and reply.failure.message == first_error and not self._trials:
+                break
+        reports = [report for report in ending.reports if report.has_worked]
+        if reply.trial.fits:
+            reply = self._learn(request, reply, ending, reports)
+        self._trials.append(reply.trial)
+        return reply
+
+    def set_aside(self, trial: Trial) -> None:
+        self._trials = [other for other in self._trials if other is not trial]
+        self.repeated.append((len(self._trials), trial))
+
+    def _run_once(self, request: TrialRequest) -> tuple[TrialReply, Ending]:
+        scouts = not self.scouted
+        share = _VALIDATION_SHARE if request.validation else _SCOUT_SHARE if scouts else _PROBE_SHARE
+        folder = os.path.join(tempfile.gettempdir(), f"bf-{secrets.token_hex(4)}")
+        os.mkdir(folder, 0o700)
+        overlay = guard.overlay_spec(folder, allowed_paths(self._settings.allow_writes))
+        seconds, may_extend = share * (self._seconds or DEFAULT_SECONDS), request.validation and not self._seconds
+        order = Order(request, self._settings, seconds, may_extend, scouts, self._learned, overlay, os.getpid())
+        words = self._command.filled(request.size, request.accumulation_steps)
+        ending = Launch(words, order, self._timeouts).run()
+        return self._reply(request, ending), ending
+
+    def _reply(self, request: TrialRequest, ending: Ending) -> TrialReply:
+        reports = [report for report in ending.reports if report.has_worked or report.reply.failure]
+        self.device_name = next((report.device for report in reports if report.device), self.device_name)
+        blank = Trial(
+            request.size,
+            Outcome.FIT,
+            pid=ending.pid,
+            validation=request.validation,
+            accumulation_steps=request.accumulation_steps,
+        )
+        reply = merge_replies([report.reply for report in reports]) if reports else TrialReply(blank)
+        failure = ending.failure or reply.failure
+        if failure is None or failure.symptom:
+            failure = self._failure_seen_from_outside(ending, bool(reports), failure is not None) or failure
+        trial = replace(reply.trial, seconds=ending.seconds, baseline_restored=ending.left_nothing_running)
+        if failure is None and not reports and self.scouted:
+            # Smaller sizes ran, so this one leaves no batch to run.
+            return TrialReply(replace(trial, outcome=Outcome.ERROR, available_size=request.size // 2))
+        if failure is None and not reports:
+            message = prose.NO_STEPS if ending.imported_torch else prose.NO_TORCH
+            failure = Failure(Outcome.ERROR, prose.with_output(message, ending.output), bad_input=True)
+        if failure:
+            trial = replace(trial, outcome=failure.outcome, message=failure.message, ambiguous=failure.ambiguous)
+        return replace(reply, trial=trial, failure=failure, held_back_writes=ending.held_back)
+
+    def _failure_seen_from_outside(self, ending: Ending, has_reports: bool, has_exited_badly: bool) -> Failure | None:
+        if not ending.exit_code and has_reports and not has_exited_badly:
+            return None
+        if error := root_cause(ending.errors[:1]):
+            return error
+        if not (code := ending.exit_code or int(has_exited_badly)):
+            return None
+        on_cpu, tail = self.device_name == "cpu", ending.output[-4000:]
+        if code < 0:
+            return classify_death(code, ending.output, on_cpu)
+        # The program, or its launcher, caught the error and printed it.
+        printed = classify(RuntimeError(tail), on_cpu)
+        is_killed = printed.is_fatal and (code == 128 + 9 or "SIGKILL" in tail)
+        printed = classify_death(-9, tail, on_cpu) if is_killed else printed
+        return replace(printed, message=prose.exit_status(code, tail), traceback=tail)
+
+    @staticmethod
+    def _may_be_our_doing(failure: Failure) -> bool:
+        return not failure.bad_input and (failure.outcome in (Outcome.ERROR, Outcome.TOO_SMALL))
+
+    def _hold_back(self, reports: list[Report]) -> bool:
+        """After an error, stops altering the loops that may have caused it. False if none is left to suspect."""
+        learned = self._learned
+        if lightened := {report.lightened_last for report in reports if report.lightened_last}:
+            learned.never_lightened |= lightened
+            return True
+        suspects = {report.altered[-1] for report in reports if report.altered} - learned.never_cut
+        learned.never_cut |= suspects
+        learned.never_lightened |= suspects
+        return bool(suspects)
+
+    def _learn(self, request: TrialRequest, reply: TrialReply, ending: Ending, reports: list[Report]) -> TrialReply:
+        self._timeouts.learn(request.size, ending.longest_silence)
+        if self.scouted and (failure := self._size_changes_nothing(reply.trial, reports)):
+            return replace(reply, trial=replace(reply.trial, outcome=Outcome.ERROR), failure=failure)
+        self.scouted = self.scouted or reports
+        for report in ending.reports:
+            self._learned.add(report.learned)
+            mine, theirs = self.inputs, report.inputs
+            self.inputs = Inputs(
+                mine.files | theirs.files, mine.folders | theirs.folders, mine.libraries | theirs.libraries
+            )
+        trial = reply.trial
+        if trial.forecast_size and trial.cap_bytes and (estimate := Estimate.of([*self._trials, trial])):
+            by_phases = max(trial.batch_size, estimate.size_for(_EXPECTED_FILL * trial.cap_bytes))
+            trial = replace(trial, forecast_size=int(min(trial.forecast_size, by_phases)))
+        if request.validation and any(r.is_surprised for r in reports) and self._surprises < _MOST_SURPRISES:
+            # The next run knows where it happens, and brings full batches there.
+            self._surprises += 1
+            return replace(reply, trial=replace(trial, validation=False))
+        if not request.validation:
+            return replace(reply, trial=trial)
+        self._coverage[request.size] = coverage = _coverage(ending.reports, reports)
+        unproved = sorted({where for report in reports for where in report.unproved} - set(coverage.unreached))
+        return replace(reply, trial=trial, warnings=(*prose.gaps(coverage, unproved), *reply.warnings))
+
+    def _size_changes_nothing(self, trial: Trial, reports: list[Report]) -> Failure | None:
+        scout = next(other for other in self._trials if other.fits)
+        if scout.batch_size == trial.batch_size or sum(other.fits for other in self._trials) > 1:
+            return None
+        peaks = scout.tensor_peak_bytes or 0, trial.tensor_peak_bytes or 0
+        tolerance = 0.1 if self.device_name == "cpu" else 0.0001
+        if reports[0].shapes != self.scouted[0].shapes or abs(peaks[0] - peaks[1]) > tolerance * peaks[0]:
+            return None
+        return Failure(Outcome.ERROR, prose.SIZE_IGNORED.format(scout.batch_size, trial.batch_size), bad_input=True)
+
+
+def _coverage(reports: list[Report], working: list[Report]) -> Coverage:
+    lines = {line for report in reports for line in report.lines}
+    linecache.checkcache()
+    sources = map(Source, sorted({file for file, _ in lines}))
+    unreached = Reach(sources, lines, {line for report in reports for line in report.model_lines}).unreached()
+    main = max(working, key=lambda report: report.steps)
+    reached_end = not any(report.was_stopped for report in reports)
+    places = tuple(prose.place(*line) for line in sorted(set(unreached)))
+    return Coverage(main.epochs, main.steps, main.full_size_steps, reached_end, places)

@@ -1,0 +1,128 @@
+"""What is said about a whole program."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from batchfit.core.records import Coverage, Plan
+from batchfit.report.text import first_line, printable
+
+# Bad input
+NO_COMMAND = "The command is empty. Give one such as: python train.py --batch-size {batch_size}"
+NO_PLACEHOLDER = (
+    "The command has no {batch_size}, so no trial could change the size. Put it where the program takes its size, "
+    "as in: python train.py --batch-size {batch_size}"
+)
+NOT_A_PROGRAM = (
+    "program must be a list of words or a function of batch_size, not {program!r}. It is never passed through a "
+    "shell; shlex.split turns a string into words."
+)
+WRONG_SIGNATURE = "The function must take batch_size, and need nothing else but accumulation_steps: {error}."
+FUNCTION_NOT_SENT = "The function cannot be sent to another process ({error}). Create that object inside it."
+SHELL_SCRIPT = (
+    "{script} runs commands of its own, such as rm or a redirection, from which batchfit cannot protect your files, "
+    "and every trial would repeat them. Give its Python command instead, or pass --repeat-script (repeat_script=True) "
+    "if repeating them does no harm."
+)
+CANNOT_LOAD = (
+    "The program's Python {cause}, so batchfit could neither watch it nor protect your files. It is loaded through "
+    "PYTHONPATH: leave out -I, -E and -S, and extend the path as in PYTHONPATH=.:$PYTHONPATH."
+)
+PATH_REPLACED = "is started with PYTHONPATH replaced"
+NO_TORCH = "The command ended without importing torch, so there is nothing to size."
+NO_TORCH_YET = "The command had not imported torch after {seconds:.0f} s. If it is only slow to start, pass timeout."
+NO_STEPS = "The program ended without running a model or a backward pass, so there is nothing to size."
+READS_INPUT = (
+    "The program waits on standard input{where}, and a trial has none. Give it that answer or data in an argument or "
+    "a file."
+)
+SIZE_IGNORED = (
+    "The batch size changes nothing: at {} and at {}, the program ran the same shapes in the same memory. Check that "
+    "{{batch_size}} fills the argument that it really uses."
+)
+SEVERAL_MACHINES = (
+    "The job spans several machines, whose trials cannot be kept in step. Size it on one, and divide the target by "
+    "their number."
+)
+WRONG_DEVICE = "device={wanted!r} was given, but the program's models ran on {used}."
+ACCUMULATION_NOT_TAKEN = (
+    "The plan needs {steps} accumulation steps, but the command has no {{accumulation_steps}}, so the program's "
+    "effective batch would be {effective}. Add it to the command."
+)
+
+# Why a trial failed
+PILE_DOES_NOT_FIT = "With the {pile} that {loop} would pile up in the real run, the peak is {peak}, over {cap}."
+LESS_PILE = "Tensors are kept from every batch of {loop}. Move them off the device, with .detach().cpu() or .item()."
+
+# Warnings
+PILE_COMPUTED = (
+    "The loop at {loop} keeps memory from every batch. The last {pile} of that pile was computed from its growth, "
+    "not run; if joining it takes more than in proportion, the size may not survive."
+)
+ENDLESS_PILE = (
+    "Memory grows by {growth} with every step of {loop}, whose end was not seen, and would run out after about "
+    "{steps:,} steps. Store loss.item() or tensor.detach().cpu() instead of tensors."
+)
+WORST_NOT_SERVED = "The worst batch of {loop} was not tried, because {reason}. Larger batches than those seen may come."
+IN_ANOTHER_THREAD = "another thread reads it"
+NO_SAMPLES = "it makes its own batches, and they vary"
+SCAN_FAILED = "its data could not be scanned ({error})"
+OTHER_DEVICES = "Only {device} was measured and capped, but the program also uses {others}."
+SCRIPT_REPEATED = "The commands of {script} really ran in every trial, its writes and removals too."
+NOT_REMEMBERED = "the answer could not be remembered ({reason}), so the next run will search again"
+REMEMBERED = "batch size {size}, remembered from an earlier search (--search-again makes a new one)"
+
+_MOST_PLACES = 6
+
+
+def command_not_found(word: str, exists: bool) -> str:
+    if exists:
+        return f"{word} is not executable here. Start it with its interpreter, as in: python {word}"
+    hint = " It is not passed through a shell, so give each word on its own." if " " in word or "=" in word else ""
+    return f"The command {word!r} was not found.{hint}"
+
+
+def with_output(message: str, output: str) -> str:
+    lines = output.strip().splitlines()[-10:]
+    return "\n".join([f"{message} It printed:", *map(printable, lines)]) if lines else message
+
+
+def exit_status(code: object, output: str) -> str:
+    errors = [line for line in output.splitlines() if "Error" in line or "error:" in line]
+    return f"exit status {code}" + (f": {printable(first_line(errors[-1]))}" if errors else ".")
+
+
+def place(file: str, line: int) -> str:
+    return f"{printable(file.removeprefix(os.getcwd() + os.sep))}:{line}"
+
+
+def gaps(coverage: Coverage, unproved: Sequence[str]) -> Iterator[str]:
+    if not coverage.reached_end:
+        yield (
+            f"The validation was cut short after {coverage.steps:,} steps, so the rest of the run was not seen, and "
+            "may need more memory. Raise time_budget (--time-budget) to go further."
+        )
+    if coverage.unreached:
+        yield (
+            f"These lines run a model or make tensors, and were never reached: {_listed(coverage.unreached)}. "
+            "If the real run reaches them, the size may not survive."
+        )
+    if unproved:
+        yield f"The heaviest work at {_listed(unproved)} was seen only with small batches. The size may not survive it."
+
+
+def about_command(script: str | None, plan: Plan, takes_accumulation: bool) -> Iterator[str]:
+    if script:
+        yield SCRIPT_REPEATED.format(script=printable(script))
+    if plan.accumulation_steps > 1 and not takes_accumulation:
+        yield accumulation_not_taken(plan)
+
+
+def accumulation_not_taken(plan: Plan) -> str:
+    return ACCUMULATION_NOT_TAKEN.format(
+        steps=plan.accumulation_steps, effective=plan.micro_batch_size * plan.world_size
+    )
+
+
+def _listed(places: Sequence[str]) -> str:
+    more = len(places) - _MOST_PLACES
+    return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")

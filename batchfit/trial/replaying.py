@@ -1,0 +1,54 @@
+"""What replays of a trial's allocations say about its size."""
+
+from dataclasses import dataclass
+
+from batchfit.core.records import Outcome
+from batchfit.core.requests import Failure, TrialRequest
+from batchfit.devices.base import Device
+from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.replay import Replays, Room
+from batchfit.memory.trace import NotTracedError
+from batchfit.report import messages
+from batchfit.trial.control import Control
+from batchfit.trial.recorder import Recorder
+
+# A validation that reserved this share of its cap leaves too little to gain from a forecast.
+_FULL_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Judgement:
+    failure: Failure | None = None  # one that only a longer run would meet
+    forecast: int | None = None  # the size that should pass validation
+    warning: str | None = None
+
+
+def judge(
+    recorder: Recorder, control: Control, device: Device, request: TrialRequest, shapes: tuple[BatchShapes, BatchShapes]
+) -> Judgement:
+    """Where the trace cannot be replayed, it sets ``recorder.not_traced``."""
+    cap, budget, held = control.cap_bytes, control.budget_bytes, device.baseline_bytes or 0
+    if not (recorder.step_starts and cap and budget) or recorder.not_traced:
+        return Judgement()
+    room = Room(min(cap, budget - device.extra_context_bytes) - held, budget - held, recorder.max_split_bytes)
+    try:
+        replays = Replays(recorder.events, recorder.step_starts, request.size, shapes, room)
+        if request.validation and (objection := replays.objection()):
+            return Judgement(fragmented(objection), _forecast(replays, request.size - 1))
+    except Exception as error:  # batchfit's own trouble says nothing of the size
+        recorder.not_traced = str(error) if isinstance(error, NotTracedError) else f"a replay raised {error!r}"
+        return Judgement()
+    if request.validation and (recorder.recording.peak_bytes or 0) > _FULL_SHARE * cap:
+        return Judgement(None, request.size, replays.warning)
+    return Judgement(None, _forecast(replays, request.forecast_up_to), replays.warning)
+
+
+def fragmented(message: str) -> Failure:
+    return Failure(Outcome.OUT_OF_MEMORY, message, remedy=f"{message} {messages.LESS_FRAGMENTATION}")
+
+
+def _forecast(replays: Replays, most: int | None) -> int | None:
+    try:
+        return replays.forecast(most) if most else None
+    except Exception:  # it only saves trials: the search does without, and validation is replayed anew
+        return None
