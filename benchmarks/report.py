@@ -184,7 +184,12 @@ def _long_script(rows, folder):
 
 def _protection(rows, folder):
     cells = [
-        [r["files"], f"{r['plain_seconds']:.1f}", f"{r['overhead']:+.1%}", "{:+.1%} to {:+.1%}".format(*r["overhead_range"])]
+        [
+            r["files"],
+            f"{r['plain_seconds']:.1f}",
+            f"{r['overhead']:+.1%}",
+            "{:+.1%} to {:+.1%}".format(*r["overhead_range"]),
+        ]
         for r in rows
     ]
     return _table(["Files", "An epoch without it, s", "Overhead", "Range"], cells)

@@ -107,6 +107,7 @@ class Trial:
     available_size: int | None = None  # set when the data could not fill a batch of this size
     forecast_size: int | None = None  # the size that a replay of this trial's allocations expects to validate
     message: str = ""
+    piled_bytes: dict[str, int] = field(default_factory=dict)  # of each phase, what no smaller batch would save
 
     @property
     def fits(self) -> bool:

@@ -43,7 +43,7 @@ _TRIAL = Schema(
     Trial,
     "batch_size outcome steps peak_bytes baseline_restored pid seconds validation accumulation_steps samples "
     "budget_bytes cap_bytes extra_context_bytes leaked_bytes phase_bytes rank_peak_bytes ambiguous available_size "
-    "forecast_size message",
+    "forecast_size message piled_bytes",
     readers={"outcome": Outcome, "rank_peak_bytes": tuple},
 )
 _MEMORY = Schema(MemoryUse, "weights_bytes gradients_bytes optimizer_bytes activations_bytes runtime_bytes")

@@ -94,6 +94,8 @@ def search_command(
         floor = _scout(runner, first_space, replies, progress)
         world_size = max(report.world_size for report in runner.scouted)
         space = Space.of(replace(settings, world_size=world_size, min_size=max(settings.min_size, floor)))
+        # Here a trial costs a start of the program, so fewer and larger probes are quicker.
+        space = replace(space, probe_share=0.25, longest_reach=24 if runner.device_name == "cpu" else 64)
         facts = replace(merge_facts([report.facts for report in runner.scouted]), warnings=())
         if replies[-1].needs_two_samples and facts.keeps_last_batch:
             space = replace(space, lone_sample_length=facts.length)

@@ -23,7 +23,7 @@ from batchfit.trial.failures import classify, classify_death
 DEFAULT_SECONDS = 90.0
 _SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45
 _MOST_SURPRISES = 2
-_EXPECTED_FILL = 0.975  # replays see only the first steps, so their forecast is held to what all phases allow
+_EXPECTED_FILL = 0.99  # replays miss what does not grow in proportion, so a forecast is held to what phases allow
 
 
 class ProgramRunner:

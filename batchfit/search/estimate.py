@@ -24,8 +24,8 @@ class Estimate:
         # Near neighbours would turn measuring noise into slope.
         other = next((t for t in reversed(measured) if t.batch_size <= 0.75 * anchor.batch_size), measured[0])
         slopes = {
-            phase: max(0.0, (peak - other.phase_bytes[phase]) / (anchor.batch_size - other.batch_size))
-            for phase, peak in anchor.phase_bytes.items()
+            phase: max(0.0, (_unpiled(anchor, phase) - _unpiled(other, phase)) / (anchor.batch_size - other.batch_size))
+            for phase in anchor.phase_bytes
             if phase in other.phase_bytes
         }
         return cls(anchor, slopes) if slopes else None
@@ -43,3 +43,7 @@ class Estimate:
             if slope and (left > 0 or slope * size > -left):
                 room = min(room, left / slope)
         return size + room
+
+
+def _unpiled(trial: Trial, phase: str) -> int:
+    return trial.phase_bytes[phase] - trial.piled_bytes.get(phase, 0)

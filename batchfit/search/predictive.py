@@ -14,8 +14,6 @@ from batchfit.search.estimate import Estimate
 from batchfit.search.scalers import power
 from batchfit.search.space import Attempt, Space
 
-PROBE_SHARE = 0.15  # of the predicted size: cheap, yet large enough to show the slope
-LONGEST_REACH = 24  # times the largest size measured; beyond it, probe first
 EXPECTED_FILL = 0.95  # the share of its cap that a caching allocator can usually fill with tensors
 EXPECTED_FILL_UNCACHED = 0.985
 FIRST_STEP_DOWN = 0.04  # of the size; doubles with each miss
@@ -68,8 +66,8 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         return _second_trial(fit, fit.cap_bytes, high, failure, space)
 
     possible = min(high, estimate.size_for(fit.cap_bytes))
-    if possible > LONGEST_REACH * low:
-        return _measuring(possible * PROBE_SHARE, high, space)
+    if possible > space.longest_reach * low:
+        return _measuring(possible * space.probe_share, high, space)
     forecast = _forecast(trials, estimate, fit.cap_bytes, space)
     guess: float
     if forecast and not (failure and failure.batch_size <= forecast):
@@ -113,9 +111,9 @@ def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, 
     phases = fit.phase_bytes
     added = max(phases.get(Phase.FORWARD, 0), phases.get(Phase.EVALUATION, 0)) - phases.get(Phase.RESIDENT, 0)
     guess = fit.batch_size * (cap_bytes - phases.get(Phase.RESIDENT, 0)) / max(added, 1)
-    if failure is None and guess * PROBE_SHARE >= high and (size := space.usable(high)):
+    if failure is None and guess * space.probe_share >= high and (size := space.usable(high)):
         return Attempt.validating(size)
-    size = min(high, space.clip(max(2 * fit.batch_size, min(guess, high) * PROBE_SHARE)))
+    size = min(high, space.clip(max(2 * fit.batch_size, min(guess, high) * space.probe_share)))
     return Attempt.validating(size) if size == high == space.usable(size) else _measuring(size, high, space)
 
 

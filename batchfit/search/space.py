@@ -40,6 +40,8 @@ class Space:
     recommend_at_most: Callable[[int, Space], int] | None = None  # given the largest size that fitted
     stored_size: int | None = None  # from an earlier run: validated first, and kept if it passes
     needs_slope: bool = False  # measure a second size even if the first settles the search
+    probe_share: float = 0.15  # of the predicted size: cheap, yet large enough to show the slope
+    longest_reach: int = 24  # times the largest size measured; beyond it, probe first
     lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
 
     @classmethod

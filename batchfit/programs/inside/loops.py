@@ -46,6 +46,8 @@ class Loop:
     # Memory that has come to stay calls for a new proof.
     proved_levels: dict[bool, int] = field(default_factory=dict)
     level_proofs: int = 0
+    lowest_level: int | None = None  # between two full turns
+    usual_rise_bytes: int = 0  # between steps, before anything has piled up
 
     @property
     def is_proving(self) -> bool:

@@ -91,7 +91,7 @@ class Pace:
         if loop.leader and loop.leader.current and loop.leader.current.kinds:
             kind = SMALL if loop.leader.current.kinds[-1] == SMALL and loop.can_lighten else max(kind, ORDINARY)
         kind, last = self._agreed(run, kind, is_last)
-        if kind >= 0 and self._recorder.trace and loop.worst_count and (loop.trains or not self._has_optimizer):
+        if kind >= 0 and self._recorder.is_opening and loop.worst_count and (loop.trains or not self._has_optimizer):
             self._recorder.worst_steps.add(loop.turns // loop.turns_per_step)
         if kind == SMALL and (loop.batch_size or math.inf) > SMALL_SIZE:
             loop.was_lightened, run.levels.is_whole = True, False
@@ -119,7 +119,6 @@ class Pace:
 
     def exhaust(self, run: Pass) -> None:
         run.was_exhausted = run.at_end = True
-        run.levels.join_bytes = run.levels.join_peak_bytes = 0
         self.close(run)
 
     def close(self, run: Pass) -> None:
@@ -162,8 +161,11 @@ class Pace:
 
     def on_pause_between_steps(self, rise_bytes: int, peak_bytes: int) -> None:
         for loop in self.loops.values():
-            if (run := loop.current) and (run.at_end or not run.is_open):
-                run.levels.join_bytes = max(run.levels.join_bytes, rise_bytes)
+            if (run := loop.current) and run.is_open and not run.at_end and 0 < run.index < 4:
+                loop.usual_rise_bytes = max(loop.usual_rise_bytes, rise_bytes)
+            elif run and (run.at_end or not run.is_open):
+                usual = loop.usual_rise_bytes * (run.is_open or loop.lag > 0)
+                run.levels.join_bytes = max(run.levels.join_bytes, rise_bytes - usual)
                 run.levels.join_peak_bytes = max(run.levels.join_peak_bytes, peak_bytes)
 
     @property
@@ -215,6 +217,10 @@ class Pace:
         if is_steady and run.level is not None and run.novelties == self.novelty.count:
             (run.levels.small_rises if kinds[0] else run.levels.full_rises).append(level - run.level)
         run.level = level
+        if has_worked and not loop.inner and (not any(kinds) or self._order.scouts):
+            loop.lowest_level = min(level, loop.lowest_level or level)
+        if not loop.inner:
+            self._recorder.piled_bytes = max(0, level - (loop.lowest_level or level))
         if is_steady and has_worked and not loop.inner and (budget := self.route.budget_bytes):
             proved = loop.proved_levels.setdefault(kinds[0], level)
             if level - proved > budget * min(_MOST_LEVEL_SHARE, _LEAST_LEVEL_SHARE * 2**loop.level_proofs):

@@ -12,6 +12,7 @@ from batchfit.programs.records import Learned, Order, Pile
 class Projection:
     phase_bytes: dict[str, int]
     missing_bytes: dict[str, int] = field(default_factory=dict)  # by the loop's place in the code
+    pile_bytes: int = 0  # in the real run
     endless: dict[str, int] = field(default_factory=dict)  # bytes a step, of loops whose end is unknown
 
 
@@ -48,6 +49,7 @@ def _add(projection: Projection, loop: Loop, pile: Pile, passes: int | None, rea
     if pile.span is None and (not length or pile.grows_over_run) and not turns:
         projection.endless[loop.where] = int(max(map(piles.rate_of, loop.passes)))
     missing, phases = piles.missing_bytes(pile, loop.passes, turns), projection.phase_bytes
+    projection.pile_bytes += missing + max(levels.held_bytes for levels in loop.passes)
     for name in phases:
         phases[name] += missing * (pile.outlives_pass or name.endswith(f" in {loop.name}"))
     if peak := max(levels.join_peak_bytes for levels in loop.passes):

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from types import FrameType
@@ -15,7 +16,7 @@ from torch.optim import Optimizer
 from batchfit.core.recording import Recording
 from batchfit.core.records import Phase
 from batchfit.devices.base import Device, DeviceSpec, Peak
-from batchfit.memory.trace import StepKind
+from batchfit.memory.trace import Event, StepKind
 from batchfit.programs.inside.line_tracer import PACKAGE, LineTracer
 from batchfit.programs.records import Line
 from batchfit.report.programs import place
@@ -25,7 +26,8 @@ from batchfit.trial.wrapping import wrapped
 
 _PLUMBING = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
 _BETWEEN = "between steps"
-_MOST_TRACED_STEPS = 12
+_MOST_TRACED_STEPS, _MOST_TRACED_EVENTS = 12, 1_500_000
+_EARLY_PHASES = 16
 
 
 class Listener(Protocol):
@@ -55,6 +57,11 @@ class ProgramRecorder(Recorder):
         self.model_lines: set[Line] = set()
         self.largest_inputs: dict[str, int] = {}
         self.worst_steps: set[int] = set()
+        self.is_opening = True  # in the first steps, from which replays build longer runs
+        self.turn_starts: list[int] = []  # in the trace
+        self.all_events: list[Event] = []
+        self.piled_bytes = 0  # as this turn began
+        self.unpiled_phase_bytes: dict[str, int] = {}
         self._listener, self._tracer = listener, tracer
         self._running: int | None = None  # the outermost module
         self._awaits_input: tuple[str, str] | None = None
@@ -64,6 +71,7 @@ class ProgramRecorder(Recorder):
         self._ordinals: dict[int, int] = {}
         self._phase_start_bytes = self._turn_start_bytes = self._most_added_bytes = 0
         self._step_positions: list[int] = []
+        self._between_phases: Counter[str] = Counter()
 
     @property
     def is_in_model(self) -> bool:
@@ -89,13 +97,16 @@ class ProgramRecorder(Recorder):
     def begin_pass(self) -> None:
         if self.trace and not self.recording.steps:
             self._step_positions = [self.trace.event_count()]
+            self.turn_starts += self._step_positions
 
     def end_turn(self, has_worked: bool) -> None:
         """The run asks a loop for more."""
         self._turn_start_bytes = 0
+        if self.trace and has_worked:
+            self.turn_starts.append(self.trace.event_count())
         if self._stepped or (has_worked and not self.counts_optimizer_steps):
             self._end_step()
-        elif has_worked and self.trace and self._step_positions:
+        elif has_worked and self.trace and self.is_opening and self._step_positions:
             self.step_starts.setdefault(self.trace.event_count(), "micro-batch")
         self._enter(_BETWEEN)
 
@@ -157,7 +168,7 @@ class ProgramRecorder(Recorder):
         if isinstance(loss, torch.Tensor):
             self._listener.on_device(loss.device, True)
         self._begin_work(Phase.BACKWARD if self.slices_backward else f"whole {Phase.BACKWARD}")
-        self._in_backward = True
+        self._in_backward, self._turn_start_bytes = True, -1  # what follows has gradients beside it
         self.recording.backward_passes += 1
         if self.slices_backward:
             self._hook_gradients()
@@ -221,15 +232,17 @@ class ProgramRecorder(Recorder):
         self._stepped.clear()
         self.end_step()
         if self.trace:
-            self._step_positions = [*(self._step_positions or [0]), self.trace.event_count()]
+            self.turn_starts.append(self.trace.event_count())
+        if self.trace and self.is_opening:
+            self._step_positions = [*(self._step_positions or [0]), self.turn_starts[-1]]
             done = len(self._step_positions) - 1
             is_proved = done >= max(self.worst_steps, default=1) + 2 and not self.awaits_worst
-            if is_proved or self.has_small_batches or done >= _MOST_TRACED_STEPS:
-                self._close_trace()
+            self.is_opening = not (is_proved or self.has_small_batches or done >= _MOST_TRACED_STEPS)
+        if self.trace and not self.is_opening and self.turn_starts[-1] > _MOST_TRACED_EVENTS:
+            self._close_trace()
         self._listener.on_step()
 
     def _close_trace(self) -> None:
-        """Replays build longer runs from the first steps."""
         if not self.trace:
             return
         self.stop_trace()
@@ -237,7 +250,7 @@ class ProgramRecorder(Recorder):
         worst = self.worst_steps or {1}
         kinds: dict[int, StepKind] = {at: "worst" if n in worst else "ordinary" for n, at in enumerate(starts)}
         parts = {at: kind for at, kind in self.step_starts.items() if starts and starts[0] < at < end}
-        self.events, self.step_starts = self.events[:end], parts | kinds
+        self.all_events, self.events, self.step_starts = self.events, self.events[:end], parts | kinds
 
     def _enter(self, phase: str, *_: object) -> None:
         peak = self._device.take_peak()
@@ -245,9 +258,14 @@ class ProgramRecorder(Recorder):
             self.recording.peak_bytes = max(self.recording.peak_bytes or 0, peak.reserved_bytes)
         if (used := peak.tensor_bytes) is not None:
             self._note(self._phase, used)
+            # A pile that is joined at every turn takes more each time, which only the first turns are free of.
+            self._between_phases[self._phase] += self._phase.startswith(_BETWEEN)
+            if self._between_phases[self._phase] <= _EARLY_PHASES:
+                unpiled = self.unpiled_phase_bytes
+                unpiled[self._phase] = max(unpiled.get(self._phase, 0), used - self.piled_bytes)
             if self._phase.startswith(_BETWEEN):
                 self._listener.on_pause_between_steps(used - self._phase_start_bytes, used)
-            elif self._phase.startswith(Phase.FORWARD) and self._turn_start_bytes:
+            elif self._phase.startswith(Phase.FORWARD) and self._turn_start_bytes > 0 and self.work > 1:
                 self._most_added_bytes = max(self._most_added_bytes, used - self._turn_start_bytes)
             self._phase_start_bytes = self._device.take_peak().tensor_bytes or 0
         phase = _BETWEEN if phase == Phase.LOADING else phase

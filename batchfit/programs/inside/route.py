@@ -119,12 +119,12 @@ class Route:
     def _walks_to_mark(self, run: Pass, index: int, is_cheap: bool) -> bool:
         loop, reach = run.loop, run.loop.lag + 2
         for mark, at in self._marks_in(loop) if self._clock.is_before(_MARK_SHARE) else ():
-            if not _is_counted(at, loop):
-                continue
+            if is_cheap and not at.at_end and self._is_its_pass(run, mark) and index <= at.index + reach:
+                return True
             # A jump to its index comes first. If that does not bring it, the program counts its steps itself.
             can_jump = not is_cheap and loop.furthest_index <= at.index + reach and at.index < (run.length or 0)
             is_ahead = loop.turns <= at.turns + reach or (loop.trains and self.optimizer_steps <= mark.steps)
-            if (is_ahead and not can_jump) or (is_cheap and self._is_its_pass(run, mark) and index <= at.index + reach):
+            if is_ahead and not can_jump and _is_counted(at, loop):
                 return True
         return False
 
@@ -166,7 +166,8 @@ class Route:
             turns = min(filter(None, (pile.span and pile.span + run.index, run.length)), default=0)
             matters = piles.rate_of(run.levels) * turns > _PILE_SHARE * (self.budget_bytes or 0)
             seconds = (turns - run.index) * sum(loop.full_seconds) / max(1, len(loop.full_seconds))
-            loop.fills_until = turns if matters and seconds < _FILL_SHARE * self._clock.left else 0
+            is_affordable = self._order.request.validation and seconds < _FILL_SHARE * self._clock.left
+            loop.fills_until = turns if matters and is_affordable else 0
         loop.has_filled = run.index + 1 >= loop.fills_until or not self._clock.is_before(0.9)
         return not loop.has_filled
 
@@ -183,4 +184,4 @@ class Route:
 
 def _is_counted(at: Position, loop: Loop) -> bool:
     """What comes at the start or the end of a pass follows the epochs, and no walk brings it nearer."""
-    return not at.at_end and at.index > loop.lag + 1
+    return not at.at_end and at.index > loop.lag + (2 * _SCOUT_RUSH if at.pass_number else 1)

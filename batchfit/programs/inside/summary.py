@@ -12,6 +12,7 @@ from batchfit.core.units import MIB, format_bytes
 from batchfit.data.profile import shapes_of
 from batchfit.devices.base import Device
 from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.whole_run import WholeRun
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.loops import Loop
@@ -28,6 +29,7 @@ from batchfit.trial.replaying import Judgement, judge
 
 _PILE_FILL = 0.98  # of the cap: what is computed has none of the allocator's waste
 _WORTH_A_WARNING = 0.01  # of the budget
+_FORECAST_FILL = 0.995
 _CPU_NOISE_BYTES = 4096
 
 
@@ -132,9 +134,13 @@ class Summary:
             projection = project(
                 self._pace.loops.values(), recorder.recording.phase_bytes, self._order, self._learned, noise
             )
-        recording = recorder.recording
+        recording, piled = recorder.recording, {}
+        if projection.pile_bytes:
+            unpiled = recorder.unpiled_phase_bytes
+            piled = {name: used - unpiled.get(name, 0) for name, used in projection.phase_bytes.items()}
+        is_piling = projection.pile_bytes > _WORTH_A_WARNING * (control.budget_bytes or 0)
         if failure is None and (failure := self._rejection(projection, control.cap_bytes)) is None:
-            judgement = judge(recorder, control, device, request, (self._shapes(main), BatchShapes()))
+            judgement = self._replayed(device, control, main, is_piling)
             failure = judgement.failure
         if failure and failure.outcome is Outcome.OUT_OF_MEMORY and (place := self._largest_pile()):
             failure = replace(failure, remedy=prose.LESS_PILE.format(loop=place))
@@ -150,6 +156,7 @@ class Summary:
             budget_bytes=control.budget_bytes,
             cap_bytes=control.cap_bytes,
             phase_bytes=projection.phase_bytes,
+            piled_bytes=piled,
             forecast_size=judgement.forecast,
         )
         warnings = [*filter(None, [judgement.warning]), *self._warnings(projection, was_stopped, device, control)]
@@ -163,6 +170,18 @@ class Summary:
             has_batch_norm=recording.has_batch_norm,
             needs_two_samples=recording.needs_two_samples,
         )
+
+    def _replayed(self, device: Device, control: Control, main: Loop | None, is_piling: bool) -> Judgement:
+        request, recorder, shapes = self._order.request, self._recorder, (self._shapes(main), BatchShapes())
+        # A pile has fewer parts at a larger size, which no scaling of this trace shows.
+        if is_piling or not (request.forecast_up_to and recorder.all_events and control.cap_bytes):
+            judgement = judge(recorder, control, device, replace(request, forecast_up_to=None), shapes)
+            return replace(judgement, forecast=None) if is_piling and not judgement.failure else judgement
+        room = int(_FORECAST_FILL * control.cap_bytes) - (device.baseline_bytes or 0)
+        whole = WholeRun(recorder.all_events, recorder.turn_starts, request.size, room, recorder.max_split_bytes)
+        most = whole.largest_size(request.forecast_up_to)
+        judgement = judge(recorder, control, device, replace(request, forecast_up_to=most), shapes)
+        return replace(judgement, forecast=whole.largest_size(judgement.forecast or most))
 
     def _samples(self, loop: Loop) -> int:
         if not loop.works or loop.inner:

@@ -227,7 +227,13 @@ class ProgramTrial:
         # A probe only measures, so where the scout found no end, it need not go beyond the scout's last mark.
         is_probe = not order.scouts and not order.request.validation
         has_seen_all = is_probe and not order.learned.reached_end and not pace.novelty.awaited and has_proved
-        if self._must_stop or is_over or (has_seen_all and not self._recorder.trace and not order.learned.piles):
+        if (
+            self._must_stop
+            or is_over
+            or (
+                has_seen_all and (not self._recorder.trace or not self._recorder.is_opening) and not order.learned.piles
+            )
+        ):
             self.halt()
 
     def _has_waiting_branch(self) -> bool:

@@ -1,0 +1,44 @@
+"""Replay a whole trial at other sizes, with its late phases and the cache that the earlier ones left."""
+
+import itertools
+from collections.abc import Sequence
+
+from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.thinning import thinned
+from batchfit.memory.trace import Event, StepKind
+
+_MOST_EVENTS = 400_000
+_PRECISION = 0.01
+
+
+class WholeRun:
+    def __init__(
+        self, events: list[Event], turn_starts: Sequence[int], size: int, cap_bytes: int, max_split_bytes: float
+    ) -> None:
+        spans = list(itertools.pairwise(sorted({0, *turn_starts, len(events)})))
+        requests = [hash(tuple(count for _, count in events[start:end])) for start, end in spans]
+        # A turn that repeats the one before it leaves the cache as it was.
+        starts: dict[int, StepKind] = {
+            start: "micro-batch" if index and requests[index] == requests[index - 1] else "ordinary"
+            for index, (start, _) in enumerate(spans)
+        }
+        self._events = thinned(events, starts)[0]
+        self._size, self._cap_bytes, self._max_split_bytes = size, cap_bytes, max_split_bytes
+        # Gradients, optimizer state and autocast's copies have the weights' sizes, or half of them.
+        weights = {count // part for _, count in events[: min(turn_starts, default=0)] for part in (1, 2)}
+        self._batch_counts = {count for _, count in self._events if count % size == 0} - weights
+
+    def largest_size(self, most: int) -> int:
+        """Up to ``most``, which it also is if the trial is too long to replay."""
+        if len(self._events) > _MOST_EVENTS or self._fits(most):
+            return most
+        low, high = min(self._size, most // 2), most
+        while high - low > max(1, _PRECISION * low):
+            middle = min((low + high) // 2, 4 * low + 1)
+            low, high = (middle, high) if self._fits(middle) else (low, middle)
+        return low
+
+    def _fits(self, size: int) -> bool:
+        scaled = {count: count // self._size * size for count in self._batch_counts}
+        allocator = CachingAllocator(self._cap_bytes, self._max_split_bytes)
+        return allocator.run((block, scaled.get(count, count)) for block, count in self._events)
