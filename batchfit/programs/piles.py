@@ -1,6 +1,7 @@
 """Memory that a loop keeps from each turn: its shape from a long scouting run, and what it comes to in the real one."""
 
 import itertools
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -25,6 +26,10 @@ class PassLevels:
     join_peak_bytes: int = 0
 
     @property
+    def rises(self) -> list[int]:
+        return max(self.small_rises, self.full_rises, key=len)
+
+    @property
     def held_bytes(self) -> int:
         return max(0, sum(self.small_rises) + sum(self.full_rises))
 
@@ -32,10 +37,10 @@ class PassLevels:
 def find_pile(passes: Sequence[PassLevels], noise_bytes: int) -> Pile | None:
     """From a scout, whose batches are all small. Less growth in a turn than ``noise_bytes`` is none."""
     for index, levels in enumerate(passes):
-        rises = levels.small_rises or levels.full_rises
+        rises = levels.rises
         # A few rises in a row can be chance, unless the next pass has them too.
         witnesses = passes[index : index + (1 if len(rises) >= _LONG_PASS else 2)]
-        if not all(_grows(one.small_rises or one.full_rises, noise_bytes) for one in witnesses):
+        if not all(_grows(one.rises, noise_bytes) for one in witnesses):
             continue
         heights = list(itertools.accumulate(rises))
         top, span = max(heights), None
@@ -43,6 +48,12 @@ def find_pile(passes: Sequence[PassLevels], noise_bytes: int) -> Pile | None:
             span = next(turn for turn, height in enumerate(heights) if height >= 0.98 * top) + 3
         return with_lifetime(Pile(levels.number, span, True, span is None), passes)
     return None
+
+
+def pile_so_far(levels: PassLevels) -> Pile | None:
+    """In a pass that is under way, taken to last as long as any can."""
+    is_rising = any(len(rises) >= 6 and min(rises[-6:]) > 0 for rises in (levels.small_rises, levels.full_rises))
+    return Pile(levels.number, None, True, True) if is_rising else None
 
 
 def with_lifetime(pile: Pile, passes: Sequence[PassLevels]) -> Pile:
@@ -87,7 +98,8 @@ def join_factor(pile: Pile, passes: Sequence[PassLevels]) -> float:
 
 def _grows(rises: Sequence[int], noise_bytes: int) -> bool:
     if len(rises) < _LONG_PASS:
-        return len(rises) >= 3 and min(rises) > max(noise_bytes, max(rises) / 2)
+        usual = statistics.median(rises) if len(rises) >= 3 else 0
+        return usual > noise_bytes and sum(rise < usual / 2 for rise in rises) <= len(rises) // 4
     # Without the largest few, which are things made once.
     steady = sorted(rises)[:-3]
     gains = sum(rise for rise in steady if rise > 0)

@@ -6,6 +6,7 @@ import secrets
 import tempfile
 from dataclasses import replace
 
+from batchfit.core.errors import DoesNotFitError
 from batchfit.core.records import Coverage, Outcome, Trial
 from batchfit.core.requests import Failure, TrialReply, TrialRequest
 from batchfit.core.settings import Settings, allowed_paths
@@ -17,13 +18,15 @@ from batchfit.protection import guard
 from batchfit.report import programs as prose
 from batchfit.runners.merge import merge_replies, root_cause
 from batchfit.runners.watch import Timeouts
+from batchfit.search.bracket import best_validation
 from batchfit.search.estimate import Estimate
+from batchfit.search.predictive import EXPECTED_FILL
 from batchfit.trial.failures import classify, classify_death
 
 DEFAULT_SECONDS = 90.0
 _SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45
 _MOST_SURPRISES = 2
-_EXPECTED_FILL = 0.99  # replays miss what does not grow in proportion, so a forecast is held to what phases allow
+_REPLAYED_FILL = 0.99  # replays miss what does not grow in proportion, so a forecast is held to what phases allow
 
 
 class ProgramRunner:
@@ -56,7 +59,17 @@ class ProgramRunner:
         if reply.trial.fits:
             reply = self._learn(request, reply, ending, reports)
         self._trials.append(reply.trial)
+        if request.validation and reply.failure and self._pile_leaves_no_room(reply.trial):
+            raise DoesNotFitError(f"{prose.PILE_LEAVES_NO_ROOM} {reply.failure.remedy}", self._trials)
         return reply
+
+    def _pile_leaves_no_room(self, failed: Trial) -> bool:
+        """Spares a search through every smaller size, all of which would pile up as much."""
+        misses = sum(trial.validation and trial.outcome is Outcome.OUT_OF_MEMORY for trial in self._trials)
+        estimate = Estimate.of(self._trials)
+        if misses < 2 or not (self._learned.piles and estimate and failed.cap_bytes) or best_validation(self._trials):
+            return False
+        return estimate.bytes_at(1) > failed.cap_bytes
 
     def set_aside(self, trial: Trial) -> None:
         self._trials = [other for other in self._trials if other is not trial]
@@ -143,7 +156,8 @@ class ProgramRunner:
             )
         trial = reply.trial
         if trial.forecast_size and trial.cap_bytes and (estimate := Estimate.of([*self._trials, trial])):
-            by_phases = max(trial.batch_size, estimate.size_for(_EXPECTED_FILL * trial.cap_bytes))
+            fill = EXPECTED_FILL if self._learned.piles else _REPLAYED_FILL
+            by_phases = max(trial.batch_size, estimate.size_for(fill * trial.cap_bytes))
             trial = replace(trial, forecast_size=int(min(trial.forecast_size, by_phases)))
         if request.validation and any(r.is_surprised for r in reports) and self._surprises < _MOST_SURPRISES:
             # The next run knows where it happens, and brings full batches there.

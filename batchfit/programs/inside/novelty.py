@@ -5,7 +5,7 @@ from collections.abc import Callable
 from batchfit.programs.records import Mark, Position
 
 _SAME = 1.01
-WIDTH = "width of "
+WIDTH, MEMORY = "width of ", "memory in "
 
 
 class Novelty:

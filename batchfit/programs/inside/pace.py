@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from batchfit.programs import piles
 from batchfit.programs.inside.clock import Clock
 from batchfit.programs.inside.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
-from batchfit.programs.inside.novelty import WIDTH, Novelty
+from batchfit.programs.inside.novelty import MEMORY, WIDTH, Novelty
 from batchfit.programs.inside.recorder import ProgramRecorder
 from batchfit.programs.inside.route import Route
 from batchfit.programs.mailbox import Mailbox
@@ -124,8 +125,8 @@ class Pace:
     def close(self, run: Pass) -> None:
         if run.is_open and not run.at_end:
             run.levels.length = run.index + 1  # the program left it there, and will in the real run
-        elif run.is_open and run.loop.name in self._order.learned.piles and run.levels.is_whole:
-            run.loop.has_filled |= run.number >= self._order.learned.piles[run.loop.name].first_pass
+        elif run.is_open and run.loop.name in self.route.piles and run.levels.is_whole:
+            run.loop.has_filled |= run.number >= self.route.piles[run.loop.name].first_pass
         run.is_open = False
 
     def on_line(self, key: str) -> None:
@@ -214,7 +215,7 @@ class Pace:
         loop, level = run.loop, self._recorder.kept_bytes()
         kinds = [kind == SMALL for kind in run.latest(loop.lag + 2)]
         is_steady = len(kinds) == loop.lag + 2 and len(set(kinds)) == 1
-        if is_steady and run.level is not None and run.novelties == self.novelty.count:
+        if is_steady and run.level is not None and run.novelties == self._novelties_in_code():
             (run.levels.small_rises if kinds[0] else run.levels.full_rises).append(level - run.level)
         run.level = level
         if has_worked and not loop.inner and (not any(kinds) or self._order.scouts):
@@ -223,9 +224,15 @@ class Pace:
             self._recorder.piled_bytes = max(0, level - (loop.lowest_level or level))
         if is_steady and has_worked and not loop.inner and (budget := self.route.budget_bytes):
             proved = loop.proved_levels.setdefault(kinds[0], level)
-            if level - proved > budget * min(_MOST_LEVEL_SHARE, _LEAST_LEVEL_SHARE * 2**loop.level_proofs):
+            is_known = self._order.scouts and loop.level_proofs >= 2 and run.index > 2 * loop.lag + 3  # as a pile
+            if not is_known and level - proved > budget * min(
+                _MOST_LEVEL_SHARE, _LEAST_LEVEL_SHARE * 2**loop.level_proofs
+            ):
                 loop.proved_levels[kinds[0]], loop.level_proofs = level, loop.level_proofs + 1
-                self.novelty.note(f"memory in {loop.name}", 2.0 ** min(loop.level_proofs, 500), self.is_full)
+                self.novelty.note(MEMORY + loop.name, 2.0 ** min(loop.level_proofs, 500), self.is_full)
+        if loop.level_proofs and not loop.inner and not self._order.scouts and loop.name not in self.route.piles:
+            # One that was lost in the noise at the scout's size, or that begins where the scout did not get.
+            self.route.piles |= {loop.name: pile for pile in [piles.pile_so_far(run.levels)] if pile}
 
     def _serve(self, run: Pass, index: int, kind: int, is_last: bool) -> None:
         loop, recorder = run.loop, self._recorder
@@ -233,14 +240,17 @@ class Pace:
         run.kinds.append(kind)
         run.has_full_turn |= kind != SMALL
         run.work, run.optimizer_steps, run.seconds = recorder.work, recorder.optimizer_steps, self.clock.spent
-        run.backward_passes, run.novelties = recorder.recording.backward_passes, self.novelty.count
+        run.backward_passes, run.novelties = recorder.recording.backward_passes, self._novelties_in_code()
         loop.furthest_index = max(loop.furthest_index, index)
         loop.count(kind)
         self._latest = run
         recorder.loop_name = loop.name
         recorder.has_small_batches = not self.is_full and self._order.request.size > SMALL_SIZE
-        recorder.slices_backward = self.is_full and (loop.is_proving or loop.turns <= 3 or loop.lag > 0 or kind >= 0)
+        recorder.slices_backward = self.is_full and (loop.is_proving or loop.turns <= 3 + loop.lag)
         recorder.awaits_worst = bool(loop.worst_left and loop.worst_count)
+
+    def _novelties_in_code(self) -> int:
+        return self.novelty.count - sum(loop.level_proofs for loop in self.loops.values())
 
     def _note_altered(self, loop: Loop) -> None:
         self.altered.pop(loop.name, None)

@@ -28,7 +28,7 @@ def project(
             learned.passes[loop.name] = passes
         if not any(other.driver is loop for other in working) and (pile := piles.find_pile(loop.passes, noise_bytes)):
             learned.piles[loop.name] = pile
-    found = order.learned.piles | learned.piles
+    found = learned.piles
     projection = Projection(dict(phase_bytes))
     for loop in working:
         counted_inside = any(found[inner.name].grows_over_run for inner in loop.inner if inner.name in found)

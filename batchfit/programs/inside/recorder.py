@@ -27,7 +27,8 @@ from batchfit.trial.wrapping import wrapped
 _PLUMBING = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
 _BETWEEN = "between steps"
 _MOST_TRACED_STEPS, _MOST_TRACED_EVENTS = 12, 1_500_000
-_EARLY_PHASES = 16
+_EARLY_PHASES = 6
+SMALL_BATCHES = ", small batches"
 
 
 class Listener(Protocol):
@@ -269,8 +270,7 @@ class ProgramRecorder(Recorder):
                 self._most_added_bytes = max(self._most_added_bytes, used - self._turn_start_bytes)
             self._phase_start_bytes = self._device.take_peak().tensor_bytes or 0
         phase = _BETWEEN if phase == Phase.LOADING else phase
-        # Small batches would flatten the lines that the search draws through each phase.
-        detail = ", small batches" if self.has_small_batches else "" if phase == _BETWEEN else self._site
+        detail = SMALL_BATCHES if self.has_small_batches else "" if phase == _BETWEEN else self._site
         self._phase = f"{phase}{detail} in {self.loop_name}"
         self._heartbeat(False)
 

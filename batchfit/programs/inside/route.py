@@ -18,6 +18,7 @@ from batchfit.programs.records import Mark, Order, Position
 _TRAINING_WALK, _OTHER_WALK, _LONGEST_WALK = 1030, 260, 10_030  # steps; just past the intervals that people choose
 _WALK_SHARE, _MARK_SHARE, _FILL_SHARE = 0.4, 0.75, 0.6  # of the trial's time
 _SCOUT_RUSH, _RUSH = 5, 2  # turns of a pass that is cut short; the scout's show whether memory piles up
+_PILE_WALK = 48  # turns that the scout takes in every loop, to see the shape of a pile
 _PILE_TURNS = 16
 _PILE_SHARE = 0.005  # of the budget; a smaller pile is only computed
 _NOT_WORTH_SKIPPING_SECONDS = 0.5
@@ -38,6 +39,7 @@ class Route:
         self._has_waiting_branch, self._numbers = has_waiting_branch, numbers
         self._waiting_checked: tuple[int, bool] = (-1, False)
         self._landmarks: dict[int, list[int]] = {}
+        self.piles = dict(order.learned.piles)
         self.budget_bytes: int | None = None
         self.optimizer_steps = 0
 
@@ -104,6 +106,8 @@ class Route:
 
     def _explores(self, loop: Loop, is_cheap: bool) -> bool:
         order = self._order
+        if order.scouts and loop.turns < _PILE_WALK * loop.turns_per_step and self._clock.is_before(_MARK_SHARE):
+            return True
         if not (is_cheap and (order.scouts or order.request.validation) and self._clock.is_before(_WALK_SHARE)):
             return False
         if not loop.trains:
@@ -156,7 +160,7 @@ class Route:
 
     def _builds_pile(self, run: Pass | None) -> bool:
         """A few full batches show how fast a pile grows. One that matters is then really built, if there is time."""
-        pile = self._order.learned.piles.get(run.loop.name) if run else None
+        pile = self.piles.get(run.loop.name) if run else None
         if not run or not pile or run.number < pile.first_pass or run.loop.has_filled:
             return False
         loop = run.loop

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from batchfit.core.records import Outcome, Trial
 from batchfit.core.requests import DataFacts, Failure, TrialReply
-from batchfit.core.units import MIB, format_bytes
+from batchfit.core.units import format_bytes
 from batchfit.data.profile import shapes_of
 from batchfit.devices.base import Device
 from batchfit.memory.batch_shapes import BatchShapes
@@ -16,9 +16,10 @@ from batchfit.memory.whole_run import WholeRun
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.loops import Loop
+from batchfit.programs.inside.novelty import MEMORY
 from batchfit.programs.inside.pace import Pace, world_size
 from batchfit.programs.inside.projection import Projection, project
-from batchfit.programs.inside.recorder import ProgramRecorder
+from batchfit.programs.inside.recorder import SMALL_BATCHES, ProgramRecorder
 from batchfit.programs.records import Inputs, Learned, Line, Order, Report
 from batchfit.programs.source_lines import Reach
 from batchfit.report import messages
@@ -30,7 +31,7 @@ from batchfit.trial.replaying import Judgement, judge
 _PILE_FILL = 0.98  # of the cap: what is computed has none of the allocator's waste
 _WORTH_A_WARNING = 0.01  # of the budget
 _FORECAST_FILL = 0.995
-_CPU_NOISE_BYTES = 4096
+_CPU_NOISE_BYTES, _NAMED_PILE_BYTES = 4096, 256 * 1024
 
 
 class Summary:
@@ -72,14 +73,18 @@ class Summary:
             failure = Failure(Outcome.ERROR, prose.exit_status(self.exit_status, ""), symptom=True)
         learned.reached_end, learned.compiles = not was_stopped, recorder.compilations > 0
         learned.has_optimizer, learned.marks = recorder.optimizer_steps > 0, pace.novelty.marks_to_hand_on()
+        learned.piles = dict(pace.route.piles)
         learned.device = self.device.spec.kind if self.device and recorder.work else None
         learned.scans = {key: scan for key, scan in learned.scans.items() if order.learned.scans.get(key) != scan}
         main, unproved = self._main_loop(), self._unproved()
         steps = len(recorder.recording.steps) or (main.turns if main else recorder.work)
+        reply = self._reply(failure, was_stopped, main, steps)
+        for name in learned.piles:  # which are built or computed, and need no visit
+            learned.marks.pop(MEMORY + name, None)
         return Report(
             rank=dist.get_rank() if world_size() > 1 else int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0))),
             world_size=max(self.world_size, world_size()),
-            reply=self._reply(failure, was_stopped, main, steps),
+            reply=reply,
             facts=self._facts(main),
             learned=learned,
             device=self.device.spec.name if self.device else "",
@@ -138,6 +143,8 @@ class Summary:
         if projection.pile_bytes:
             unpiled = recorder.unpiled_phase_bytes
             piled = {name: used - unpiled.get(name, 0) for name, used in projection.phase_bytes.items()}
+        # These would bend the lines that the search draws, as they mix batches of two sizes.
+        piled |= {name: used for name, used in projection.phase_bytes.items() if SMALL_BATCHES in name}
         is_piling = projection.pile_bytes > _WORTH_A_WARNING * (control.budget_bytes or 0)
         if failure is None and (failure := self._rejection(projection, control.cap_bytes)) is None:
             judgement = self._replayed(device, control, main, is_piling)
@@ -173,10 +180,11 @@ class Summary:
 
     def _replayed(self, device: Device, control: Control, main: Loop | None, is_piling: bool) -> Judgement:
         request, recorder, shapes = self._order.request, self._recorder, (self._shapes(main), BatchShapes())
-        # A pile has fewer parts at a larger size, which no scaling of this trace shows.
+        # A pile has fewer parts at a larger size, which no scaling of this trace shows. The first steps give a bound.
         if is_piling or not (request.forecast_up_to and recorder.all_events and control.cap_bytes):
-            judgement = judge(recorder, control, device, replace(request, forecast_up_to=None), shapes)
-            return replace(judgement, forecast=None) if is_piling and not judgement.failure else judgement
+            judgement = judge(recorder, control, device, request, shapes)
+            is_stale = is_piling and request.validation and not judgement.failure
+            return replace(judgement, forecast=None) if is_stale else judgement
         room = int(_FORECAST_FILL * control.cap_bytes) - (device.baseline_bytes or 0)
         whole = WholeRun(recorder.all_events, recorder.turn_starts, request.size, room, recorder.max_split_bytes)
         most = whole.largest_size(request.forecast_up_to)
@@ -210,9 +218,9 @@ class Summary:
         return None
 
     def _largest_pile(self) -> str | None:
-        piling = (self._pace.loops.get(name) for name in self._order.learned.piles)
+        piling = (self._pace.loops.get(name) for name in self._pace.route.piles)
         held = {loop.where: sum(one.held_bytes for one in loop.passes) for loop in piling if loop}
-        return max((where for where in held if held[where] > MIB), key=held.__getitem__, default=None)
+        return max((where for where in held if held[where] > _NAMED_PILE_BYTES), key=held.__getitem__, default=None)
 
     def _assumptions(self) -> Iterator[str]:
         for name, feed in self._loaders.feeds.items():
@@ -240,7 +248,7 @@ class Summary:
             if missing > _WORTH_A_WARNING * budget:
                 yield prose.PILE_COMPUTED.format(loop=where, pile=format_bytes(missing))
         endless = projection.endless
-        if was_stopped and not self._order.learned.piles and (growth := recording.growth_bytes()):
+        if was_stopped and not self._pace.route.piles and (growth := recording.growth_bytes()):
             endless = {"the program": growth}
         for where, growth in endless.items():
             room = max(0, budget - max(projection.phase_bytes.values(), default=0))

@@ -1,0 +1,49 @@
+import random
+
+import pytest
+
+from batchfit.programs.piles import PassLevels, find_pile, join_factor, missing_bytes
+from batchfit.programs.records import Pile
+
+
+def passes(*all_rises, kept=False, length=1000):
+    found, before = [], 0
+    for number, rises in enumerate(all_rises):
+        found.append(PassLevels(number, length, before, full_rises=list(rises), turns=len(rises)))
+        before += sum(rises) * kept
+    return found
+
+
+@pytest.mark.parametrize(
+    ("levels", "pile"),
+    [
+        (passes([0] * 100), None),
+        (passes([0] * 50 + [9999] + [0] * 50), None),
+        (passes([8] * 100, [8] * 4, [8] * 4), Pile(0, None, False, False)),
+        (passes([8] * 100, [8] * 4, [8] * 4, kept=True), Pile(0, None, True, True)),
+        (passes([0] * 100, [0] * 4, [8] * 4, [8] * 4), Pile(2, None, False, False)),
+        (passes([0] * 100, [8] * 4, [0] * 4), None),
+        (passes(([0] * 9 + [8]) * 20, []), Pile(0, None, False, False)),
+        (passes([8] * 20 + [0] * 100, []), Pile(0, 22, False, False)),
+        (passes(([8] * 20 + [-160]) * 9, []), Pile(0, 22, True, False)),
+    ],
+    ids="flat once epoch run late chance every-tenth queue cleared".split(),  # noqa: SIM905
+)
+def test_the_shape_of_a_pile(levels, pile):
+    assert find_pile(levels, 0) == pile
+
+
+def test_batches_of_changing_size_are_no_pile():
+    for seed in range(50):
+        chance = random.Random(seed)
+        heights = [chance.randrange(1000) for _ in range(300)]
+        assert find_pile(passes([b - a for a, b in zip(heights, heights[1:], strict=False)]), 0) is None  # noqa: RUF007
+
+
+def test_what_the_real_run_adds():
+    levels = passes([8] * 100, [8] * 4)
+    assert missing_bytes(Pile(0, None, False, False), levels, 5000) == 8 * 900
+    assert missing_bytes(Pile(0, None, True, True), levels, 5000) == 8 * (5000 - 104)
+    assert missing_bytes(Pile(0, 300, False, False), levels, 5000) == 8 * 200
+    levels[0].join_bytes, levels[1].join_bytes = 50 + 3 * 800, 50 + 3 * 32
+    assert join_factor(Pile(0, None, False, False), levels) == 3
