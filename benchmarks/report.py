@@ -175,8 +175,14 @@ def _scripts(rows, folder):
 
 def _long_script(rows, folder):
     cells = [
-        [r["size"], r["survived"], r["trials"], f"{r['seconds']:.0f}", f"{r['run_seconds']:.0f}"]
-        + [f"{r['seconds'] / r['run_seconds']:.2f}"]
+        [
+            r["size"],
+            r["survived"],
+            r["trials"],
+            f"{r['seconds']:.0f}",
+            f"{r['run_seconds']:.0f}",
+            f"{r['seconds'] / r['run_seconds']:.2f}",
+        ]
         for r in rows
     ]
     return _table(["Size", "Survives", "Trials", "Search, s", "Real run, s", "Ratio"], cells)

@@ -10,6 +10,7 @@ from batchfit.core.errors import DoesNotFitError
 from batchfit.core.records import Coverage, Outcome, Trial
 from batchfit.core.requests import Failure, TrialReply, TrialRequest
 from batchfit.core.settings import Settings, allowed_paths
+from batchfit.core.units import format_bytes
 from batchfit.programs.command import Command
 from batchfit.programs.launch import Ending, Launch
 from batchfit.programs.records import Inputs, Learned, Order, Report
@@ -20,7 +21,6 @@ from batchfit.runners.merge import merge_replies, root_cause
 from batchfit.runners.watch import Timeouts
 from batchfit.search.bracket import best_validation
 from batchfit.search.estimate import Estimate
-from batchfit.search.predictive import EXPECTED_FILL
 from batchfit.trial.failures import classify, classify_death
 
 DEFAULT_SECONDS = 90.0
@@ -60,7 +60,9 @@ class ProgramRunner:
             reply = self._learn(request, reply, ending, reports)
         self._trials.append(reply.trial)
         if request.validation and reply.failure and self._pile_leaves_no_room(reply.trial):
-            raise DoesNotFitError(f"{prose.PILE_LEAVES_NO_ROOM} {reply.failure.remedy}", self._trials)
+            loops = " and ".join(name.rpartition(" (")[0] or name for name in self._learned.piles)
+            pile = format_bytes(max(max(trial.piled_bytes.values(), default=0) for trial in self._trials if trial.fits))
+            raise DoesNotFitError(prose.PILE_LEAVES_NO_ROOM.format(loop=loops, peak=pile), self._trials)
         return reply
 
     def _pile_leaves_no_room(self, failed: Trial) -> bool:
@@ -156,8 +158,7 @@ class ProgramRunner:
             )
         trial = reply.trial
         if trial.forecast_size and trial.cap_bytes and (estimate := Estimate.of([*self._trials, trial])):
-            fill = EXPECTED_FILL if self._learned.piles else _REPLAYED_FILL
-            by_phases = max(trial.batch_size, estimate.size_for(fill * trial.cap_bytes))
+            by_phases = max(trial.batch_size, estimate.size_for(_REPLAYED_FILL * trial.cap_bytes))
             trial = replace(trial, forecast_size=int(min(trial.forecast_size, by_phases)))
         if request.validation and any(r.is_surprised for r in reports) and self._surprises < _MOST_SURPRISES:
             # The next run knows where it happens, and brings full batches there.

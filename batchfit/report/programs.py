@@ -51,8 +51,10 @@ ACCUMULATION_NOT_TAKEN = (
 
 # Why a trial failed
 PILE_DOES_NOT_FIT = "With the {pile} that {loop} would pile up in the real run, the peak is {peak}, over {cap}."
-PILE_LEAVES_NO_ROOM = "Memory that piles up leaves room for no batch size."
-LESS_PILE = "Tensors are kept from every batch of {loop}. Move them off the device, with .detach().cpu() or .item()."
+PILE_LEAVES_NO_ROOM = (
+    "What piles up would take {peak} in the real run, which leaves room for no batch size. Tensors are kept from "
+    "every batch of {loop}. Move them off the device, with .detach().cpu() or .item()."
+)
 
 # Warnings
 PILE_COMPUTED = (

@@ -162,6 +162,9 @@ class Recorder:
         self._heartbeat(True)
 
     def _see_model(self, module: nn.Module, *_: object) -> None:
+        self._keep_model(module)
+
+    def _keep_model(self, module: nn.Module) -> None:
         if id(module) not in self._sizes.models and next(module.parameters(), None) is not None:
             self._sizes.models[id(module)] = module
             self._measure_models()

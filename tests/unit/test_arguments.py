@@ -77,7 +77,7 @@ def test_contradictory_limits_are_refused(options):
 
 
 def test_import_and_help_need_neither_torch_nor_lightning():
-    code = "import sys, batchfit.cli; batchfit.cli.build_parser().format_help(); print(*sys.modules)"
+    code = "import sys, batchfit.cli; batchfit.cli.arguments.build_parser().format_help(); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "batchfit" in modules
     assert not {"torch", "lightning", "numpy"} & set(modules)

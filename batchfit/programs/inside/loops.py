@@ -40,6 +40,7 @@ class Loop:
     widths: dict[str, set[float]] = field(default_factory=dict)  # of a range's inputs, by call
     fills_until: int | None = None  # the index up to which it builds its pile, once that is decided
     has_filled: bool = False
+    full_turn_ends: list[int] = field(default_factory=list)  # in the trace
     # A proof is an ordinary step, each worst batch, and another ordinary step.
     worst_left: list[int] = field(default_factory=list)
     ordinary_left: int = 0

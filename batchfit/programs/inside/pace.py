@@ -217,6 +217,13 @@ class Pace:
         is_steady = len(kinds) == loop.lag + 2 and len(set(kinds)) == 1
         if is_steady and run.level is not None and run.novelties == self._novelties_in_code():
             (run.levels.small_rises if kinds[0] else run.levels.full_rises).append(level - run.level)
+            if (
+                not kinds[0]
+                and self._recorder.trace
+                and loop.name in self.route.piles
+                and run.number >= self.route.piles[loop.name].first_pass
+            ):
+                loop.full_turn_ends.append(self._recorder.trace.event_count())
         run.level = level
         if has_worked and not loop.inner and (not any(kinds) or self._order.scouts):
             loop.lowest_level = min(level, loop.lowest_level or level)
@@ -232,7 +239,8 @@ class Pace:
                 self.novelty.note(MEMORY + loop.name, 2.0 ** min(loop.level_proofs, 500), self.is_full)
         if loop.level_proofs and not loop.inner and not self._order.scouts and loop.name not in self.route.piles:
             # One that was lost in the noise at the scout's size, or that begins where the scout did not get.
-            self.route.piles |= {loop.name: pile for pile in [piles.pile_so_far(run.levels)] if pile}
+            pile = piles.pile_so_far(run.levels)
+            self.route.piles |= {loop.name: pile} if pile else {}
 
     def _serve(self, run: Pass, index: int, kind: int, is_last: bool) -> None:
         loop, recorder = run.loop, self._recorder

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from batchfit.memory.pile_run import PileShape
 from batchfit.programs import piles
 from batchfit.programs.inside.loops import Loop
 from batchfit.programs.records import Learned, Order, Pile
@@ -13,6 +14,7 @@ class Projection:
     phase_bytes: dict[str, int]
     missing_bytes: dict[str, int] = field(default_factory=dict)  # by the loop's place in the code
     pile_bytes: int = 0  # in the real run
+    largest: tuple[Loop, PileShape] | None = None
     endless: dict[str, int] = field(default_factory=dict)  # bytes a step, of loops whose end is unknown
 
 
@@ -49,7 +51,13 @@ def _add(projection: Projection, loop: Loop, pile: Pile, passes: int | None, rea
     if pile.span is None and (not length or pile.grows_over_run) and not turns:
         projection.endless[loop.where] = int(max(map(piles.rate_of, loop.passes)))
     missing, phases = piles.missing_bytes(pile, loop.passes, turns), projection.phase_bytes
-    projection.pile_bytes += missing + max(levels.held_bytes for levels in loop.passes)
+    real_turns = turns if pile.grows_over_run and turns else min(filter(None, (pile.span, length)), default=0)
+    rate = piles.rate_of(max(loop.passes, key=lambda levels: len(levels.full_rises)))
+    if rate * real_turns > projection.pile_bytes / 2:
+        is_counted_in_steps = pile.span or (pile.grows_over_run and (loop.driver or _is_limited_by_steps(loop)))
+        shape = PileShape(real_turns, not is_counted_in_steps, rate, piles.join_factor(pile, loop.passes))
+        projection.largest = loop, shape
+    projection.pile_bytes += int(rate * real_turns)
     for name in phases:
         phases[name] += missing * (pile.outlives_pass or name.endswith(f" in {loop.name}"))
     if peak := max(levels.join_peak_bytes for levels in loop.passes):

@@ -148,7 +148,7 @@ class ProgramRecorder(Recorder):
             self._awaits_input = self._begin_work(f"{kind} of {type(module).__name__}")
             self._running = id(module)
             self._turn_start_bytes = self._turn_start_bytes or self._phase_start_bytes
-            super()._see_model(module)
+            self._see_model(module)
         if self._awaits_input and isinstance(arguments, tuple) and arguments:
             first = arguments[0][0] if isinstance(arguments[0], (list, tuple)) and arguments[0] else arguments[0]
             if isinstance(first, torch.Tensor) and not first.is_nested:
@@ -211,7 +211,7 @@ class ProgramRecorder(Recorder):
         for argument in arguments[:1]:
             with contextlib.suppress(RuntimeError, TypeError):  # a dtype, say
                 self._listener.on_device(torch.device(argument), False)  # type: ignore[call-overload]
-        super()._see_model(module)
+        self._keep_model(module)
 
     def _begin_work(self, kind: str) -> tuple[str, str]:
         frame: FrameType | None = inspect.currentframe()

@@ -12,7 +12,6 @@ from batchfit.core.units import format_bytes
 from batchfit.data.profile import shapes_of
 from batchfit.devices.base import Device
 from batchfit.memory.batch_shapes import BatchShapes
-from batchfit.memory.whole_run import WholeRun
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.loops import Loop
@@ -20,18 +19,18 @@ from batchfit.programs.inside.novelty import MEMORY
 from batchfit.programs.inside.pace import Pace, world_size
 from batchfit.programs.inside.projection import Projection, project
 from batchfit.programs.inside.recorder import SMALL_BATCHES, ProgramRecorder
+from batchfit.programs.inside.replaying import replayed
 from batchfit.programs.records import Inputs, Learned, Line, Order, Report
 from batchfit.programs.source_lines import Reach
 from batchfit.report import messages
 from batchfit.report import programs as prose
 from batchfit.report.findings import memory_taken
 from batchfit.trial.control import Control
-from batchfit.trial.replaying import Judgement, judge
+from batchfit.trial.replaying import Judgement
 
 _PILE_FILL = 0.98  # of the cap: what is computed has none of the allocator's waste
 _WORTH_A_WARNING = 0.01  # of the budget
-_FORECAST_FILL = 0.995
-_CPU_NOISE_BYTES, _NAMED_PILE_BYTES = 4096, 256 * 1024
+_CPU_NOISE_BYTES = 4096
 
 
 class Summary:
@@ -147,10 +146,10 @@ class Summary:
         piled |= {name: used for name, used in projection.phase_bytes.items() if SMALL_BATCHES in name}
         is_piling = projection.pile_bytes > _WORTH_A_WARNING * (control.budget_bytes or 0)
         if failure is None and (failure := self._rejection(projection, control.cap_bytes)) is None:
-            judgement = self._replayed(device, control, main, is_piling)
+            judgement = replayed(
+                recorder, control, device, request, self._shapes(main), projection if is_piling else None
+            )
             failure = judgement.failure
-        if failure and failure.outcome is Outcome.OUT_OF_MEMORY and (place := self._largest_pile()):
-            failure = replace(failure, remedy=prose.LESS_PILE.format(loop=place))
         added = max(projection.phase_bytes.values(), default=0) if projection.missing_bytes else 0
         peak = max(recording.peak_bytes or 0, added) or None
         trial = replace(
@@ -178,19 +177,6 @@ class Summary:
             needs_two_samples=recording.needs_two_samples,
         )
 
-    def _replayed(self, device: Device, control: Control, main: Loop | None, is_piling: bool) -> Judgement:
-        request, recorder, shapes = self._order.request, self._recorder, (self._shapes(main), BatchShapes())
-        # A pile has fewer parts at a larger size, which no scaling of this trace shows. The first steps give a bound.
-        if is_piling or not (request.forecast_up_to and recorder.all_events and control.cap_bytes):
-            judgement = judge(recorder, control, device, request, shapes)
-            is_stale = is_piling and request.validation and not judgement.failure
-            return replace(judgement, forecast=None) if is_stale else judgement
-        room = int(_FORECAST_FILL * control.cap_bytes) - (device.baseline_bytes or 0)
-        whole = WholeRun(recorder.all_events, recorder.turn_starts, request.size, room, recorder.max_split_bytes)
-        most = whole.largest_size(request.forecast_up_to)
-        judgement = judge(recorder, control, device, replace(request, forecast_up_to=most), shapes)
-        return replace(judgement, forecast=whole.largest_size(judgement.forecast or most))
-
     def _samples(self, loop: Loop) -> int:
         if not loop.works or loop.inner:
             return 0
@@ -216,11 +202,6 @@ class Summary:
             figures = {"pile": format_bytes(pile), "peak": format_bytes(peak), "cap": format_bytes(cap)}
             return Failure(Outcome.OUT_OF_MEMORY, prose.PILE_DOES_NOT_FIT.format(loop=loop, **figures))
         return None
-
-    def _largest_pile(self) -> str | None:
-        piling = (self._pace.loops.get(name) for name in self._pace.route.piles)
-        held = {loop.where: sum(one.held_bytes for one in loop.passes) for loop in piling if loop}
-        return max((where for where in held if held[where] > _NAMED_PILE_BYTES), key=held.__getitem__, default=None)
 
     def _assumptions(self) -> Iterator[str]:
         for name, feed in self._loaders.feeds.items():

@@ -1,0 +1,49 @@
+"""Replays of a program's trial: longer runs from its first steps, the whole of it, and its largest pile."""
+
+from dataclasses import replace
+
+from batchfit.core.requests import TrialRequest
+from batchfit.devices.base import Device
+from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.pile_run import PileRun
+from batchfit.memory.whole_run import WholeRun
+from batchfit.programs.inside.projection import Projection
+from batchfit.programs.inside.recorder import ProgramRecorder
+from batchfit.report import messages
+from batchfit.trial.control import Control
+from batchfit.trial.replaying import Judgement, fragmented, judge
+
+_FORECAST_FILL = 0.995
+
+
+def replayed(
+    recorder: ProgramRecorder,
+    control: Control,
+    device: Device,
+    request: TrialRequest,
+    shapes: BatchShapes,
+    piling: Projection | None,
+) -> Judgement:
+    def opening(most: int | None) -> Judgement:
+        return judge(recorder, control, device, replace(request, forecast_up_to=most), (shapes, BatchShapes()))
+
+    events, split = recorder.all_events, recorder.max_split_bytes
+    room = int(_FORECAST_FILL * (control.cap_bytes or 0)) - (device.baseline_bytes or 0)
+    if not events or not (piling or request.forecast_up_to):
+        return opening(request.forecast_up_to)
+    if not piling:
+        whole = WholeRun(events, recorder.turn_starts, request.size, room, split)
+        judgement = opening(most := whole.largest_size(request.forecast_up_to or 0))
+        return replace(judgement, forecast=whole.largest_size(judgement.forecast or most))
+
+    judgement, pile = opening(request.forecast_up_to), None
+    if piling.largest:
+        (loop, shape), weights_end = piling.largest, min(recorder.turn_starts, default=0)
+        pile = PileRun.of(events, loop.full_turn_ends, loop.turns_per_step, request.size, weights_end, shape)
+    if pile is None:
+        # The first steps say nothing of the room that a pile leaves.
+        return replace(judgement, forecast=None) if request.validation and not judgement.failure else judgement
+    was_built = not piling.missing_bytes
+    if request.validation and not judgement.failure and not was_built and pile.fits(request.size, room, split) is False:
+        judgement = Judgement(fragmented(messages.FRAGMENTS), request.size - 1)
+    return replace(judgement, forecast=judgement.forecast and pile.largest_size(judgement.forecast, room, split))
