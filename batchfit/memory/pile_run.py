@@ -17,6 +17,7 @@ _STEP_DOWN = 0.015
 @dataclass(frozen=True)
 class PileShape:
     turns: int  # in the real run, at the traced size
+    traced_turns: int
     follows_size: bool  # whether a larger size has fewer turns
     bytes_per_turn: float
     join_factor: float
@@ -29,6 +30,7 @@ class PileRun:
         """``period`` is where a stretch that repeats ends, its events, and its turns."""
         end, self._length, self._turns = period
         self._opening, self._size, self._shape, self._requests = events[:end], size, shape, 0
+        self._rest = events[end:]  # such as an evaluation, which meets the cache that the pile has cut up
         first, second, self._last = (events[end - n * self._length :][: self._length] for n in (3, 2, 1))
         # Where each turn joins the pile anew, that block grows by the same amount every time.
         self._growth = [
@@ -52,8 +54,8 @@ class PileRun:
         """None if the run is too long to replay."""
         shape = self._shape
         turns = shape.turns * self._size / size if shape.follows_size else shape.turns
-        repeats = int(turns / self._turns) - 3
-        if self._requests + len(self._opening) + repeats * self._length > _MOST_REQUESTS:
+        repeats = max(0, round((turns - shape.traced_turns) / self._turns))
+        if self._requests + len(self._opening) + len(self._rest) + repeats * self._length > _MOST_REQUESTS:
             return None
         allocator = CachingAllocator(cap_bytes, max_split_bytes)
         fits = allocator.run(self._events(size, repeats, int(turns * shape.bytes_per_turn * size / self._size)))
@@ -80,9 +82,12 @@ class PileRun:
             yield from (
                 (block + shift, count + repeat * more) for block, count, more in period if block != EARLIER_BLOCK
             )
-        left = 0 if any(self._growth) else int(pile_bytes * self._shape.join_factor)
-        for part in range(-(-left // max(1, pile_bytes))):
-            yield -2 - part, min(pile_bytes, left - part * pile_bytes)
+        joined = 0 if any(self._growth) else int(pile_bytes * self._shape.join_factor)
+        parts = range(-(-joined // max(1, pile_bytes)))
+        yield from ((-2 - part, min(pile_bytes, joined - part * pile_bytes)) for part in parts)
+        yield from ((-2 - part, 0) for part in parts)
+        recent, shift = len(self._opening) - self._length, repeats * self._length
+        yield from ((block + shift * (block >= recent), scaled(count)) for block, count in self._rest)
 
 
 def _form(events: list[Event], start: int, end: int) -> tuple[tuple[int, bool], ...]:

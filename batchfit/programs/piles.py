@@ -20,6 +20,7 @@ class PassLevels:
     before: int  # as it began
     small_rises: list[int] = field(default_factory=list)  # from each small batch to the next
     full_rises: list[int] = field(default_factory=list)
+    settled: int | None = None  # after its first turns, which make what is made once
     turns: int = 0
     is_whole: bool = False  # every batch was the real one
     join_bytes: int = 0  # the most that was taken at once, between steps, after its last batch
@@ -59,8 +60,7 @@ def pile_so_far(levels: PassLevels) -> Pile | None:
 def with_lifetime(pile: Pile, passes: Sequence[PassLevels]) -> Pile:
     """Less lasting, if these passes show that. One that begins above the one before it has kept that one's pile."""
     pairs = [(a, b) for a, b in itertools.pairwise(passes[pile.first_pass :]) if a.held_bytes]
-    kept = [b.before - a.before >= a.held_bytes / 2 for a, b in pairs]
-    # The first pass also leaves what is made once, such as an optimizer's state.
+    kept = [b.before - (a.before if a.number else a.settled or a.before) >= a.held_bytes / 2 for a, b in pairs]
     grows = pile.grows_over_run and all(kept[:1]) and 2 * sum(kept[1:]) >= len(kept[1:])
     return Pile(pile.first_pass, pile.span, pile.outlives_pass and all(kept[:1]), grows)
 

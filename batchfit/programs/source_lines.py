@@ -16,6 +16,7 @@ _TAKES_NO_MEMORY = re.compile(
     r"print|len|int|float|str|min|max|round|format|item|time|perf_counter|flush|write|info|debug|warning|"
     r"set_description|set_postfix|add_scalar|join|makedirs|mkdir|isinstance"
 )
+_OPTIONS = {"args", "arguments", "opt", "opts", "options", "cfg", "config", "conf", "FLAGS", "hparams"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 
@@ -87,7 +88,8 @@ class Reach:
             for owner in (source.tree, *source.statements):
                 for block in _blocks(owner):
                     for index, node in enumerate(block):
-                        if isinstance(node, ast.If) and (source.file, node.lineno) in recent:
+                        is_tested = isinstance(node, ast.If) and (source.file, node.lineno) in recent
+                        if isinstance(node, ast.If) and is_tested and not _tests_only_options(node.test):
                             leaves = isinstance(node.body[-1], (ast.Return, ast.Continue))
                             branches = (node.body, node.orelse, block[index + 1 :] * leaves)
                             if any(not self._ran(source, *one) and self._first_heavy(one) for one in branches):
@@ -106,8 +108,9 @@ class Reach:
             elif not (isinstance(statement, ast.If) and "__name__" in _text(statement.test)) or self._ran(
                 source, *statement.body
             ):
+                is_settled = isinstance(statement, ast.If) and _tests_only_options(statement.test)
                 for inner in _blocks(statement):
-                    yield from self._missed(source, inner)
+                    yield from self._missed(source, inner) if self._ran(source, *inner) or not is_settled else ()
         if self._ran(source, *block) or block is not source.tree.body:
             yield from filter(None, [self._first_heavy(stretch)])
 
@@ -141,6 +144,12 @@ def _is_hook(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
     return bool(
         re.fullmatch(r"on_(train|validation|epoch|step|fit|evaluate|log|save)\w*|validation_step", function.name)
     )
+
+
+def _tests_only_options(test: ast.expr) -> bool:
+    """Then the real run, which has the same ones, takes the same branch."""
+    names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
+    return bool(names) and names <= _OPTIONS
 
 
 def _is_plain_callee(call: ast.Call) -> bool:

@@ -148,9 +148,11 @@ def test_only_unreached_lines_that_could_take_memory_are_named(tmp_path):
         "    decode(y)",
         "if __name__ == '__main__':",  # 15
         "    sample()",
+        "if args.mixup:",
+        "    decode(y)",
     ]
     (file := tmp_path / "train.py").write_text("\n".join(lines))
-    ran = [(str(file), line) for line in (2, 4, 5, 8, 10, 12, 15)]
+    ran = [(str(file), line) for line in (2, 4, 5, 8, 10, 12, 15, 17)]
     reach = Reach([Source(str(file))], ran, [(str(file), 5)])
     assert sorted(line for _, line in reach.unreached()) == [11, 14]
     assert reach.has_waiting_branch({(str(file), 12)}) and not reach.has_waiting_branch({(str(file), 8)})

@@ -55,12 +55,14 @@ class Feed:
 
     def small_batches(self, loader: DataLoader) -> DataLoader:
         """The same loader, with two samples in a batch: the heaviest, so that no growth in the inputs is hidden."""
-        keys: Iterator[list[object]] = (list(keys)[:SMALL_SIZE] for keys in loader.batch_sampler or ())
-        heaviest = self._heaviest_keys()
-        if heaviest and not isinstance(_plain(loader).dataset, Subset):
-            keys = itertools.repeat((heaviest * SMALL_SIZE)[:SMALL_SIZE])
-        elif isinstance(loader.dataset, IterableDataset):
+        keys: Iterator[list[object]]
+        if isinstance(loader.dataset, IterableDataset):
             keys = itertools.repeat([None] * SMALL_SIZE)
+        elif (heaviest := self._heaviest_keys()) and not isinstance(loader.dataset, Subset):
+            keys = itertools.repeat((heaviest * SMALL_SIZE)[:SMALL_SIZE])
+        else:
+            assert loader.batch_sampler is not None
+            keys = (list(batch)[:SMALL_SIZE] for batch in loader.batch_sampler)
         return _plain(loader, batch_sampler=keys, num_workers=min(1, loader.num_workers), persistent_workers=False)
 
     def _scanned(self, loader: DataLoader) -> Scan:

@@ -40,7 +40,9 @@ class Loop:
     widths: dict[str, set[float]] = field(default_factory=dict)  # of a range's inputs, by call
     fills_until: int | None = None  # the index up to which it builds its pile, once that is decided
     has_filled: bool = False
-    full_turn_ends: list[int] = field(default_factory=list)  # in the trace
+    full_turn_ends: list[int] = field(default_factory=list)  # in the trace, of the first pass that piles up
+    traced_until: int | None = None  # where the next pass begins
+    traced_turns: int | None = None  # the full ones until then
     # A proof is an ordinary step, each worst batch, and another ordinary step.
     worst_left: list[int] = field(default_factory=list)
     ordinary_left: int = 0

@@ -54,10 +54,12 @@ class Pace:
         for outer in self.loops.values():
             if outer.is_range and outer is not loop and outer.current and outer.current.is_open and loop.works:
                 outer.inner.add(loop)
+        self._recorder.begin_pass()
+        if self._recorder.trace and loop.full_turn_ends and not loop.traced_until:
+            loop.traced_until, loop.traced_turns = self._recorder.trace.event_count(), loop.full_turns
         levels = PassLevels(len(loop.passes), length, self._recorder.kept_bytes(), is_whole=True)
         loop.passes.append(levels)
         loop.current = run = Pass(loop, levels, length, work=self._recorder.work)
-        self._recorder.begin_pass()
         return run
 
     def arrive(self, run: Pass) -> None:
@@ -216,6 +218,7 @@ class Pace:
         kinds = [kind == SMALL for kind in run.latest(loop.lag + 2)]
         is_steady = len(kinds) == loop.lag + 2 and len(set(kinds)) == 1
         if is_steady and run.level is not None and run.novelties == self._novelties_in_code():
+            run.levels.settled = run.levels.settled or run.level
             (run.levels.small_rises if kinds[0] else run.levels.full_rises).append(level - run.level)
             if (
                 not kinds[0]
@@ -223,7 +226,7 @@ class Pace:
                 and loop.name in self.route.piles
                 and run.number >= self.route.piles[loop.name].first_pass
             ):
-                loop.full_turn_ends.append(self._recorder.trace.event_count())
+                loop.full_turn_ends += [self._recorder.trace.event_count()] * (not loop.traced_until)
         run.level = level
         if has_worked and not loop.inner and (not any(kinds) or self._order.scouts):
             loop.lowest_level = min(level, loop.lowest_level or level)

@@ -55,7 +55,13 @@ def _add(projection: Projection, loop: Loop, pile: Pile, passes: int | None, rea
     rate = piles.rate_of(max(loop.passes, key=lambda levels: len(levels.full_rises)))
     if rate * real_turns > projection.pile_bytes / 2:
         is_counted_in_steps = pile.span or (pile.grows_over_run and (loop.driver or _is_limited_by_steps(loop)))
-        shape = PileShape(real_turns, not is_counted_in_steps, rate, piles.join_factor(pile, loop.passes))
+        shape = PileShape(
+            real_turns,
+            loop.traced_turns or loop.full_turns,
+            not is_counted_in_steps,
+            rate,
+            piles.join_factor(pile, loop.passes),
+        )
         projection.largest = loop, shape
     projection.pile_bytes += int(rate * real_turns)
     for name in phases:

@@ -25,7 +25,7 @@ from batchfit.trial.recorder import Recorder
 from batchfit.trial.wrapping import wrapped
 
 _PLUMBING = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
-_BETWEEN = "between steps"
+_BETWEEN, _INFERENCE = "between steps", f"{Phase.FORWARD} without gradients"
 _MOST_TRACED_STEPS, _MOST_TRACED_EVENTS = 12, 1_500_000
 _EARLY_PHASES = 6
 SMALL_BATCHES = ", small batches"
@@ -70,7 +70,8 @@ class ProgramRecorder(Recorder):
         self._site, self._work_at_step = "", 0
         self._stepped: set[int] = set()  # optimizers, since the last step ended
         self._ordinals: dict[int, int] = {}
-        self._phase_start_bytes = self._turn_start_bytes = self._most_added_bytes = 0
+        self._phase_start_bytes = self._turn_start_bytes = 0
+        self._most_added_bytes = [0, 0]  # by a forward pass without gradients, and with them
         self._step_positions: list[int] = []
         self._between_phases: Counter[str] = Counter()
 
@@ -96,6 +97,7 @@ class ProgramRecorder(Recorder):
         self._running, self._in_backward = None, False
 
     def begin_pass(self) -> None:
+        self._enter(_BETWEEN)  # what came after the last pass belongs to that one
         if self.trace and not self.recording.steps:
             self._step_positions = [self.trace.event_count()]
             self.turn_starts += self._step_positions
@@ -125,8 +127,9 @@ class ProgramRecorder(Recorder):
         super().finish()
         phases = self.recording.phase_bytes
         if forward := max((used for name, used in phases.items() if name.startswith(Phase.FORWARD)), default=0):
-            # For the search's first guess.
-            phases |= {str(Phase.FORWARD): forward, str(Phase.RESIDENT): forward - self._most_added_bytes}
+            # For the search's first guess. Evaluation often has a size of its own.
+            added = self._most_added_bytes[True] or self._most_added_bytes[False]
+            phases |= {str(Phase.FORWARD): forward, str(Phase.RESIDENT): forward - added}
         if self.recording.memory.runtime_bytes and self._device.spec.kind == "cpu":
             # The program had built its model before it could be measured.
             memory = self.recording.memory
@@ -144,7 +147,7 @@ class ProgramRecorder(Recorder):
             if (parameter := next(module.parameters(), None)) is None:
                 return
             self._listener.on_device(parameter.device, True)
-            kind = Phase.FORWARD if torch.is_grad_enabled() else f"{Phase.FORWARD} without gradients"
+            kind = Phase.FORWARD if torch.is_grad_enabled() else _INFERENCE
             self._awaits_input = self._begin_work(f"{kind} of {type(module).__name__}")
             self._running = id(module)
             self._turn_start_bytes = self._turn_start_bytes or self._phase_start_bytes
@@ -267,7 +270,8 @@ class ProgramRecorder(Recorder):
             if self._phase.startswith(_BETWEEN):
                 self._listener.on_pause_between_steps(used - self._phase_start_bytes, used)
             elif self._phase.startswith(Phase.FORWARD) and self._turn_start_bytes > 0 and self.work > 1:
-                self._most_added_bytes = max(self._most_added_bytes, used - self._turn_start_bytes)
+                added, trains = self._most_added_bytes, not self._phase.startswith(_INFERENCE)
+                added[trains] = max(added[trains], used - self._turn_start_bytes)
             self._phase_start_bytes = self._device.take_peak().tensor_bytes or 0
         phase = _BETWEEN if phase == Phase.LOADING else phase
         detail = SMALL_BATCHES if self.has_small_batches else "" if phase == _BETWEEN else self._site

@@ -39,6 +39,7 @@ def replayed(
     judgement, pile = opening(request.forecast_up_to), None
     if piling.largest:
         (loop, shape), weights_end = piling.largest, min(recorder.turn_starts, default=0)
+        events = events[: loop.traced_until]
         pile = PileRun.of(events, loop.full_turn_ends, loop.turns_per_step, request.size, weights_end, shape)
     if pile is None:
         # The first steps say nothing of the room that a pile leaves.

@@ -164,7 +164,8 @@ class Route:
         if not run or not pile or run.number < pile.first_pass or run.loop.has_filled:
             return False
         loop = run.loop
-        if len(run.levels.full_rises) < _PILE_TURNS and run.index < 4 * _PILE_TURNS + loop.lag:
+        wanted = max(_PILE_TURNS, 5 * loop.turns_per_step)  # replays need three steps that are alike
+        if len(run.levels.full_rises) < wanted and run.index < 4 * wanted + loop.lag:
             return True
         if loop.fills_until is None:
             turns = min(filter(None, (pile.span and pile.span + run.index, run.length)), default=0)
