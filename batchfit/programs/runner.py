@@ -42,6 +42,7 @@ class ProgramRunner:
         self._learned, self._timeouts = Learned(device), Timeouts(settings.timeout)
         self._trials: list[Trial] = []
         self._coverage: dict[int, Coverage] = {}  # of each size's last validation
+        self._sizes: dict[object, int] = {}  # the first to run these shapes
         self._surprises = 0
 
     def coverage(self, size: int) -> Coverage:
@@ -149,6 +150,14 @@ class ProgramRunner:
         self._timeouts.learn(request.size, ending.longest_silence)
         if self.scouted and (failure := self._size_changes_nothing(reply.trial, reports)):
             return replace(reply, trial=replace(reply.trial, outcome=Outcome.ERROR), failure=failure)
+        shapes = (reports[0].shapes, reply.trial.tensor_peak_bytes if self.device_name != "cpu" else None)
+        if (
+            self.scouted
+            and shapes[0]
+            and 1.5 * (smaller := self._sizes.setdefault(shapes, request.size)) < request.size
+        ):
+            # The data, which no loader has told the length of, had filled that size already.
+            return TrialReply(replace(reply.trial, outcome=Outcome.ERROR, available_size=smaller))
         self.scouted = self.scouted or reports
         for report in ending.reports:
             self._learned.add(report.learned)

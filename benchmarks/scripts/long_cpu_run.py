@@ -25,7 +25,7 @@ def loss_on(tokens):
 layer = nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
 model = nn.Sequential(nn.Embedding(4000, 128), nn.TransformerEncoder(layer, 2), nn.Linear(128, 4000))
 optimizer = torch.optim.AdamW(model.parameters())
-for epoch in range(8):
+for epoch in range(5):
     model.train()
     for tokens in DataLoader(texts[:10_000], args.batch_size, shuffle=True, collate_fn=pad):
         loss = loss_on(tokens)

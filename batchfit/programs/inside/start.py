@@ -73,7 +73,8 @@ class WatchedProcess:
             return None
         self._is_finding = True
         try:
-            spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in sys.meta_path)), None)
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in finders)), None)
         finally:
             self._is_finding = False
         if spec and spec.loader:

@@ -35,7 +35,7 @@ from batchfit.trial.wrapping import wrapped
 _BEAT_SECONDS = 0.5
 # With no time_budget given, a validation may take this share of the real run, up to that many seconds.
 _SHARE_OF_RUN, _MOST_SECONDS = 0.05, 300.0
-_OVERTIME = 3  # times its limit, for a trial that has yet to prove its first steps
+_OVERTIME = 2  # times its limit, for a trial that has yet to prove its steps, or to get where the scout did
 _CONFIGURATION = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
 
 
@@ -164,8 +164,8 @@ class ProgramTrial:
             current = torch.cuda.device(name) if spec.kind == "cuda" else contextlib.nullcontext()
             with current, torch.inference_mode(False):
                 summary.device = device = open_device(spec)
-            if not order.request.validation:
-                device.prefer_repeatable()
+            if not order.request.validation and order.settings.mode != "auto":
+                device.prefer_repeatable()  # for bisection; a prediction needs the real run's allocator
             device.set_baseline()
             summary.control = Control(device, order.request, bool)
             recorder.attach(device, order.request.validation or bool(order.request.forecast_up_to))
@@ -223,7 +223,8 @@ class ProgramTrial:
         has_proved = self._recorder.work > 3 * MIN_STEPS and not any(
             loop.is_proving and loop.current and loop.current.is_open and not loop.inner for loop in pace.loops.values()
         )
-        is_over = clock.left <= 0 and (has_proved or not clock.is_before(_OVERTIME))
+        is_behind = not has_proved or any(mark.where for mark in pace.novelty.awaited.values())
+        is_over = clock.left <= 0 and not (is_behind and clock.is_before(_OVERTIME))
         # A probe only measures, so where the scout found no end, it need not go beyond the scout's last mark.
         is_probe = not order.scouts and not order.request.validation
         has_seen_all = is_probe and not order.learned.reached_end and not pace.novelty.awaited and has_proved
