@@ -45,6 +45,7 @@ class Learned:
 
     device: str | None = None  # "cuda", or "cuda:1" if the user chose one
     reached_end: bool = False
+    scouted_steps: int = 0
     compiles: bool = False
     has_optimizer: bool = False
     marks: dict[str, Mark] = field(default_factory=dict)
@@ -57,6 +58,7 @@ class Learned:
     def add(self, other: "Learned") -> None:
         self.device = self.device or other.device
         self.reached_end |= other.reached_end
+        self.scouted_steps = self.scouted_steps or other.scouted_steps
         self.compiles |= other.compiles
         self.has_optimizer |= other.has_optimizer
         self.marks |= other.marks

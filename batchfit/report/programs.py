@@ -113,6 +113,13 @@ def gaps(coverage: Coverage, unproved: Sequence[str]) -> Iterator[str]:
         yield f"The heaviest work at {_listed(unproved)} was seen only with small batches. The size may not survive it."
 
 
+def passed_over(events: Sequence[str]) -> str:
+    return (
+        f"The epochs were cut short before these came round: {_listed(events)}. What the program does then was not "
+        "seen at this size, and may need more memory. Raise time_budget (--time-budget) to go further."
+    )
+
+
 def about_command(script: str | None, plan: Plan, takes_accumulation: bool) -> Iterator[str]:
     if script:
         yield SCRIPT_REPEATED.format(script=printable(script))

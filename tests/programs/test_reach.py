@@ -79,6 +79,16 @@ def test_a_run_that_never_ends_is_cut_short_and_says_so(script):
     assert program.place("model(torch.ones(4))") in result.warnings[1]
 
 
+def test_an_interval_that_was_not_walked_to_is_named(script):
+    program = script("""
+        options = dict(eval_steps=50_000, save_interval=9_000_000, log_every=10)
+        for (x,) in DataLoader(TensorDataset(torch.ones(1, 4).expand(2_000_000, -1)), size):
+            train(x)
+    """)
+    (warning,) = program.size(time_budget=3).warnings
+    assert "cut short before these came round: eval_steps (50,000)." in warning
+
+
 def test_a_loop_that_needs_every_batch_gets_them(script):
     program = script("""
         data = TensorDataset(torch.ones(1000, 4))

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from batchfit.programs import piles
 from batchfit.programs.inside.clock import Clock
 from batchfit.programs.inside.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
+from batchfit.programs.inside.named_numbers import NamedNumbers
 from batchfit.programs.inside.novelty import MEMORY, WIDTH, Novelty
 from batchfit.programs.inside.recorder import ProgramRecorder
 from batchfit.programs.inside.route import Route
@@ -30,7 +31,7 @@ class Pace:
         mailbox: Mailbox,
         on_turn: Callable[[], None],
         has_waiting_branch: Callable[[], bool],
-        numbers: Callable[[], set[int]],
+        numbers: NamedNumbers,
     ) -> None:
         self.loops: dict[str, Loop] = {}
         self.clock = Clock(order.seconds)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from batchfit.programs import piles
 from batchfit.programs.inside.clock import Clock
 from batchfit.programs.inside.loops import ORDINARY, SMALL, Loop, Pass
+from batchfit.programs.inside.named_numbers import NamedNumbers
 from batchfit.programs.inside.novelty import Novelty
 from batchfit.programs.records import Mark, Order, Position
 
@@ -33,7 +34,7 @@ class Route:
         novelty: Novelty,
         loops: dict[str, Loop],
         has_waiting_branch: Callable[[], bool],
-        numbers: Callable[[], set[int]],
+        numbers: NamedNumbers,
     ) -> None:
         self._order, self._clock, self._novelty, self._loops = order, clock, novelty, loops
         self._has_waiting_branch, self._numbers = has_waiting_branch, numbers
@@ -92,6 +93,16 @@ class Route:
             stops.append(self._next_landmark(index, length))
         return max(index, min(stops))
 
+    def passed_over(self, loop: Loop, real_turns: float) -> list[str]:
+        """What the real run does by the count of its steps, and neither the scout nor this trial got to."""
+        steps, real_steps = loop.turns // loop.turns_per_step, real_turns / loop.turns_per_step
+        walked = max(steps, self._order.learned.scouted_steps)
+        found = [
+            f"{name.strip('_')} ({at:,})" for name, at in self._numbers.intervals.items() if walked < at <= real_steps
+        ]
+        marks = ((mark, at) for mark, at in self._marks_in(loop) if mark.where and _is_counted(at, loop))
+        return found + [mark.where for mark, at in marks if loop.turns < at.turns <= real_turns]
+
     @property
     def _never_cut(self) -> set[str]:
         return self._order.learned.never_cut
@@ -115,7 +126,10 @@ class Route:
         steps = loop.turns // loop.turns_per_step
         if _TRAINING_WALK <= steps < _LONGEST_WALK and self._waiting_checked[0] != steps // 100:
             self._waiting_checked = (steps // 100, self._has_waiting_branch())
-        return steps < _TRAINING_WALK or (steps < _LONGEST_WALK and self._waiting_checked[1])
+        if steps < _TRAINING_WALK or steps >= _LONGEST_WALK:
+            return steps < _TRAINING_WALK
+        intervals = () if loop.is_range else self._numbers.intervals.values()
+        return self._waiting_checked[1] or any(steps - 3 < interval < _LONGEST_WALK for interval in intervals)
 
     def _marks_in(self, loop: Loop) -> Iterator[tuple[Mark, Position]]:
         return ((mark, at) for mark in self._novelty.awaited.values() if (at := mark.positions.get(loop.name)))
@@ -181,7 +195,7 @@ class Route:
         if length not in self._landmarks:
             round_numbers = {factor * 10**power for power in range(2, 10) for factor in (1, 2, 3, 5)}
             shares = {length * tenths // 10 for tenths in range(1, 10)} | {length // 4, length // 3, 3 * length // 4}
-            self._landmarks[length] = sorted(number - 1 for number in round_numbers | shares | self._numbers())
+            self._landmarks[length] = sorted(number - 1 for number in round_numbers | shares | self._numbers.all)
         landmarks = self._landmarks[length]
         position = bisect.bisect_left(landmarks, index - 1)
         return landmarks[position] if position < len(landmarks) else length

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import psutil
 
-from batchfit.programs.inside.line_tracer import LineTracer
+from batchfit.programs.inside.line_tracer import PACKAGE, LineTracer
 from batchfit.programs.mailbox import VARIABLE, Mailbox
 from batchfit.programs.records import Inputs, Order
 from batchfit.protection.guard import guard_process
@@ -48,7 +48,7 @@ class WatchedProcess:
         self._files: set[str] = set()
         self._folders: set[str] = set()
         self._libraries = frozenset([*site.getsitepackages(), site.getusersitepackages()])
-        self._not_inputs = (*self._libraries, os.path.dirname(os.__file__), "/proc/", "/sys/", "/dev/")
+        self._not_inputs = (*self._libraries, PACKAGE, os.path.dirname(os.__file__), "/proc/", "/sys/", "/dev/")
         self._is_finding = False
 
     def start(self) -> None:

@@ -1,5 +1,6 @@
 """What one process of a program has to report at the end of a trial."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
@@ -77,6 +78,7 @@ class Summary:
         learned.scans = {key: scan for key, scan in learned.scans.items() if order.learned.scans.get(key) != scan}
         main, unproved = self._main_loop(), self._unproved()
         steps = len(recorder.recording.steps) or (main.turns if main else recorder.work)
+        learned.scouted_steps = main.turns // main.turns_per_step if main else 0
         reply = self._reply(failure, was_stopped, main, steps)
         for name in learned.piles:  # which are built or computed, and need no visit
             learned.marks.pop(MEMORY + name, None)
@@ -223,6 +225,11 @@ class Summary:
                 )
             elif loop.widths_vary and loop.was_cut and not loop.inner:
                 yield prose.WORST_NOT_SERVED.format(loop=loop.where, reason=prose.NO_SAMPLES)
+        if (main := self._main_loop()) and main.was_cut and main.current and not main.is_range:
+            passes = self._order.learned.passes.get(main.name, math.inf) if was_stopped else len(main.passes)
+            real_turns = (passes + main.skipped_passes) * (main.current.length or math.inf)
+            if missed := self._pace.route.passed_over(main, real_turns):
+                yield prose.passed_over(list(dict.fromkeys(missed)))
         for where in sorted(self._loaders.read_elsewhere):
             yield prose.WORST_NOT_SERVED.format(loop=where, reason=prose.IN_ANOTHER_THREAD)
         for where, missing in projection.missing_bytes.items():

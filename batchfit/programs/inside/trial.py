@@ -2,13 +2,10 @@
 
 import contextlib
 import os
-import re
-import sys
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch.utils.data import get_worker_info
@@ -20,6 +17,7 @@ from batchfit.devices import BACKENDS, open_device
 from batchfit.devices.base import DeviceSpec
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.loaders import Loaders
+from batchfit.programs.inside.named_numbers import NamedNumbers
 from batchfit.programs.inside.pace import Pace, world_size
 from batchfit.programs.inside.ranges import Ranges
 from batchfit.programs.inside.recorder import ProgramRecorder
@@ -36,14 +34,14 @@ _BEAT_SECONDS = 0.5
 # With no time_budget given, a validation may take this share of the real run, up to that many seconds.
 _SHARE_OF_RUN, _MOST_SECONDS = 0.05, 300.0
 _OVERTIME = 2  # times its limit, for a trial that has yet to prove its steps, or to get where the scout did
-_CONFIGURATION = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
 
 
 class ProgramTrial:
     def __init__(self, order: Order, mailbox: Mailbox, tracer: LineTracer, inputs: Callable[[], Inputs]) -> None:
         self._order, self._mailbox, self._tracer, self._inputs = order, mailbox, tracer, inputs
         self._recorder = recorder = ProgramRecorder(self, tracer, self._beat)
-        self._pace = pace = Pace(order, recorder, mailbox, self._on_turn, self._has_waiting_branch, self._numbers)
+        numbers = NamedNumbers(inputs)
+        self._pace = pace = Pace(order, recorder, mailbox, self._on_turn, self._has_waiting_branch, numbers)
         self._learned = Learned(scans=dict(order.learned.scans))
         self._loaders = Loaders(order, self._learned, pace, recorder, tracer, lambda: self._beat(True))
         self._summary = Summary(order, self._learned, pace, recorder, self._loaders, tracer)
@@ -241,11 +239,3 @@ class ProgramTrial:
         tracer = self._tracer
         reach = Reach(tracer.sources.values(), tracer.lines(), self._recorder.model_lines)
         return reach.has_waiting_branch(tracer.lines(True, False))
-
-    def _numbers(self) -> set[int]:
-        """Those that the program's source, arguments and configuration name."""
-        texts = [*sys.argv, *(str(value) for source in self._tracer.sources.values() for value in source.constants())]
-        for file in self._inputs().files:
-            if file.endswith(_CONFIGURATION) and os.path.isfile(file) and os.path.getsize(file) < 100_000:
-                texts.append(Path(file).read_text(errors="replace"))
-        return {int(number) for text in texts for number in re.findall(r"(?<![\d.])\d{2,9}(?![\d.])", text)}
