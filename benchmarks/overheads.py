@@ -7,10 +7,11 @@ import statistics
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 
 from benchmarks import models
 from benchmarks.workload import MIB, classify
@@ -48,25 +49,27 @@ def search_large_dataset(count):
 
 
 def time_protection(count, rounds):
-    """An epoch over small image files, with and without the overlay, in pairs of random order."""
+    """Searches over small image files, in pairs of random order. They run here, where protection can be left out."""
     from PIL import Image
     from torchvision import datasets, transforms
+    from torchvision.models import resnet18
 
-    from batchfit.protection.guard import guarded
+    import batchfit
+    from batchfit.protection.guard import PATCHES
 
     chance = random.Random(0)
     for number in range(count):
         (folder := Path("images", str(number % 100))).mkdir(parents=True, exist_ok=True)
         Image.frombytes("RGB", (32, 32), chance.randbytes(3 * 32 * 32)).save(folder / f"{number}.png")
-    loader, seconds = DataLoader(datasets.ImageFolder("images", transforms.ToTensor()), 256), {True: [], False: []}
-    for _ in range(rounds):
+    images, model = datasets.ImageFolder("images", transforms.ToTensor()), resnet18(num_classes=100)
+    seconds = {True: [], False: []}
+    for _ in range(rounds + 1):
         for is_guarded in chance.sample(list(seconds), 2):
-            with guarded([]) if is_guarded else contextlib.nullcontext():
-                Path("log.txt").write_text("")  # as most programs have written something by then
-                started = time.perf_counter()
-                sum(1 for _ in loader)
-                seconds[is_guarded].append(time.perf_counter() - started)
-    overheads = [a / b - 1 for a, b in zip(seconds[True], seconds[False], strict=True)]
+            with contextlib.nullcontext() if is_guarded else mock.patch.object(PATCHES, "installed"):
+                started = time.process_time()
+                batchfit.find_batch_size(model, images, device="cpu", max_size=32, isolation="none", progress=False)
+                seconds[is_guarded].append(time.process_time() - started)
+    overheads = [a / b - 1 for a, b in zip(seconds[True], seconds[False], strict=True)][1:]  # the first pair imports
     return {
         "files": count,
         "plain_seconds": statistics.median(seconds[False]),

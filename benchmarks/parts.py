@@ -73,7 +73,7 @@ def long_script(arguments):
 
 
 def protection(arguments):
-    yield _value(Processes().call(overheads.time_protection, 50_000, 9))
+    yield _value(Processes().call(overheads.time_protection, 50_000, 5))
 
 
 def scaling(arguments):

@@ -71,11 +71,13 @@ def _search(prefix, options, command):
     return figures | {"coverage": result["coverage"], "warnings": result["warnings"]}
 
 
-def _survives(prefix, command, size):
+def _survives(prefix, command, size, attempts=3):
     words = [word.replace("{batch_size}", str(size)) for word in command]
     with tempfile.TemporaryDirectory() as folder:
         run = subprocess.run([*prefix, *words], cwd=folder, capture_output=True, text=True)
     if run.returncode and "out of memory" not in run.stderr and "allocate memory" not in run.stderr:
+        if "terminate called" in run.stderr and attempts > 1:  # PyTorch's threads sometimes abort an exit
+            return _survives(prefix, command, size, attempts - 1)
         raise RuntimeError(run.stderr[-3000:])
     return run.returncode == 0
 

@@ -198,7 +198,7 @@ def _protection(rows, folder):
         ]
         for r in rows
     ]
-    return _table(["Files", "An epoch without it, s", "Overhead", "Range"], cells)
+    return _table(["Files", "A search without it, s", "Overhead", "Range"], cells)
 
 
 _PARTS = {
