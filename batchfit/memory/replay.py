@@ -15,6 +15,7 @@ _LOOP_FORMS = 4  # the runs that are replayed however long they take
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _NEIGHBOURHOOD = 0.05
+_LESS_ROOM = 0.015
 _PRECISION = 0.005
 _STEP_DOWN = 0.015
 # Work is counted rather than timed, so that a busy machine gets the same answer.
@@ -50,6 +51,8 @@ class Replays:
             raise NotTracedError("a replay does not repeat the trial, as with CUDA graphs")
         accumulates = len(self._trace.later("worst")[0].parts) > 1
         varies = any(stage.shapes_vary for stage in shapes)
+        self._has_rare_step = "setup" in starts.values()  # the trace leaves out the steps that lead up to it
+        varies |= self._has_rare_step
         self._seeds = list(range(_MOST_RUNS if varies else _LOOP_FORMS if accumulates else _LOOP_FORMS // 2))
 
     def objection(self) -> str | None:
@@ -80,11 +83,14 @@ class Replays:
         """And how many of the longer runs have been replayed, or need not be."""
         done = retries = 0
         while done < len(self._seeds) and (done < _LOOP_FORMS or self._requests <= _MOST_REQUESTS):
-            if (more := self._retries(self._longer_run(size, self._seeds[done]).events(), room_bytes)) is None:
+            seed = self._seeds[done]
+            # The cache that a rare step meets is only roughly known, so some runs get a little less room.
+            room = int(room_bytes * (1 - _LESS_ROOM * (seed // 2 % 3) * self._has_rare_step))
+            if (more := self._retries(self._longer_run(size, seed).events(), room)) is None:
                 self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
                 return messages.FRAGMENTS, done
             done, retries = done + 1, retries + more
-            if done >= _CALM_RUNS and not retries:
+            if done >= _CALM_RUNS and not retries and not self._has_rare_step:
                 done = len(self._seeds)
 
         def steady_retries(steps: int) -> int:

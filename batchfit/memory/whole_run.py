@@ -42,3 +42,17 @@ class WholeRun:
         scaled = {count: count // self._size * size for count in self._batch_counts}
         allocator = CachingAllocator(self._cap_bytes, self._max_split_bytes)
         return allocator.run((block, scaled.get(count, count)) for block, count in self._events)
+
+
+def heaviest_late_step(events: list[Event], step_ends: Sequence[int]) -> tuple[int, int] | None:
+    """Where the step lies that takes the most for a moment, if that is more than before the first of these ends."""
+    sizes = {block: count for block, count in events[:_MOST_EVENTS] if count}
+    alive = list(itertools.accumulate(count or -sizes.get(block, 0) for block, count in events[:_MOST_EVENTS]))
+    # A step that keeps what it took is a lasting change or a pile, and would add up if it were repeated.
+    peaks = {
+        (start, end): max(alive[start:end])
+        for start, end in itertools.pairwise(step_ends)
+        if 0 < start < end <= len(alive) and alive[end - 1] - alive[start - 1] < 0.05 * max(alive[start:end])
+    }
+    span = max(peaks, key=peaks.__getitem__, default=None)
+    return span if span and peaks[span] > 1.02 * max(alive[: step_ends[0]], default=0) else None

@@ -56,3 +56,15 @@ def test_a_pile_that_leaves_no_room_is_named(gpu, tmp_path):
     Path(script := str(tmp_path / "train.py")).write_text(PILING.format(samples=500_000))
     with pytest.raises(batchfit.DoesNotFitError, match=r"every batch of \S*train.py:6\. Move them off the device"):
         gpu.run(2048, size, script)
+
+
+def validate(script, batch_size):
+    command = [sys.executable, script, "--batch-size", "{batch_size}"]
+    return batchfit.size_program(command, min_size=batch_size, max_size=batch_size, progress=False)
+
+
+def test_a_rare_heavy_step_is_replayed_after_the_short_last_batch(emulated_gpu):
+    script = str(SCRIPTS / "gan.py")
+    assert not emulated_gpu.survives(3072, run, script, 289)
+    with pytest.raises(batchfit.DoesNotFitError, match="fragmentation would end a longer run"):
+        emulated_gpu.run(3072, validate, script, 289)

@@ -17,6 +17,7 @@ from batchfit.core.recording import Recording
 from batchfit.core.records import Phase
 from batchfit.devices.base import Device, DeviceSpec, Peak
 from batchfit.memory.trace import Event, StepKind
+from batchfit.memory.whole_run import heaviest_late_step
 from batchfit.programs.inside.line_tracer import PACKAGE, LineTracer
 from batchfit.programs.records import Line
 from batchfit.report.programs import place
@@ -73,6 +74,7 @@ class ProgramRecorder(Recorder):
         self._phase_start_bytes = self._turn_start_bytes = 0
         self._most_added_bytes = [0, 0]  # by a forward pass without gradients, and with them
         self._step_positions: list[int] = []
+        self._step_ends: list[int] = []
         self._between_phases: Counter[str] = Counter()
 
     @property
@@ -237,6 +239,7 @@ class ProgramRecorder(Recorder):
         self.end_step()
         if self.trace:
             self.turn_starts.append(self.trace.event_count())
+            self._step_ends.append(self.turn_starts[-1])
         if self.trace and self.is_opening:
             self._step_positions = [*(self._step_positions or [0]), self.turn_starts[-1]]
             done = len(self._step_positions) - 1
@@ -254,6 +257,10 @@ class ProgramRecorder(Recorder):
         worst = self.worst_steps or {1}
         kinds: dict[int, StepKind] = {at: "worst" if n in worst else "ordinary" for n, at in enumerate(starts)}
         parts = {at: kind for at, kind in self.step_starts.items() if starts and starts[0] < at < end}
+        if starts and (late := heaviest_late_step(self.events, [at for at in self._step_ends if at >= end])):
+            # Longer runs repeat it as they do a worst batch. They leave out what lies between.
+            kinds |= {end: "setup", late[0]: "worst"}
+            end = late[1]
         self.all_events, self.events, self.step_starts = self.events, self.events[:end], parts | kinds
 
     def _enter(self, phase: str, *_: object) -> None:
