@@ -24,6 +24,7 @@ for _ in range(3):
             scores.append(output.detach())
         except torch.OutOfMemoryError:
             dropped += 1
-    print(torch.cat(scores).sigmoid().shape)
+    if scores:
+        print(torch.cat(scores).sigmoid().shape)
 # Only so that the benchmark's judge can tell.
 sys.exit("out of memory: batches were dropped" if dropped else 0)
