@@ -19,11 +19,14 @@ from typing import Any, NoReturn
 
 _HEADER = struct.Struct("!Q")
 _REMOVE = """
-import os, shutil, sys, time
-sys.stdin.read()
-time.sleep(0.3)
-for path in sys.argv[1:]:
-    os.remove(path) if os.path.isfile(path) else shutil.rmtree(path, ignore_errors=True)
+import os, shutil, signal, sys
+group = int(sys.argv[1])
+group and os.killpg(group, signal.SIGSTOP)
+try:
+    for path in sys.argv[2:]:
+        os.remove(path) if os.path.isfile(path) else shutil.rmtree(path, ignore_errors=True)
+finally:
+    group and os.killpg(group, signal.SIGKILL)
 """
 
 
@@ -92,11 +95,10 @@ class ParentConnection:
 
 
 def end_group(scratch: list[str]) -> NoReturn:
-    """Another process removes the scratch afterwards: this one sees it through an overlay, and is still writing."""
+    """Another process halts the group and removes the scratch, which this one sees only through its overlay."""
     try:
-        subprocess.Popen(
-            [sys.executable, "-IS", "-c", _REMOVE, *scratch], stdin=subprocess.PIPE, start_new_session=True
-        )
+        group = os.getpgid(0) if hasattr(os, "killpg") else 0
+        subprocess.run([sys.executable, "-IS", "-c", _REMOVE, str(group), *scratch], start_new_session=True)
     finally:
         if hasattr(os, "killpg"):
             os.killpg(0, signal.SIGKILL)
