@@ -33,7 +33,7 @@ class DeviceState:
 
 
 def device_state(name: str, ranks: int) -> DeviceState | None:
-    """Of the emptiest device that the ranks use. None where it cannot be told."""
+    """Of the fullest device that the ranks use. None where it cannot be told."""
     kind, _, index = name.partition(":")
     if kind == "cpu":
         # A program that finds a GPU will use it.

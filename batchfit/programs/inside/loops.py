@@ -92,7 +92,6 @@ class Pass:
     novelties: int = 0
     seconds: float = 0.0
     level: int | None = None
-    started_seconds: float = 0.0
     index_at_step: int | None = None
     landed_at: int = 0
 
