@@ -4,6 +4,7 @@ import os
 
 import psutil
 import pytest
+import torch
 
 from batchfit.runners.process.template import shared_template
 from tests.support.gpu import Gpu, why_no_gpu
@@ -58,6 +59,7 @@ def no_worker_is_left_behind():
 def as_new(monkeypatch):
     """Libraries set variables, which would cost later tests a new template; and collections need not walk them."""
     environment = dict(os.environ)
+    torch.manual_seed(0)
     gc.freeze()
     yield
     monkeypatch.undo()

@@ -104,8 +104,11 @@ def _device_with(memory_mib):
 
 
 def _answer(memory_mib, call):
+    import torch
+
     try:
         function, arguments, named = pickle.loads(call)
+        torch.manual_seed(0)  # near the limit, whether a size fits depends on the shuffle
         with _device_with(memory_mib), tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             return pickle.dumps((function(*arguments, **named), None, ""))
