@@ -4,14 +4,17 @@ What it keeps is often cut from a large free block, which then serves no large r
 more than its bytes, and how much more changes from one size to the next.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.sizes import descending
 from batchfit.memory.trace import EARLIER_BLOCK, Event
 
 _MOST_REQUESTS = 3_000_000  # counted rather than timed, so that a busy machine gets the same answer
-_STEP_DOWN = 0.015
+_OVERLAP = 2  # stretches whose blocks may still be in use, without being part of the pile
+_REPEATED = 1 << 40  # keeps the names of repeated blocks apart from the trace's own
 
 
 @dataclass(frozen=True)
@@ -25,17 +28,20 @@ class PileShape:
 
 class PileRun:
     def __init__(
-        self, events: list[Event], period: tuple[int, int, int], size: int, weights_end: int, shape: PileShape
+        self, events: list[Event], marks: Sequence[int], turns: int, size: int, weights_end: int, shape: PileShape
     ) -> None:
-        """``period`` is where a stretch that repeats ends, its events, and its turns."""
-        end, self._length, self._turns = period
-        self._opening, self._size, self._shape, self._requests = events[:end], size, shape, 0
-        self._rest = events[end:]  # such as an evaluation, which meets the cache that the pile has cut up
-        first, second, self._last = (events[end - n * self._length :][: self._length] for n in (3, 2, 1))
+        """``marks`` bound three stretches of ``turns`` turns that are alike."""
+        first, second, third = (events[start:end] for start, end in itertools.pairwise(marks))
         # Where each turn joins the pile anew, that block grows by the same amount every time.
-        self._growth = [
-            c - b if c - b == b - a > 0 else 0 for (_, a), (_, b), (_, c) in zip(first, second, self._last, strict=True)
+        self._period = [
+            (block, a, c - b if c - b == b - a > 0 else 0)
+            for (block, a), (_, b), (_, c) in zip(first, second, third, strict=True)
         ]
+        self._opening, self._length, self._turns = events[: marks[1]], len(first), turns
+        self._size, self._shape, self._requests = size, shape, 0
+        self._traced = next(n for n in itertools.count(3) if not self._is_repeat(events, marks[0], n))
+        self._rest_start = marks[0] + self._traced * self._length
+        self._rest = events[self._rest_start :]  # such as an evaluation, which meets the cache that the pile has cut up
         self._weights = {count // part for _, count in events[:weights_end] for part in (1, 2)}
 
     @classmethod
@@ -47,47 +53,55 @@ class PileRun:
             marks = [ends[index - n * turns] for n in (3, 2, 1, 0)]
             forms = {_form(events, marks[n], marks[n + 1]) for n in range(3)}
             if len(forms) == 1 and marks[2] < marks[3] <= len(events):
-                return cls(events, (marks[3], marks[3] - marks[2], turns), size, weights_end, shape)
+                return cls(events, marks, turns, size, weights_end, shape)
         return None
 
     def fits(self, size: int, cap_bytes: int, max_split_bytes: float) -> bool | None:
-        """None if the run is too long to replay."""
+        """None if the run is too long to replay, or so short that a validation builds all of it."""
         shape = self._shape
         turns = shape.turns * self._size / size if shape.follows_size else shape.turns
-        repeats = max(0, round((turns - shape.traced_turns) / self._turns))
-        if self._requests + len(self._opening) + len(self._rest) + repeats * self._length > _MOST_REQUESTS:
+        stretches = self._traced + round((turns - shape.traced_turns) / self._turns)
+        requests = self._requests + len(self._opening) + len(self._rest) + stretches * self._length
+        if stretches < _OVERLAP or requests > _MOST_REQUESTS:
             return None
         allocator = CachingAllocator(cap_bytes, max_split_bytes)
-        fits = allocator.run(self._events(size, repeats, int(turns * shape.bytes_per_turn * size / self._size)))
+        fits = allocator.run(self._events(size, stretches, int(turns * shape.bytes_per_turn * size / self._size)))
         self._requests += 2 * allocator.requests
         return fits
 
     def largest_size(self, most: int, cap_bytes: int, max_split_bytes: float) -> int | None:
-        for size in range(most, most // 3, -max(1, int(most * _STEP_DOWN))):
-            if self.fits(size, cap_bytes, max_split_bytes) is not False:
-                return size
-        return None
+        fitting = (size for size in descending(most) if self.fits(size, cap_bytes, max_split_bytes) is not False)
+        return next(fitting, None)
 
-    def _events(self, size: int, repeats: int, pile_bytes: int) -> Iterator[Event]:
+    def _is_repeat(self, events: list[Event], start: int, number: int) -> bool:
+        shift = number * self._length
+        expected = [(b if b == EARLIER_BLOCK else b + shift, count + number * more) for b, count, more in self._period]
+        return events[start + shift : start + shift + self._length] == expected
+
+    def _events(self, size: int, stretches: int, pile_bytes: int) -> Iterator[Event]:
         def scaled(count: int) -> int:
             return count // self._size * size if count % self._size == 0 and count not in self._weights else count
 
+        def later(block: int, by_stretches: int) -> int:
+            """A block is named by the event that allocates it, so the same turn later has names further on."""
+            block += by_stretches * self._length
+            return block if block < len(self._opening) else block + _REPEATED
+
         yield from ((block, scaled(count)) for block, count in self._opening)
-        period = [
-            (block, scaled(count), scaled(more)) for (block, count), more in zip(self._last, self._growth, strict=True)
-        ]
-        # A block is named by the event that allocates it, so the same turn later has names further on.
-        for repeat in range(1, repeats + 1):
-            shift = repeat * self._length
-            yield from (
-                (block + shift, count + repeat * more) for block, count, more in period if block != EARLIER_BLOCK
-            )
-        joined = 0 if any(self._growth) else int(pile_bytes * self._shape.join_factor)
+        period = [(block, scaled(count), scaled(more)) for block, count, more in self._period if block != EARLIER_BLOCK]
+        for number in range(1, stretches):
+            yield from ((later(block, number), count + number * more) for block, count, more in period)
+        joined = 0 if any(more for _, _, more in period) else int(pile_bytes * self._shape.join_factor)
         parts = range(-(-joined // max(1, pile_bytes)))
         yield from ((-2 - part, min(pile_bytes, joined - part * pile_bytes)) for part in parts)
         yield from ((-2 - part, 0) for part in parts)
-        recent, shift = len(self._opening) - self._length, repeats * self._length
-        yield from ((block + shift * (block >= recent), scaled(count)) for block, count in self._rest)
+        for block, count in self._rest:
+            if self._rest_start - _OVERLAP * self._length <= block < self._rest_start:
+                yield later(block, stretches - self._traced), 0
+            elif len(self._opening) - self._length <= block < len(self._opening):  # the pile is let go
+                yield from ((later(block, number), 0) for number in range(stretches - _OVERLAP))
+            else:
+                yield block, scaled(count)
 
 
 def _form(events: list[Event], start: int, end: int) -> tuple[tuple[int, bool], ...]:

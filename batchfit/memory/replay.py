@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.memory.longer_run import LongerRun
+from batchfit.memory.sizes import descending
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import Event, NotTracedError, StepKind, Trace
 from batchfit.report import messages
@@ -16,8 +17,6 @@ _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _NEIGHBOURHOOD = 0.05
 _LESS_ROOM = 0.015
-_PRECISION = 0.005
-_STEP_DOWN = 0.015
 # Work is counted rather than timed, so that a busy machine gets the same answer.
 _MOST_REQUESTS = 4_000_000
 
@@ -51,7 +50,7 @@ class Replays:
             raise NotTracedError("a replay does not repeat the trial, as with CUDA graphs")
         accumulates = len(self._trace.later("worst")[0].parts) > 1
         varies = any(stage.shapes_vary for stage in shapes)
-        self._has_rare_step = "setup" in starts.values()  # the trace leaves out the steps that lead up to it
+        self._has_rare_step = "rare" in starts.values()  # the trace leaves out the steps that lead up to it
         varies |= self._has_rare_step
         self._seeds = list(range(_MOST_RUNS if varies else _LOOP_FORMS if accumulates else _LOOP_FORMS // 2))
 
@@ -67,13 +66,8 @@ class Replays:
 
     def forecast(self, most: int) -> int | None:
         """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
-        low, high = 0, min(most, self._trace.tensor_limit(self._room.cap_bytes)) + 1
-        size = high - 1
-        while high - low > max(1, _PRECISION * low):
-            low, high = (size, high) if self._fits_cap(size) else (low, size)
-            size = min(high - 1, max((low + high) // 2, int(high * 0.9)))
         self._requests, room = 0, int(_FORECAST_ROOM * self._room.budget_bytes)
-        for size in range(low, low // 3, -max(1, int(low * _STEP_DOWN))):
+        for size in descending(min(most, self._trace.tensor_limit(self._room.cap_bytes))):
             # Once the work is spent, this is the largest size that nothing speaks against. Validation will judge it.
             if self._fits_cap(size) and (self._requests > _MOST_REQUESTS or not self._objection(size, room)[0]):
                 return size

@@ -15,12 +15,16 @@ def thinned(events: list[Event], starts: dict[int, StepKind]) -> tuple[list[Even
     for middle, group in itertools.groupby(zip(is_middle, spans, strict=True), key=lambda entry: entry[0]):
         run = [span for _, span in group]
         if middle:
-            cut = events[run[0][0] : run[-1][1]]
-            inside = {block for block, count in cut if count} & {block for block, count in cut if not count}
-            kept += [event for event in cut if event[0] not in inside]
+            kept += reaching_outside(events[run[0][0] : run[-1][1]])
             continue
         for start, end in run:
             if start in starts:
                 kept_starts[len(kept)] = starts[start]
             kept += events[start:end]
     return kept, kept_starts
+
+
+def reaching_outside(stretch: list[Event]) -> list[Event]:
+    """Without the blocks that come and go within it."""
+    inside = {block for block, count in stretch if count} & {block for block, count in stretch if not count}
+    return [event for event in stretch if event[0] not in inside]

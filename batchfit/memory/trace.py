@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-# A "micro-batch" is a step's second or later one.
-StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch"]
+from batchfit.memory.sizes import tensor_limit
+
+# A "micro-batch" is a step's second or later one. A "rare" step came much later, and counts as a worst one.
+StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch", "left out", "rare"]
 # (block, bytes) allocates; (block, 0) frees.
 Event = tuple[int, int]
 EARLIER_BLOCK = -1  # allocated before the trace began
@@ -69,13 +71,7 @@ class Trace:
         return [(block, self._scaled(count, size)) for block, count in self.events]
 
     def tensor_limit(self, cap_bytes: int) -> int:
-        """The size at which the tensors alone would fill the cap."""
-        totals, limit = [0, 0], float(1 << 40)
-        for block, count in self.events:
-            totals[self._bytes[block] in self._batch_sizes] += count or -self._bytes[block]
-            if totals[True]:
-                limit = min(limit, (cap_bytes - totals[False]) * self.size / totals[True])
-        return int(limit)
+        return tensor_limit(self.events, self._batch_sizes, self.size, cap_bytes)
 
     def steady_run(self, size: int, repeats: int) -> Iterator[Event]:
         """The first steps, then the same ordinary one again and again."""
@@ -185,6 +181,6 @@ class Trace:
             if (kind := self.starts.get(position)) == "micro-batch":
                 steps[-1].parts.append([])
             elif kind:
-                steps.append(TracedStep(kind, [[]]))
+                steps.append(TracedStep("worst" if kind == "rare" else kind, [[]]))
             steps[-1].parts[-1].append(event)
         return steps

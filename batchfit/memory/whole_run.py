@@ -1,14 +1,15 @@
 """Replay a whole trial at other sizes, with its late phases and the cache that the earlier ones left."""
 
 import itertools
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.sizes import descending, tensor_limit
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import Event, StepKind
 
 _MOST_EVENTS = 400_000
-_PRECISION = 0.01
 
 
 class WholeRun:
@@ -30,13 +31,10 @@ class WholeRun:
 
     def largest_size(self, most: int) -> int:
         """Up to ``most``, which it also is if the trial is too long to replay."""
-        if len(self._events) > _MOST_EVENTS or self._fits(most):
+        if len(self._events) > _MOST_EVENTS:
             return most
-        low, high = min(self._size, most // 2), most
-        while high - low > max(1, _PRECISION * low):
-            middle = min((low + high) // 2, 4 * low + 1)
-            low, high = (middle, high) if self._fits(middle) else (low, middle)
-        return low
+        most = min(most, tensor_limit(self._events, self._batch_counts, self._size, self._cap_bytes))
+        return next(filter(self._fits, descending(most)), min(self._size, most // 3))
 
     def _fits(self, size: int) -> bool:
         scaled = {count: count // self._size * size for count in self._batch_counts}
@@ -44,7 +42,9 @@ class WholeRun:
         return allocator.run((block, scaled.get(count, count)) for block, count in self._events)
 
 
-def heaviest_late_step(events: list[Event], step_ends: Sequence[int]) -> tuple[int, int] | None:
+def heaviest_late_step(
+    events: list[Event], step_ends: Sequence[int], piling_turn_ends: Sequence[int]
+) -> tuple[int, int] | None:
     """Where the step lies that takes the most for a moment, if that is more than before the first of these ends."""
     sizes = {block: count for block, count in events[:_MOST_EVENTS] if count}
     alive = list(itertools.accumulate(count or -sizes.get(block, 0) for block, count in events[:_MOST_EVENTS]))
@@ -54,5 +54,7 @@ def heaviest_late_step(events: list[Event], step_ends: Sequence[int]) -> tuple[i
         for start, end in itertools.pairwise(step_ends)
         if 0 < start < end <= len(alive) and alive[end - 1] - alive[start - 1] < 0.05 * max(alive[start:end])
     }
-    span = max(peaks, key=peaks.__getitem__, default=None)
+    # Nor does a whole pass that piles up grow with the size: it has fewer turns.
+    alone = [(a, b) for a, b in peaks if bisect_left(piling_turn_ends, b) - bisect_right(piling_turn_ends, a) < 2]
+    span = max(alone, key=peaks.__getitem__, default=None)
     return span if span and peaks[span] > 1.02 * max(alive[: step_ends[0]], default=0) else None

@@ -83,7 +83,8 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         if possible >= space.ceiling and guess >= space.ceiling * (1 - CLOSE_ENOUGH):
             guess = space.ceiling
     # Small gains are not worth another validation, except the one that reaches what the user asked for.
-    if fit.validation and possible < space.ceiling and possible <= low * (1 + CLOSE_ENOUGH):
+    worthwhile = CLOSE_ENOUGH / 2 if possible == forecast else CLOSE_ENOUGH  # a replay's answer seldom misses
+    if fit.validation and possible < space.ceiling and possible <= low * (1 + worthwhile):
         return None
     for size in (space.usable(min(guess, possible)), space.usable(possible)):
         if size and size > low:

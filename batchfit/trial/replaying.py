@@ -12,8 +12,8 @@ from batchfit.report import messages
 from batchfit.trial.control import Control
 from batchfit.trial.recorder import Recorder
 
-# A validation that reserved this share of its cap leaves too little to gain from a forecast.
-_FULL_SHARE = 0.95
+# A validation whose tensors took this share of its cap leaves too little to gain from a forecast.
+_FULL_SHARE = 0.92
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def judge(
     except Exception as error:  # batchfit's own trouble says nothing of the size
         recorder.not_traced = str(error) if isinstance(error, NotTracedError) else f"a replay raised {error!r}"
         return Judgement()
-    if request.validation and (recorder.recording.peak_bytes or 0) > _FULL_SHARE * cap:
+    if request.validation and max(recorder.recording.phase_bytes.values(), default=0) > _FULL_SHARE * cap:
         return Judgement(None, request.size, replays.warning)
     return Judgement(None, _forecast(replays, request.forecast_up_to), replays.warning)
 

@@ -37,13 +37,10 @@ def run(script, batch_size):
 
 
 @pytest.mark.parametrize(("name", "memory_mib"), [("step_gpt", 3072), ("skips_on_error", 2048)])
-def test_the_size_survives_and_is_close_to_the_largest(gpu, request, name, memory_mib):
+def test_the_size_survives_and_is_close_to_the_largest(gpu, name, memory_mib):
     script = str(SCRIPTS / f"{name}.py")
     result = gpu.run(memory_mib, size, script)
     assert gpu.survives(memory_mib, run, script, result.batch_size)
-    if name == "skips_on_error":
-        miss = "a known miss: beside a pile that fragments the cache, the size is under 80% of the largest"
-        request.applymarker(pytest.mark.xfail(reason=miss))
     assert not gpu.survives(memory_mib, run, script, int(result.batch_size / 0.8))
 
 

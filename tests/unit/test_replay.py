@@ -1,5 +1,6 @@
 """The longer runs that are put together from a trial's allocations."""
 
+import math
 import random
 import statistics
 from dataclasses import replace
@@ -8,9 +9,12 @@ import pytest
 from torch.utils.data import DataLoader
 
 from batchfit.core.settings import Settings
+from batchfit.core.units import MIB
 from batchfit.data.profile import profile_data
 from batchfit.memory.batch_shapes import BatchShapes, FieldLengths
 from batchfit.memory.longer_run import LongerRun
+from batchfit.memory.pile_run import PileRun, PileShape
+from batchfit.memory.sizes import descending
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import Trace
 from benchmarks.data import Sequences, pad
@@ -149,3 +153,21 @@ def test_the_profile_counts_each_varying_field_once():
 def test_the_profile_knows_whether_the_order_is_fixed(shuffle):
     source = {"data": lambda size: [DataLoader(Sequences([5, 10, 10, 20]), size, shuffle, collate_fn=pad)]}
     assert profile_data(source, Settings()).training.fixed_order is not shuffle
+
+
+def test_a_size_that_fits_above_sizes_that_do_not_is_found():
+    def fits(size):
+        return size <= 400 or 470 <= size <= 506
+
+    assert 500 <= next(filter(fits, descending(530))) <= 506
+
+
+def test_a_pile_is_replayed_with_fewer_turns_than_were_traced():
+    events, ends = [], []
+    for _ in range(20):  # each turn keeps 7 MiB, a MiB a sample, and uses 70 MiB for a moment
+        events += [(len(events), 7 * MIB), (len(events) + 1, 70 * MIB), (len(events) + 1, 0)]
+        ends.append(len(events))
+    pile = PileRun.of(events, ends, 1, SIZE, 0, PileShape(20, 20, True, 7 * MIB, 0))
+    # Five turns of 28 samples keep 140 MiB; the twenty that were traced would keep 560.
+    assert pile.fits(28, 750 * MIB, math.inf)
+    assert not pile.fits(28, 300 * MIB, math.inf)

@@ -227,7 +227,8 @@ class Pace:
                 and loop.name in self.route.piles
                 and run.number >= self.route.piles[loop.name].first_pass
             ):
-                loop.full_turn_ends += [self._recorder.trace.event_count()] * (not loop.traced_until)
+                self._recorder.piling_turn_ends.append(position := self._recorder.trace.event_count())
+                loop.full_turn_ends += [position] * (not loop.traced_until)
         run.level = level
         if has_worked and not loop.inner and (not any(kinds) or self._order.scouts):
             loop.lowest_level = min(level, loop.lowest_level or level)

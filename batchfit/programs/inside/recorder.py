@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from batchfit.core.recording import Recording
 from batchfit.core.records import Phase
 from batchfit.devices.base import Device, DeviceSpec, Peak
+from batchfit.memory.thinning import reaching_outside
 from batchfit.memory.trace import Event, StepKind
 from batchfit.memory.whole_run import heaviest_late_step
 from batchfit.programs.inside.line_tracer import PACKAGE, LineTracer
@@ -61,6 +62,7 @@ class ProgramRecorder(Recorder):
         self.worst_steps: set[int] = set()
         self.is_opening = True  # in the first steps, from which replays build longer runs
         self.turn_starts: list[int] = []  # in the trace
+        self.piling_turn_ends: list[int] = []
         self.all_events: list[Event] = []
         self.piled_bytes = 0  # as this turn began
         self.unpiled_phase_bytes: dict[str, int] = {}
@@ -257,11 +259,14 @@ class ProgramRecorder(Recorder):
         worst = self.worst_steps or {1}
         kinds: dict[int, StepKind] = {at: "worst" if n in worst else "ordinary" for n, at in enumerate(starts)}
         parts = {at: kind for at, kind in self.step_starts.items() if starts and starts[0] < at < end}
-        if starts and (late := heaviest_late_step(self.events, [at for at in self._step_ends if at >= end])):
+        later_ends = [at for at in self._step_ends if at >= end]
+        self.all_events, opening = self.events, self.events[:end]
+        if starts and (late := heaviest_late_step(self.events, later_ends, self.piling_turn_ends)):
             # Longer runs repeat it as they do a worst batch. They leave out what lies between.
-            kinds |= {end: "setup", late[0]: "worst"}
-            end = late[1]
-        self.all_events, self.events, self.step_starts = self.events, self.events[:end], parts | kinds
+            opening += reaching_outside(self.events[end : late[0]])
+            kinds |= {end: "left out"} | {len(opening): "rare"}
+            opening += self.events[late[0] : late[1]]
+        self.events, self.step_starts = opening, parts | kinds
 
     def _enter(self, phase: str, *_: object) -> None:
         peak = self._device.take_peak()

@@ -1,0 +1,25 @@
+"""Which sizes replays try."""
+
+from collections.abc import Container, Iterable, Iterator
+
+_FIRST_STEP, _STEP_GROWTH = 0.005, 1.06
+
+
+def descending(most: int) -> Iterator[int]:
+    """Down to a third, finely at first. Sizes that fit can lie above sizes that don't, and bisection would miss them."""
+    size, step = most, _FIRST_STEP
+    while size > most // 3:
+        yield size
+        size, step = size - max(1, int(most * step)), step * _STEP_GROWTH
+
+
+def tensor_limit(events: Iterable[tuple[int, int]], batch_counts: Container[int], size: int, cap_bytes: int) -> int:
+    """The size at which the tensors alone would fill the cap. ``batch_counts`` are the byte counts that follow it."""
+    totals, limit = [0, 0], float(1 << 40)
+    alive: dict[int, int] = {}
+    for block, count in events:
+        bytes_ = alive.setdefault(block, count) if count else alive.pop(block, 0)
+        totals[bytes_ in batch_counts] += count or -bytes_
+        if totals[True]:
+            limit = min(limit, (cap_bytes - totals[False]) * size / totals[True])
+    return int(limit)
