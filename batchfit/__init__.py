@@ -11,7 +11,7 @@ from batchfit.report.result import Result
 
 if TYPE_CHECKING:
     from batchfit.accumulator import Accumulator
-    from batchfit.programs.api import size_program
+    from batchfit.api import size_program
     from batchfit.report.preflight import Preflight
     from batchfit.runners.isolated_call import run_isolated
     from batchfit.sweeps.api import preflight
@@ -40,7 +40,7 @@ _LAZY = {
     "Preflight": "batchfit.report.preflight",
     "preflight": "batchfit.sweeps.api",
     "run_isolated": "batchfit.runners.isolated_call",
-    "size_program": "batchfit.programs.api",
+    "size_program": "batchfit.api",
 }
 
 

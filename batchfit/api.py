@@ -1,13 +1,16 @@
-"""``find_batch_size``."""
+"""``find_batch_size`` and ``size_program``."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from batchfit.core.errors import InputError
+from batchfit.core.errors import DoesNotFitError, InputError
 from batchfit.core.settings import Paths, Settings
+from batchfit.report import messages, programs
 from batchfit.report.result import Result
 from batchfit.search.space import Space
 
@@ -44,6 +47,7 @@ def find_batch_size(
     validation_steps: int | None = None,
     scan_seconds: float = 20.0,
     allow_writes: Paths | None = None,
+    loop: str | None = None,
 ) -> Result:
     """Find a per-device batch size that survives the whole run, and is close to the largest that would.
 
@@ -70,6 +74,8 @@ def find_batch_size(
         validation_steps: A longer validation run, for faults that show late.
         scan_seconds: How long to look through each dataset for its heaviest samples.
         allow_writes: Files and folders that trials may really write. All other writes go to a scratch copy.
+        loop: ``"ordinary"`` keeps the last step's output, loss and batch, and calls ``zero_grad`` late. ``"lean"``
+            keeps no output, and calls it first. By default the ordinary loop is sized, unless only the lean one fits.
 
     Raises:
         DoesNotFitError: Even the smallest size runs out of memory.
@@ -96,7 +102,66 @@ def find_batch_size(
     )
     from batchfit.workloads.user import UserWorkload
 
-    return search_user_workload(UserWorkload(model, data, step, optimizer, val_data, task, precision), settings, device)
+    workload = UserWorkload(model, data, step, optimizer, val_data, task, precision, loop=loop)
+    return search_user_workload(workload, settings, device)
+
+
+def size_program(
+    program: Sequence[str | os.PathLike[str]] | Callable[..., object],
+    *,
+    device: object = None,
+    memory_limit: int | str | None = None,
+    mode: str = "auto",
+    margin: float = 0.05,
+    target_batch_size: int | None = None,
+    min_size: int = 1,
+    max_size: int | None = None,
+    multiple_of: int = 1,
+    max_trials: int | None = None,
+    timeout: float | None = None,
+    time_budget: float | None = None,
+    scan_seconds: float = 20.0,
+    allow_writes: Paths | None = None,
+    repeat_script: bool = False,
+    progress: bool = True,
+) -> Result:
+    """Find the per-device batch size of an unmodified program, by running it several times, fast-forwarded.
+
+    Args:
+        program: A command as a list of words, in which ``{batch_size}`` and ``{accumulation_steps}`` are filled in;
+            or a function of ``batch_size``, and of ``accumulation_steps`` if it names it.
+        device: The device to measure. By default, the one that the program's models run on.
+        time_budget: Seconds that the steps of a usual search of three trials may take together. The default is 90,
+            and more for the validation of a long run.
+        repeat_script: Allows a shell script, whose own commands then really run in every trial.
+
+    The other arguments, and the errors, are those of ``find_batch_size``.
+    """
+    settings = Settings(
+        memory_limit=memory_limit,
+        mode=mode,
+        margin=margin,
+        target_batch_size=target_batch_size,
+        min_size=min_size,
+        max_size=max_size,
+        multiple_of=multiple_of,
+        max_trials=max_trials,
+        timeout=timeout,
+        progress=progress,
+        scan_seconds=scan_seconds,
+        allow_writes=allow_writes,
+    )
+    from batchfit.finder.program import search_command
+    from batchfit.programs.command import Command
+
+    if callable(program):
+        from batchfit.programs.function_call import command_for
+
+        with tempfile.TemporaryDirectory(prefix="bf-") as folder:
+            return search_command(command_for(program, folder), settings, device, time_budget)[0]
+    if not isinstance(program, (list, tuple)):
+        raise InputError(programs.NOT_A_PROGRAM.format(program=program))
+    return search_command(Command.checked(program, repeat_script), settings, device, time_budget)[0]
 
 
 def search_user_workload(
@@ -115,4 +180,12 @@ def search_user_workload(
             raise InputError(f"world_size={settings.world_size}, but this job was launched with {launched} ranks.")
         settings = replace(settings, world_size=launched)
     space = replace(Space.of(settings), stored_size=stored_size, needs_slope=needs_slope)
-    return search(workload, space, resolve_device(workload.accelerator() if device is None else device))
+    device_name = resolve_device(workload.accelerator() if device is None else device)
+    try:
+        return search(workload, space, device_name)
+    except DoesNotFitError as error:
+        if workload.loop is not None or not workload.has_plain_loop() or not any(t.samples for t in error.trials):
+            raise
+        earlier = list(error.trials)
+    result = search(replace(workload, loop="lean"), space, device_name, [messages.ONLY_LEAN_FITS])
+    return replace(result, trials=[*earlier, *result.trials])

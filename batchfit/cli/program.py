@@ -18,7 +18,7 @@ from batchfit.report.progress import Progress
 
 
 def find_for_program(arguments: argparse.Namespace) -> bool:
-    from batchfit.programs.api import search_command
+    from batchfit.finder.program import search_command
 
     command, settings = _checked(arguments)
     result, _ = search_command(command, settings, arguments.device, arguments.time_budget)
@@ -37,7 +37,7 @@ def run_program(arguments: argparse.Namespace) -> NoReturn:
         for warning in result.warnings if settings.progress else ():
             progress.say(f"warning: {warning}", "yellow")
     else:
-        from batchfit.programs.api import search_command
+        from batchfit.finder.program import search_command
 
         result, inputs = search_command(command, settings, arguments.device, arguments.time_budget)
         if reason := answer.keep(result, inputs):

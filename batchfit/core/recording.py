@@ -32,6 +32,11 @@ class Recording:
     has_batch_norm: bool = False
     needs_two_samples: bool = False
 
+    def add_to_peaks(self, count: int) -> None:
+        """Memory that other processes hold for this one."""
+        self.phase_bytes = {phase: used + count for phase, used in self.phase_bytes.items()}
+        self.peak_bytes = self.peak_bytes and self.peak_bytes + count
+
     def growing_steps(self) -> int:
         return _rising(self._levels(), self.noise_bytes)
 

@@ -7,6 +7,15 @@ from batchfit.core.records import MemoryUse, Outcome, Trial
 
 
 @dataclass(frozen=True)
+class CallerState:
+    """What the calling process knows about a device that a worker cannot see."""
+
+    free_bytes: int | None = None  # measured only if the caller already has a context there
+    held_bytes: int = 0
+    memory_fraction: float = 1.0
+
+
+@dataclass(frozen=True)
 class TrialRequest:
     size: int
     accumulation_steps: int
@@ -64,6 +73,10 @@ class TrialReply:
     needs_two_samples: bool = False
     reusable: bool = True  # whether the process may run another trial
     held_back_writes: tuple[str, ...] = ()
+    change: str = ""  # what shows that the run changes as it goes
+    growth_warning: str = ""  # it holds unless the whole run is then followed
+    host_size_limit: int | None = None  # above it, the loader's queues would not fit in the host's memory
+    kept_output_bytes: int = 0  # by an ordinary loop, from one step to the next
 
 
 class Runner(Protocol):

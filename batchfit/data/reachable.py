@@ -32,7 +32,7 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
         if id(item) not in seen and not issubclass(type(item), _ENDS) and not lightning_instance(item, "Trainer"):
             seen[id(item)] = item
             yield item
-            pending.extend(_held_by(item))
+            pending.extend(held_by(item))
 
 
 def is_users(item: object) -> bool:
@@ -44,12 +44,16 @@ def is_users(item: object) -> bool:
         return kind.__module__ == "__main__"
 
 
-def _held_by(item: object) -> Iterable[object]:
+def is_library_code(code: CodeType) -> bool:
+    return code.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+
+
+def held_by(item: object) -> Iterable[object]:
     if isinstance(item, type):
         return [*vars(item).values(), *item.__bases__] if is_users(item) else ()
     if isinstance(item, FunctionType):
         cells = [content for cell in item.__closure__ or () for content in gc.get_referents(cell)]
-        is_library = item.__code__.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
+        is_library = is_library_code(item.__code__)
         return [*cells, item.__defaults__, *(() if is_library else map(item.__globals__.get, item.__code__.co_names))]
     if isinstance(item, DataLoader):
         return attributes_without_workers(item).values()

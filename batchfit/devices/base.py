@@ -2,28 +2,20 @@
 
 import gc
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 
+from batchfit.core.requests import CallerState
 from batchfit.memory.trace import Event
-
-
-@dataclass(frozen=True)
-class CallerState:
-    """What the calling process knows about a device that a worker cannot see."""
-
-    free_bytes: int | None = None  # measured only if the caller already has a context there
-    held_bytes: int = 0
-    memory_fraction: float = 1.0
 
 
 @dataclass(frozen=True)
 class DeviceSpec:
     name: str
     memory_limit: int | None = None
-    caller: CallerState = CallerState()
+    caller: CallerState = field(default_factory=CallerState)
     sharers: int = 1  # ranks on this machine; they divide the host's memory
 
     @property

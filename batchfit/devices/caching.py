@@ -3,8 +3,9 @@
 from types import ModuleType
 from typing import Any
 
+from batchfit.core.requests import CallerState
 from batchfit.core.units import GIB, MIB
-from batchfit.devices.base import AllocationTrace, CallerState, Device, DeviceSpec, Peak
+from batchfit.devices.base import AllocationTrace, Device, DeviceSpec, Peak
 from batchfit.memory.trace import NotTracedError
 
 # A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.

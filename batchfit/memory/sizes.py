@@ -6,7 +6,7 @@ _FIRST_STEP, _STEP_GROWTH = 0.005, 1.06
 
 
 def descending(most: int) -> Iterator[int]:
-    """Down to a third, finely at first. Sizes that fit can lie above sizes that don't, and bisection would miss them."""
+    """Down to a third, finely at first. Bisection would miss the sizes that fit above sizes that do not."""
     size, step = most, _FIRST_STEP
     while size > most // 3:
         yield size

@@ -17,6 +17,7 @@ _PYTHON = re.compile(r"(python|pypy)[\d.]*t?(\.exe)?", re.IGNORECASE)
 @dataclass(frozen=True)
 class Command:
     words: tuple[str, ...]
+    descriptors: tuple[int, ...] = ()  # of open files that it inherits
 
     @classmethod
     def checked(cls, given: Sequence[object], repeat_script: bool) -> "Command":

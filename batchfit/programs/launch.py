@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from batchfit.core.errors import InputError
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure
 from batchfit.programs import mailbox
-from batchfit.programs.command import flag_against_loading, is_python
+from batchfit.programs.command import Command, flag_against_loading, is_python
 from batchfit.programs.records import Order, Report
 from batchfit.protection.overlay import Overlay
 from batchfit.report import messages
@@ -50,8 +49,9 @@ class Ending:
 
 
 class Launch:
-    def __init__(self, words: Sequence[str], order: Order, timeouts: Timeouts) -> None:
-        self._words, self._order, self._timeouts = words, order, timeouts
+    def __init__(self, command: Command, order: Order, timeouts: Timeouts) -> None:
+        self._words = command.filled(order.request.size, order.request.accumulation_steps)
+        self._descriptors, self._order, self._timeouts = command.descriptors, order, timeouts
         self._folder = Path(order.overlay.folder)
         self._mailbox = mailbox.Mailbox(str(self._folder / "mail"))
         self._started = self._heard_at = time.monotonic()
@@ -105,6 +105,7 @@ class Launch:
                 stdout=output,
                 stderr=output,
                 env=os.environ | variables,
+                pass_fds=self._descriptors,
                 start_new_session=True,  # Ctrl-C reaches only the caller, which then ends them all
             )
         except OSError as error:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from batchfit.core.requests import DataFacts, TrialReply, TrialRequest
+from batchfit.core.requests import CallerState, DataFacts, TrialReply, TrialRequest
 from batchfit.core.settings import Settings
 from batchfit.protection.overlay import OverlaySpec
 
@@ -79,6 +79,7 @@ class Order:
     learned: Learned
     overlay: OverlaySpec
     caller_pid: int
+    caller: CallerState
 
 
 @dataclass(frozen=True)

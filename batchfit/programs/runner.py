@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from batchfit.core.errors import DoesNotFitError
 from batchfit.core.records import Coverage, Outcome, Trial
-from batchfit.core.requests import Failure, TrialReply, TrialRequest
+from batchfit.core.requests import CallerState, Failure, TrialReply, TrialRequest
 from batchfit.core.settings import Settings, allowed_paths
 from batchfit.core.units import format_bytes
 from batchfit.programs.command import Command
 from batchfit.programs.launch import Ending, Launch
-from batchfit.programs.records import Inputs, Learned, Order, Report
+from batchfit.programs.records import Inputs, Learned, Line, Order, Report
 from batchfit.programs.source_lines import Reach, Source
 from batchfit.protection import guard
 from batchfit.report import programs as prose
@@ -32,7 +32,17 @@ _REPLAYED_FILL = 0.99  # replays miss what does not grow in proportion, so a for
 class ProgramRunner:
     isolated = True
 
-    def __init__(self, command: Command, settings: Settings, device: str | None, seconds: float | None) -> None:
+    def __init__(
+        self,
+        command: Command,
+        settings: Settings,
+        device: str | None,
+        seconds: float | None,
+        caller: CallerState | None = None,
+        own_lines: set[Line] | None = None,
+    ) -> None:
+        """``own_lines``: where the program is only a part of the user's files, the lines of that part."""
+        self._caller, self._own_lines = caller or CallerState(), own_lines
         self.device_name = device or ""
         self.warnings: list[str] = []
         self.repeated: list[tuple[int, Trial]] = []  # runs that said nothing of the size, and how many came before
@@ -85,9 +95,10 @@ class ProgramRunner:
         os.mkdir(folder, 0o700)
         overlay = guard.overlay_spec(folder, allowed_paths(self._settings.allow_writes))
         seconds, may_extend = share * (self._seconds or DEFAULT_SECONDS), request.validation and not self._seconds
-        order = Order(request, self._settings, seconds, may_extend, scouts, self._learned, overlay, os.getpid())
-        words = self._command.filled(request.size, request.accumulation_steps)
-        ending = Launch(words, order, self._timeouts).run()
+        order = Order(
+            request, self._settings, seconds, may_extend, scouts, self._learned, overlay, os.getpid(), self._caller
+        )
+        ending = Launch(self._command, order, self._timeouts).run()
         return self._reply(request, ending), ending
 
     def _reply(self, request: TrialRequest, ending: Ending) -> TrialReply:
@@ -175,7 +186,7 @@ class ProgramRunner:
             return replace(reply, trial=replace(trial, validation=False))
         if not request.validation:
             return replace(reply, trial=trial)
-        self._coverage[request.size] = coverage = _coverage(ending.reports, reports)
+        self._coverage[request.size] = coverage = _coverage(ending.reports, reports, self._own_lines)
         unproved = sorted({where for report in reports for where in report.unproved} - set(coverage.unreached))
         return replace(reply, trial=trial, warnings=(*prose.gaps(coverage, unproved), *reply.warnings))
 
@@ -190,12 +201,12 @@ class ProgramRunner:
         return Failure(Outcome.ERROR, prose.SIZE_IGNORED.format(scout.batch_size, trial.batch_size), bad_input=True)
 
 
-def _coverage(reports: list[Report], working: list[Report]) -> Coverage:
+def _coverage(reports: list[Report], working: list[Report], own_lines: set[Line] | None) -> Coverage:
     lines = {line for report in reports for line in report.lines}
     linecache.checkcache()
     sources = map(Source, sorted({file for file, _ in lines}))
     unreached = Reach(sources, lines, {line for report in reports for line in report.model_lines}).unreached()
     main = max(working, key=lambda report: report.steps)
     reached_end = not any(report.was_stopped for report in reports)
-    places = tuple(prose.place(*line) for line in sorted(set(unreached)))
+    places = tuple(prose.place(*line) for line in sorted(set(unreached)) if own_lines is None or line in own_lines)
     return Coverage(main.epochs, main.steps, main.full_size_steps, reached_end, places)

@@ -10,17 +10,21 @@ from batchfit.report import messages
 _WORTH_MENTIONING_BYTES = 128 * MIB
 
 
+def growth_warning(recording: Recording, budget: int | None) -> str:
+    if not (growth := recording.growth_bytes()):
+        return ""
+    when = "in the end"
+    if budget and (tensor_peak := max(recording.phase_bytes.values(), default=None)):
+        when = f"at about step {len(recording.steps) + max(0, budget - tensor_peak) // growth + 1:,}"
+    return (
+        f"Memory grows by {format_bytes(growth)} with every step, and would run out {when}. "
+        "Something keeps tensors from each step: store loss.item() or tensor.detach().cpu() instead."
+    )
+
+
 def findings(recording: Recording, budget: int | None, device_name: str) -> Iterator[str]:
     peak, phases, steps = recording.peak_bytes, recording.phase_bytes, recording.steps
     tensor_peak = max(phases.values(), default=None)
-    if growth := recording.growth_bytes():
-        when = "in the end"
-        if budget and tensor_peak:
-            when = f"at about step {len(steps) + max(0, budget - tensor_peak) // growth + 1:,}"
-        yield (
-            f"Memory grows by {format_bytes(growth)} with every step, and would run out {when}. "
-            "Something keeps tensors from each step: store loss.item() or tensor.detach().cpu() instead."
-        )
     later = steps[len(steps) // 2 :]
     if len(steps) > 4 and later[-1].compilations > later[0].compilations:
         yield (

@@ -10,6 +10,12 @@ SHARDED = "ranks: {ranks}, sharded by the model function (FSDP2)"
 REPLICATED = "ranks: {ranks}, in DistributedDataParallel"
 LIGHTNING_STEP = "step, optimizer and callbacks: the module's own, in a Trainer; precision: {precision}"
 HUGGING_FACE_STEP = "step, collator and optimizer: the Trainer's; precision: {precision}"
+ORDINARY_LOOP = "loop: ordinary, with the last step's output alive and zero_grad after the forward pass"
+LEAN_LOOP = "loop: lean, with zero_grad first and no output kept"
+LEAN_GAIN = (
+    "a lean loop could fit up to about {size}: call zero_grad() before the forward pass, keep only the loss, and "
+    'pass loop="lean"'
+)
 WORST_BATCH = "worst batch: built around {sample}"
 
 # Why a trial failed
@@ -23,6 +29,7 @@ IN_CLEAN_UP = "{message} (raised while cleaning up, where a device's asynchronou
 OTHER_RANK_FAILED = "Stopped because another rank failed."
 PAST_TIMEOUT = "Timed out: the trial was still running after timeout={seconds:g} s."
 NO_PROGRESS = "Timed out: the worker made no progress for {seconds:.0f} s. If it was only slow, pass timeout."
+QUEUES_DO_NOT_FIT = "When full, the loader's queues would hold {queued}, and {place} has room for {room}."
 HOST_NEARLY_FULL = "Stopped with less than {reserve} of the host's memory left."
 STOPPED_OVER_CAP = "Stopped at {used}, over the limit of {cap}."
 
@@ -71,6 +78,10 @@ GLOO_INSTEAD = (
 SETTINGS_NOT_SENT = "These settings could not be read or sent, so the other process has their defaults: {names}."
 
 # Other warnings
+ONLY_LEAN_FITS = (
+    "No size fits in an ordinary loop, so this one is for a lean loop: call zero_grad() before the forward pass, and "
+    'keep no output (loss = criterion(model(x), y)). Pass loop="lean" to say that yours does.'
+)
 DERIVED_SIZE = "The {name} loader derives its own size from the one searched: {seen}."
 FROZEN_AS_TRAINED = (
     "Frozen parameters were sized as trained, because an optimizer holds them or a fine-tuning "

@@ -57,6 +57,7 @@ PILE_LEAVES_NO_ROOM = (
 )
 
 # Warnings
+GO_FURTHER = "Raise time_budget (--time-budget) to go further."
 PILE_COMPUTED = (
     "The loop at {loop} keeps memory from every batch. The last {pile} of that pile was computed from its growth, "
     "not run; if joining it takes more than in proportion, the size may not survive."
@@ -102,7 +103,7 @@ def gaps(coverage: Coverage, unproved: Sequence[str]) -> Iterator[str]:
     if not coverage.reached_end:
         yield (
             f"The validation was cut short after {coverage.steps:,} steps, so the rest of the run was not seen, and "
-            "may need more memory. Raise time_budget (--time-budget) to go further."
+            f"may need more memory. {GO_FURTHER}"
         )
     if coverage.unreached:
         yield (
@@ -116,7 +117,7 @@ def gaps(coverage: Coverage, unproved: Sequence[str]) -> Iterator[str]:
 def passed_over(events: Sequence[str]) -> str:
     return (
         f"The epochs were cut short before these came round: {_listed(events)}. What the program does then was not "
-        "seen at this size, and may need more memory. Raise time_budget (--time-budget) to go further."
+        f"seen at this size, and may need more memory. {GO_FURTHER}"
     )
 
 

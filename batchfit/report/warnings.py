@@ -1,14 +1,19 @@
 """What the user should know about a finished search."""
 
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from batchfit.core.records import Limit, Outcome, Plan
+from batchfit.core.records import Limit, Outcome, Phase, Plan, Trial
 from batchfit.core.requests import Failure, TrialReply
 from batchfit.core.units import format_bytes
 from batchfit.report import messages
 from batchfit.report.text import first_line
 from batchfit.search.bracket import Bracket
+from batchfit.search.estimate import Estimate
 from batchfit.search.space import Space
+
+_MUCH = 1.1  # times the size
 
 
 def search_warnings(
@@ -21,6 +26,8 @@ def search_warnings(
     fatal: Failure | None,
 ) -> Iterator[str]:
     trials = [reply.trial for reply in replies]
+    if final.growth_warning:
+        yield final.growth_warning
     if final.memory_taken:
         yield f"{final.memory_taken} The size allows for that."
     if leaks := [trial for trial in trials if trial.leaked_bytes]:
@@ -45,6 +52,8 @@ def search_warnings(
             yield f"Host memory limits the size, and the margin does not cover it. {messages.LESS_HOST_MEMORY}"
         elif failure.outcome is Outcome.KERNEL_LIMIT:
             yield f"{said}. That is a kernel's limit: more memory will not help, but accumulation will."
+    if limit is Limit.HOST_MEMORY and not Bracket.of(trials).failure:
+        yield f"The batches in the loader's queues limit the size. {messages.LESS_HOST_MEMORY}"
     if limit is Limit.MAX_TRIALS:
         yield "The search stopped at max_trials; a larger size may fit."
 
@@ -61,3 +70,20 @@ def search_warnings(
         )
     if space.leaves_lone_sample(plan.micro_batch_size):
         yield "Each epoch's last batch would hold one sample, which BatchNorm1d refuses. Set drop_last=True."
+
+
+def lean_loop_gain(trials: Sequence[Trial], final: TrialReply, limit: Limit) -> Iterator[str]:
+    """From the measured lines, less what only an ordinary loop keeps."""
+    estimate, trial, output = Estimate.of(trials), final.trial, final.kept_output_bytes
+    if not (estimate and output and final.memory and trial.cap_bytes and limit is Limit.MEMORY):
+        return
+    anchor, per_sample = estimate.anchor, output / trial.batch_size
+    gradients = final.memory.gradients_bytes * (trial.accumulation_steps == 1)
+    phases = {
+        phase: int(used - per_sample * anchor.batch_size) - gradients * (phase == Phase.FORWARD)
+        for phase, used in anchor.phase_bytes.items()
+    }
+    slopes = {phase: max(0.0, slope - per_sample) for phase, slope in estimate.bytes_per_sample.items()}
+    lean = Estimate(replace(anchor, phase_bytes=phases), slopes)
+    if _MUCH < (gain := lean.size_for(trial.cap_bytes) / max(1.0, estimate.size_for(trial.cap_bytes))) < math.inf:
+        yield messages.LEAN_GAIN.format(size=int(gain * trial.batch_size))

@@ -12,11 +12,11 @@ import torch
 from batchfit._compat import DYNAMO
 from batchfit.core import interrupts
 from batchfit.core.errors import InputError
-from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialRequest
+from batchfit.core.requests import CallerState, DataFacts, SetupError, TrialReply, TrialRequest
 from batchfit.core.settings import Settings, allowed_paths
 from batchfit.data.one_shot import left_whole
 from batchfit.devices import BACKENDS, open_device
-from batchfit.devices.base import CallerState, DeviceSpec
+from batchfit.devices.base import DeviceSpec
 from batchfit.protection.guard import guarded
 from batchfit.runners import torch_settings
 from batchfit.runners.offload import offloaded, training_tensors

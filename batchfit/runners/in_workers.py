@@ -24,6 +24,7 @@ from batchfit.runners.offload import offloaded, training_tensors
 from batchfit.runners.pickling.workload_file import WorkloadFile
 from batchfit.runners.process.parent import Process
 from batchfit.runners.process.template import shared_template
+from batchfit.runners.sent_workload import SentWorkload
 from batchfit.runners.torch_settings import TorchSettings
 from batchfit.runners.watch import PendingReply, Timeouts, wait_for
 from batchfit.runners.worker_group import GroupMember
@@ -94,6 +95,12 @@ class WorkerRunner:
             self._end_workers()
             return self.run(request)
         return reply
+
+    def hand_over(self) -> SentWorkload:
+        """Ends the workers, so that another process has the device to itself."""
+        self._end_workers()
+        (spec,) = self._specs
+        return SentWorkload(self._file.handle, self._layout, self._torch_settings, spec.name, spec.caller)
 
     @property
     def _on_cpu(self) -> bool:

@@ -42,6 +42,7 @@ class Space:
     needs_slope: bool = False  # measure a second size even if the first settles the search
     probe_share: float = 0.15  # of the predicted size: cheap, yet large enough to show the slope
     longest_reach: int = 24  # times the largest size measured; beyond it, probe first
+    halvings_of: int = 0  # if set, only this size, half of it and so on are recommended
     lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
 
     @classmethod
@@ -96,7 +97,10 @@ class Space:
     def usable(self, limit: float) -> int | None:
         """The size to recommend when nothing above ``limit`` may be."""
         size = self.snap(min(limit, self.ceiling))
-        if self.settings.target_batch_size is None and self.settings.mode != "power":
+        if self.halvings_of:
+            halvings = (self.halvings_of >> times for times in range(self.halvings_of.bit_length()))
+            size = self.snap(next((half for half in halvings if half <= size), 0))
+        elif self.settings.target_batch_size is None and self.settings.mode != "power":
             while size - self.multiple >= max(self.floor, 2) and self.leaves_lone_sample(size):
                 size -= self.multiple
         plan = self.plan(size)

@@ -1,10 +1,13 @@
 """Cap a run's memory, keep it from skipping work, and decide when it has run long enough."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Iterator
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from batchfit._compat import dynamo
 from batchfit._compat.tensors import stored_values
@@ -26,7 +29,7 @@ class Control:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        with dynamo.failing_at_recompile_limit(), torch.enable_grad(), no_skipped_steps():
+        with dynamo.failing_at_recompile_limit(), torch.enable_grad(), no_skipped_steps(), _endless_schedules():
             self.cap(before_model=True)
             yield
 
@@ -58,6 +61,26 @@ def no_skipped_steps() -> Iterator[None]:
     scaler = torch.amp.GradScaler
     with wrapped(scaler, "unscale_", _zero_overflow), wrapped(scaler, "step", _zero_overflow):
         yield
+
+
+@contextlib.contextmanager
+def _endless_schedules() -> Iterator[None]:
+    """At a large size the real run may have fewer steps than a trial. A schedule that is over stays where it ended."""
+    step, thread = LRScheduler.step, threading.get_ident()
+
+    @functools.wraps(step)
+    def step_unless_over(scheduler: LRScheduler, *arguments: int | None, **named: int | None) -> None:
+        try:
+            step(scheduler, *arguments, **named)
+        except (ValueError, IndexError, ZeroDivisionError):
+            if scheduler.last_epoch < 1 or threading.get_ident() != thread:
+                raise
+
+    LRScheduler.step = step_unless_over  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        LRScheduler.step = step
 
 
 def _zero_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer | None = None, *_: object) -> None:

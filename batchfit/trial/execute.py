@@ -17,10 +17,11 @@ from batchfit.core.units import format_bytes
 from batchfit.data.profile import DataProfile
 from batchfit.data.source import ShortBatchError
 from batchfit.devices.base import Device
-from batchfit.report import messages
-from batchfit.report.findings import findings, lean_loop_findings, memory_taken
+from batchfit.report import following, messages
+from batchfit.report.findings import findings, growth_warning, lean_loop_findings, memory_taken
 from batchfit.trial.control import Control
 from batchfit.trial.failures import classify
+from batchfit.trial.host_queues import HostQueues
 from batchfit.trial.recorder import Recorder
 from batchfit.trial.replaying import fragmented, judge
 from batchfit.trial.schedule import Schedule
@@ -44,7 +45,9 @@ class TrialExecution:
         self._setup, self._request, self._device, self._notes = setup, request, setup.device, Notes()
         self._control = control = Control(setup.device, request, setup.any_rank)
         self._recorder = Recorder(setup.device, lambda is_busy: setup.heartbeat(control.cap_bytes, is_busy))
-        self._schedule = Schedule(request, self._recorder, control)
+        self._queues = HostQueues(setup.device.spec.kind == "cpu", setup.device.spec.sharers)
+        self._schedule = Schedule(request, self._recorder, control, self._queues)
+        self._ended_early = False
         self._available_size: int | None = None
         self._leaked_bytes = 0
 
@@ -54,6 +57,9 @@ class TrialExecution:
             failure = self._run_workload()
         finally:
             unclean = self._clean_up()  # also after Ctrl-C
+        self._queues.fill_together = self._notes.evaluates_mid_epoch
+        if self._device.spec.kind == "cpu":
+            recording.add_to_peaks(self._queues.total().all_bytes)
         is_clean = not unclean and not self._leaked_bytes
         clean_up_error = unclean.message if failure and unclean and not failure.ruins_process else ""
         failure, forecast = failure or unclean or self._rejection(), None
@@ -93,6 +99,10 @@ class TrialExecution:
             recording.has_batch_norm,
             recording.needs_two_samples,
             reusable=is_clean and not (failure and failure.ruins_process) and self._device.is_reusable(),
+            change=self._change(),
+            growth_warning=growth_warning(recording, control.budget_bytes),
+            host_size_limit=self._queues.size_limit(request.size, request.margin),
+            kept_output_bytes=self._notes.kept_output_bytes,
         )
 
     def _run_workload(self) -> Failure | None:
@@ -106,6 +116,7 @@ class TrialExecution:
             with self._recorder.watching(), self._control.in_force(), setup.fresh_workload() as workload:
                 try:
                     setup.heartbeat(self._control.cap_bytes, False)
+                    self._schedule.counts.include(*workload.user_code())
                     with interrupts.allowed():
                         workload.run(context)
                     self._schedule.end_step()
@@ -119,7 +130,10 @@ class TrialExecution:
         except (Exception, SystemExit) as error:
             self._lift_cap()
             failure = classify(error, on_cpu=device.spec.kind == "cpu")
-            return replace(failure, remedy=failure.remedy or self._notes.remedy)
+            real_steps = self._notes.real_steps
+            # Code that counts the real run's steps, as a table of learning rates does, may refuse one more.
+            self._ended_early = bool(failure.is_fatal and real_steps and self._schedule.steps_served > real_steps)
+            return None if self._ended_early else replace(failure, remedy=failure.remedy or self._notes.remedy)
         return None
 
     def _lift_cap(self) -> None:
@@ -144,7 +158,7 @@ class TrialExecution:
     def _rejection(self) -> Failure | None:
         """Why a trial that raised nothing is still no fit."""
         recording, cap = self._recorder.recording, self._control.cap_bytes
-        if len(recording.steps) < MIN_STEPS:
+        if len(recording.steps) < MIN_STEPS and not self._ended_early:
             return Failure(Outcome.ERROR, messages.TOO_FEW_STEPS.format(steps=len(recording.steps), least=MIN_STEPS))
         if self._schedule.trains and not recording.backward_passes:
             return Failure(Outcome.ERROR, messages.NO_BACKWARD)
@@ -154,7 +168,15 @@ class TrialExecution:
         if recording.peak_bytes and cap and recording.peak_bytes > cap:
             message = messages.PEAK_OVER_CAP.format(peak=format_bytes(recording.peak_bytes), cap=format_bytes(cap))
             return Failure(Outcome.OUT_OF_MEMORY, message)
-        return None
+        return self._queues.failure()
+
+    def _change(self) -> str:
+        signs = {
+            following.ENDS_EARLY: self._ended_early,
+            following.GROWS: self._recorder.recording.growth_bytes(),
+            following.KEEPS_COUNT: self._schedule.counts.keep_changing(),
+        }
+        return next((reason for reason, is_seen in signs.items() if is_seen), "")
 
     def _replay(self) -> tuple[Failure | None, int | None]:
         """A failure that only a longer run would meet, and the size that the replays expect to pass validation."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,7 +19,7 @@ from batchfit.data import batches
 from batchfit.devices.base import AllocationTrace, Device
 from batchfit.memory.trace import Event, NotTracedError, StepKind
 from batchfit.trial.model_sizes import ModelSizes
-from batchfit.trial.wrapping import wrapped
+from batchfit.trial.wrapping import eager, traceless, wrapped
 
 # Activations are freed as gradients appear, so backward is not one line in the size, but each slice of it is.
 _BACKWARD_SLICES = 8
@@ -51,10 +50,10 @@ class Recorder:
             hooks.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             hooks.enter_context(dynamo.on_compilation(self._on_compilation))
-            hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(_traceless(self._before_module)))
-            hooks.enter_context(nn.modules.module.register_module_forward_hook(_traceless(self._after_module)))
-            hooks.enter_context(register_optimizer_step_pre_hook(_eager(partial(self._on_optimizer, True))))
-            hooks.enter_context(register_optimizer_step_post_hook(_eager(partial(self._on_optimizer, False))))
+            hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(traceless(self._before_module)))
+            hooks.enter_context(nn.modules.module.register_module_forward_hook(traceless(self._after_module)))
+            hooks.enter_context(register_optimizer_step_pre_hook(eager(partial(self._on_optimizer, True))))
+            hooks.enter_context(register_optimizer_step_post_hook(eager(partial(self._on_optimizer, False))))
             hooks.enter_context(wrapped(torch.autograd, "backward", self._before_backward, self._after_backward))
             # Before the first step, so that their sizes are known even if memory runs out at once.
             hooks.enter_context(wrapped(nn.Module, "to", self._see_model))
@@ -211,15 +210,3 @@ class Recorder:
     def _note(self, phase: str, count: int | None) -> None:
         if count is not None:
             self.recording.phase_bytes[str(phase)] = max(self.recording.phase_bytes.get(phase, 0), count)
-
-
-def _eager(hook: Callable[..., None]) -> Callable[..., None]:
-    """For this thread alone, and never compiled."""
-    thread = threading.get_ident()
-    return torch.compiler.disable(lambda *arguments: hook(*arguments) if threading.get_ident() == thread else None)
-
-
-def _traceless(hook: Callable[..., None]) -> Callable[..., None]:
-    """Inside compiled code it is nothing at all, since a graph break would change what the run allocates."""
-    eager = _eager(hook)
-    return lambda *arguments: None if torch.compiler.is_compiling() else eager(*arguments)

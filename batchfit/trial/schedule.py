@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from batchfit.core.requests import TrialRequest
 from batchfit.data.source import BatchSource
 from batchfit.trial.control import MOST_EXTRA_STEPS, Control
+from batchfit.trial.host_queues import HostQueues
 from batchfit.trial.recorder import Recorder
+from batchfit.trial.user_code import Counts
 
 
 class Schedule:
@@ -16,8 +18,9 @@ class Schedule:
     A worst batch thus meets the optimizer's state, and comes last in its step, when gradients are alive too.
     """
 
-    def __init__(self, request: TrialRequest, recorder: Recorder, control: Control) -> None:
-        self._request, self._recorder, self._control = request, recorder, control
+    def __init__(self, request: TrialRequest, recorder: Recorder, control: Control, queues: HostQueues) -> None:
+        self._request, self._recorder, self._control, self._queues = request, recorder, control, queues
+        self.counts = Counts()
         self.lead = 0  # ordinary steps, with an evaluation of their own, that come before all that
         self.steps_served = self._planned = 0
         self.scan_was_partial = self.trains = self._is_in_step = False
@@ -64,6 +67,7 @@ class Schedule:
                 self._control.cap()  # libraries have taken their own memory by now
 
     def close(self) -> None:
+        self.counts.close()
         while self._sources:
             source = self._sources.pop()
             self.scan_was_partial |= source.scan_was_partial
@@ -72,6 +76,10 @@ class Schedule:
     def _taken(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
         self._sources.update(sources)
         taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
+        for source, batch in zip(sources, taken, strict=True) if worst is None else ():
+            self._queues.see(id(source.scan), source.loader, batch)
+        if self._request.validation:
+            self.counts.look()
         self._recorder.batch_taken(taken, samples)
         return taken
 

@@ -10,6 +10,8 @@ from batchfit.core.settings import Settings
 from batchfit.data.profile import DataProfile
 from batchfit.trial.schedule import Schedule
 
+UNKNOWN_EPOCHS = 12  # followed of a run whose length is unknown
+
 
 @dataclass
 class Notes:
@@ -18,7 +20,10 @@ class Notes:
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     remedy: str = ""  # for the error, should the trial fail
-    lean_loop: bool = False  # batchfit's loop stands in for the user's
+    lean_loop: bool = False  # a frugal loop stands in for the user's
+    kept_output_bytes: int = 0  # by an ordinary one
+    real_steps: int | None = None  # in the whole run, if that is known
+    evaluates_mid_epoch: bool = False
     inferred_step: bool = False
 
 
@@ -32,6 +37,14 @@ class TrialContext:
     notes: Notes
 
 
+@dataclass(frozen=True)
+class RealRun:
+    size: int
+    accumulation_steps: int
+    device: torch.device
+    least_steps: int  # for a workload that does not know its length; with none, it runs as few epochs as it can
+
+
 class Workload(ABC):
     """Something that runs at a size. Each trial gets its own copy, or the original is restored afterwards."""
 
@@ -41,6 +54,25 @@ class Workload(ABC):
     @abstractmethod
     def run(self, trial: TrialContext) -> None:
         """Run on the batches of the trial's schedule, until there are no more."""
+
+    @abstractmethod
+    def run_whole(self, run: RealRun) -> None:
+        """Run as the user would, on their own loaders, to the end."""
+
+    @abstractmethod
+    def user_code(self) -> list[object]:
+        """The objects whose code runs in the steps and between them."""
+
+    def data_code(self) -> list[object]:
+        """Those whose code makes the batches."""
+        return []
+
+    def known_change(self) -> str:
+        """A reason, beyond the user's own code, to think that the run changes as it goes."""
+        return ""
+
+    def has_known_end(self) -> bool:
+        return True
 
     def owned(self) -> list[object]:
         """The caller's objects that trials change: modules, optimizers, loaders and the like."""

@@ -1,9 +1,10 @@
-"""See calls that PyTorch has no hook for."""
+"""See calls that PyTorch has no hook for, and hook in without changing what is compiled."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -34,3 +35,15 @@ def wrapped(
         yield
     finally:
         setattr(owner, name, original)
+
+
+def eager(hook: Callable[..., object]) -> Callable[..., Any]:
+    """For this thread alone, and never compiled."""
+    thread = threading.get_ident()
+    return torch.compiler.disable(lambda *arguments: hook(*arguments) if threading.get_ident() == thread else None)
+
+
+def traceless(hook: Callable[..., object]) -> Callable[..., Any]:
+    """Inside compiled code it is nothing at all, since a graph break would change what the run allocates."""
+    outside = eager(hook)
+    return lambda *arguments: None if torch.compiler.is_compiling() else outside(*arguments)

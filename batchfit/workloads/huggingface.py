@@ -22,7 +22,7 @@ from batchfit.data.source import BatchSource
 from batchfit.data.trial_loader import TrialLoader
 from batchfit.report import messages
 from batchfit.trial.schedule import Schedule
-from batchfit.trial.workload import StopTrainer, TrialContext, Workload
+from batchfit.trial.workload import RealRun, StopTrainer, TrialContext, Workload
 from batchfit.workloads.optimizers import blank_like
 
 _CONSTRUCTOR_ARGUMENTS = (
@@ -69,6 +69,12 @@ class HuggingFaceWorkload(Workload):
         attributes = {name: value for name, value in vars(trainer).items() if name not in _RUN_STATE}
         optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate wraps it
         return cls(trainer.model, optimizer, type(trainer), args, attributes, trainer.compute_metrics is not None)
+
+    def user_code(self) -> list[object]:
+        return []
+
+    def run_whole(self, run: RealRun) -> None:
+        raise NotImplementedError
 
     def profile(self, settings: Settings, device: torch.device) -> DataProfile:
         with self._trial_trainer(1, 1) as trainer:

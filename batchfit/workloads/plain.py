@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,10 +15,10 @@ from torch.optim import Optimizer
 
 from batchfit.core.errors import InputError
 from batchfit.data import batches
-from batchfit.data.source import BatchSource
 from batchfit.report import messages
-from batchfit.trial.workload import TrialContext
+from batchfit.trial.workload import Notes
 from batchfit.workloads.inferred_step import InferredStep, own_loss
+from batchfit.workloads.kept_outputs import KeptOutputs
 from batchfit.workloads.optimizers import blank_like
 
 StepFunction = Callable[[nn.Module, Any], object]
@@ -26,67 +26,94 @@ OptimizerSource = Optimizer | Callable[[Iterator[nn.Parameter]], Optimizer] | No
 _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "64": torch.float64}
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    """Among the training batches: a pass over these comes here."""
+
+    batches: Iterable[object]
+
+
 @dataclass
 class PlainLoop:
-    """``zero_grad``, forward, backward, ``step``, keeping nothing but the batch and the loss between steps."""
+    """The loop that people write, or with ``is_lean`` the most frugal one.
+
+    The ordinary loop keeps the last step's batch, output and loss until the next step has made its own, and calls
+    ``zero_grad`` after the forward pass. The lean one calls it first, and keeps no output.
+    """
 
     model: nn.Module
     step_function: StepFunction | None
     optimizer: OptimizerSource
     precision: str
     ddp_options: dict[str, Any]
-    trial: TrialContext
+    is_lean: bool
+    device: torch.device
+    world_size: int
+    notes: Notes
 
     def __post_init__(self) -> None:
-        self.device, self._assume = self.trial.device, self.trial.notes.assumptions.append
+        self._assume = self.notes.assumptions.append
         bits, _, kind = self.precision.partition("-")
         self.autocast_dtype = _DTYPES[bits] if kind == "mixed" else None
         self.weight_dtype = _DTYPES.get(bits) if kind == "true" else None
         self._assume(messages.PRECISION.format(precision=self.precision))
 
-    def train(self, source: BatchSource, evaluation_sources: Callable[[], Sequence[BatchSource]]) -> None:
-        schedule, accumulation_steps = self.trial.schedule, self.trial.request.accumulation_steps
-        self.trial.notes.lean_loop = True
+    def train(self, served: Iterable[object], accumulation_steps: int) -> None:
+        self.notes.lean_loop = self.is_lean
+        self._assume(messages.LEAN_LOOP if self.is_lean else messages.ORDINARY_LOOP)
         model = self._distributed(self._placed().train())
         optimizer = self._optimizer()
         scaler = torch.amp.GradScaler(self.device.type, enabled=self.autocast_dtype is torch.float16)
-        step = self.step_function or InferredStep(self.trial.notes, training=True)
+        step = self.step_function or InferredStep(self.notes, training=True)
+        outputs, index, batch = self._outputs(model), 0, None
 
-        for index, (batch,) in enumerate(schedule.steps([source], trains=True)):
-            if index % accumulation_steps == 0:
-                optimizer.zero_grad()
-            is_last = (index + 1) % accumulation_steps == 0
-            batch = batches.move(batch, self.device, self.weight_dtype)
+        for item in served:
+            if isinstance(item, Evaluation):
+                # The last step's batch, output and gradients are still alive, as they are in a real loop.
+                model.eval()
+                self._evaluate(step, item.batches)
+                model.train()
+                continue
+            is_first, is_last, index = index % accumulation_steps == 0, (index + 1) % accumulation_steps == 0, index + 1
+            if self.is_lean:
+                batch = None
+                if is_first:
+                    optimizer.zero_grad()
+            batch = batches.move(item, self.device, self.weight_dtype)
             skips_sync = not is_last and isinstance(model, DistributedDataParallel)
             with model.no_sync() if skips_sync else contextlib.nullcontext():  # type: ignore[operator]
-                with self._autocast():
+                with self._autocast(), outputs.keeping():
                     loss = _checked_loss(step(model, batch))
+                if is_first and not self.is_lean:
+                    optimizer.zero_grad()
                 scaler.scale(loss).backward()
+            self.notes.kept_output_bytes = max(self.notes.kept_output_bytes, outputs.bytes_kept())
             if is_last and isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.step(partial(self._closure, step, model, batch, optimizer))
             elif is_last:
                 scaler.step(optimizer)
                 scaler.update()
-            if schedule.evaluation_is_due():
-                # The last step's batch and gradients are still alive, as they are in a real loop.
-                model.eval()
-                for other in evaluation_sources():
-                    self._evaluate(step, schedule.evaluation([other]))
-                model.train()
 
-    def evaluate(self, sources: Sequence[BatchSource]) -> None:
+    def evaluate(self, passes: Iterable[Iterable[object]]) -> None:
         self._placed().eval()
-        step, schedule = self.step_function or InferredStep(self.trial.notes, training=False), self.trial.schedule
-        self._evaluate(step, schedule.steps(sources[:1], trains=False))
-        for other in sources[1:]:
-            self._evaluate(step, schedule.evaluation([other]))
+        step = self.step_function or InferredStep(self.notes, training=False)
+        for served in passes:
+            self._evaluate(step, served)
 
-    def _evaluate(self, step: StepFunction, served: Iterator[list[object]]) -> None:
-        output: list[object] = []  # alive until the next batch is asked for, so that a lazy backend really computes it
-        for (batch,) in served:
-            output.clear()
-            with torch.no_grad(), self._autocast():
-                output.append(step(self.model, batches.move(batch, self.device, self.weight_dtype)))
+    def _evaluate(self, step: StepFunction, served: Iterable[object]) -> None:
+        # What the step returns lives until the next batch is asked for, so that a lazy backend really computes it.
+        outputs, returned, batch = self._outputs(self.model), None, None
+        for item in served:
+            if self.is_lean:
+                returned = None
+            batch = batches.move(item, self.device, self.weight_dtype)
+            with torch.no_grad(), self._autocast(), outputs.keeping():
+                returned = step(self.model, batch)  # noqa: F841
+            if self.is_lean:
+                batch = None
+
+    def _outputs(self, model: nn.Module) -> KeptOutputs:
+        return KeptOutputs(None if self.is_lean else model, upcasts=self.autocast_dtype is not None)
 
     def _closure(self, step: StepFunction, model: nn.Module, batch: object, optimizer: Optimizer) -> torch.Tensor:
         optimizer.zero_grad()
@@ -110,12 +137,12 @@ class PlainLoop:
         return self.model
 
     def _distributed(self, model: nn.Module) -> nn.Module:
-        if self.trial.world_size == 1 or isinstance(model, DistributedDataParallel):
+        if self.world_size == 1 or isinstance(model, DistributedDataParallel):
             return model
         if is_sharded(model):
-            self._assume(messages.SHARDED.format(ranks=self.trial.world_size))
+            self._assume(messages.SHARDED.format(ranks=self.world_size))
             return model
-        self._assume(messages.REPLICATED.format(ranks=self.trial.world_size))
+        self._assume(messages.REPLICATED.format(ranks=self.world_size))
         return DistributedDataParallel(model, **self.ddp_options)
 
     def _optimizer(self) -> Optimizer:

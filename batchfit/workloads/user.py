@@ -1,7 +1,8 @@
 """The arguments of ``find_batch_size`` as a workload."""
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,9 +20,9 @@ from batchfit.data import loaders
 from batchfit.data.profile import DataProfile, LoadersAt, profile_data
 from batchfit.data.source import BatchSource, ShortBatchError
 from batchfit.trial.model_sizes import held_parameters
-from batchfit.trial.workload import TrialContext, Workload
+from batchfit.trial.workload import UNKNOWN_EPOCHS, Notes, RealRun, TrialContext, Workload
 from batchfit.workloads.lightning.default_trainer import DefaultTrainer, own_optimizer
-from batchfit.workloads.plain import OptimizerSource, PlainLoop, StepFunction
+from batchfit.workloads.plain import Evaluation, OptimizerSource, PlainLoop, StepFunction
 
 _PREPARED = "_batchfit_prepared"
 
@@ -36,9 +37,12 @@ class UserWorkload(Workload):
     task: str = "train"
     precision: str | int | None = None
     ddp_options: dict[str, Any] = field(default_factory=dict)
+    loop: str | None = None
 
     def __post_init__(self) -> None:
         one_of(self.task, ("train", "eval"), "task")
+        if self.loop is not None:
+            one_of(self.loop, ("ordinary", "lean"), "loop")
         self.precision = parse_precision(self.precision)
         if isinstance(self.model, DistributedDataParallel):
             # It belongs to the caller's process group; trials wrap the module again in their own.
@@ -65,10 +69,22 @@ class UserWorkload(Workload):
     def profile(self, settings: Settings, device: torch.device) -> DataProfile:
         return profile_data(self._data(), settings)
 
+    def has_plain_loop(self) -> bool:
+        """As far as is known before a model function has run."""
+        return not isinstance(self.model, nn.Module) or not self._runs_in_trainer(self.model)
+
+    def has_known_end(self) -> bool:
+        return False
+
+    def user_code(self) -> list[object]:
+        return [self.model, self.step]
+
+    def data_code(self) -> list[object]:
+        return [self.data, self.val_data]
+
     def run(self, trial: TrialContext) -> None:
-        model = self.model if isinstance(self.model, nn.Module) else self.model()
-        if not isinstance(model, nn.Module):
-            raise InputError(f"The model function must return an nn.Module, not a {type(model).__name__}.")
+        model, schedule = self._model(), trial.schedule
+        schedule.counts.include(model)
         data, scans, size = self._data(), trial.profile.scans, trial.request.size
         source = BatchSource(data["data"](size)[0], scans["data"][0], size)
         if source.size < size:
@@ -78,21 +94,56 @@ class UserWorkload(Workload):
             found = zip(data["val_data"](size), scans["val_data"], strict=True)
             return [BatchSource(loader, scan, size, must_fill=False) for loader, scan in found]
 
-        if loaders.lightning_instance(uncompiled(model), "LightningModule"):
-            if self.step is None:
-                is_datamodule = self.val_data is None and loaders.lightning_instance(self.data, "LightningDataModule")
-                module = DefaultTrainer(model, self.optimizer, str(self.precision), trial)
-                if self.task == "train":
-                    module.train(source, evaluation_sources(), self.data if is_datamodule else None)
-                else:
-                    module.evaluate([source, *evaluation_sources()])
-                return
-            self.optimizer = self.optimizer or own_optimizer(model)
-        loop = PlainLoop(model, self.step, self.optimizer, str(self.precision), self.ddp_options, trial)
+        def evaluations() -> Iterator[Iterator[object]]:
+            return (_alone(schedule.evaluation([other])) for other in evaluation_sources())
+
+        def training() -> Iterator[object]:
+            for batch in _alone(schedule.steps([source], trains=True)):
+                yield batch
+                yield from map(Evaluation, evaluations()) if schedule.evaluation_is_due() else ()
+
+        if self._runs_in_trainer(model):
+            module = self._default_trainer(model, trial.notes)
+            if self.task == "train":
+                module.train(trial, source, evaluation_sources())
+            else:
+                module.evaluate(trial, [source, *evaluation_sources()])
+            return
+        loop = self._plain_loop(model, trial.device, trial.world_size, trial.notes)
         if self.task == "train":
-            loop.train(source, evaluation_sources)
+            loop.train(training(), trial.request.accumulation_steps)
         else:
-            loop.evaluate([source, *evaluation_sources()])
+            loop.evaluate(itertools.chain([_alone(schedule.steps([source], trains=False))], evaluations()))
+
+    def run_whole(self, run: RealRun) -> None:
+        model, data = self._model(), self._data()
+        loader, others = data["data"](run.size)[0], list(data["val_data"](run.size))
+        if self._runs_in_trainer(model):
+            self._default_trainer(model, Notes()).run_whole(run, self.task, loader, others)
+        elif self.task == "train":
+            self._plain_loop(model, run.device, 1, Notes()).train(_epochs(loader, others, run), run.accumulation_steps)
+        else:
+            self._plain_loop(model, run.device, 1, Notes()).evaluate([loader, *others])
+
+    def _model(self) -> nn.Module:
+        model = self.model if isinstance(self.model, nn.Module) else self.model()
+        if not isinstance(model, nn.Module):
+            raise InputError(f"The model function must return an nn.Module, not a {type(model).__name__}.")
+        return model
+
+    def _runs_in_trainer(self, model: nn.Module) -> bool:
+        return self.step is None and loaders.lightning_instance(uncompiled(model), "LightningModule") is not None
+
+    def _default_trainer(self, model: nn.Module, notes: Notes) -> DefaultTrainer:
+        is_datamodule = self.val_data is None and loaders.lightning_instance(self.data, "LightningDataModule")
+        return DefaultTrainer(model, self.optimizer, str(self.precision), self.data if is_datamodule else None, notes)
+
+    def _plain_loop(self, model: nn.Module, device: torch.device, world_size: int, notes: Notes) -> PlainLoop:
+        optimizer, is_lean = self.optimizer, self.loop == "lean"
+        if loaders.lightning_instance(uncompiled(model), "LightningModule"):
+            optimizer = optimizer or own_optimizer(model)
+        precision = str(self.precision)
+        return PlainLoop(model, self.step, optimizer, precision, self.ddp_options, is_lean, device, world_size, notes)
 
     def _data(self) -> dict[str, LoadersAt]:
         data, val_data = self.data, _several(self.val_data)
@@ -125,6 +176,25 @@ class UserWorkload(Workload):
 
 _EVALUATION_HOOKS = ("val_dataloader", "test_dataloader", "predict_dataloader")
 _STAGES = {"test_dataloader": "test", "predict_dataloader": "predict"}
+
+
+def _alone(served: Iterator[list[object]]) -> Iterator[object]:
+    return (batch for (batch,) in served)
+
+
+def _epochs(loader: loaders.Loader, others: list[loaders.Loader], run: RealRun) -> Iterator[object]:
+    """How long the real run is, nobody has said. One epoch shows a pile; late work gets its steps, and some epochs."""
+    count, wanted = 0, run.least_steps * run.accumulation_steps
+    for epoch in range(max(1, wanted)):
+        for owner in (getattr(loader, name, loader) for name in ("sampler", "batch_sampler", "dataset", "")):
+            getattr(owner, "set_epoch", lambda _: None)(epoch)
+        for batch in loader:
+            count += 1
+            yield batch
+        is_last = count >= wanted and epoch + 1 >= UNKNOWN_EPOCHS
+        yield from map(Evaluation, others) if epoch < UNKNOWN_EPOCHS or is_last else ()
+        if is_last:
+            return
 
 
 def _several(data: object) -> list[object]:

@@ -21,6 +21,7 @@ from batchfit.programs.inside.pace import Pace
 from batchfit.programs.inside.recorder import ProgramRecorder
 from batchfit.programs.records import Learned, Order
 from batchfit.report.programs import place
+from batchfit.trial.host_queues import HostQueues
 
 
 class Loaders:
@@ -35,6 +36,7 @@ class Loaders:
     ) -> None:
         self.feeds: dict[str, Feed] = {}
         self.keeps_last_batch: dict[str, bool] = {}
+        self.queues = HostQueues(order.learned.device == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         self.read_elsewhere: set[str] = set()
         self.pace, self.recorder, self.original = pace, recorder, DataLoader.__iter__
         self.before_next_pass: list[Callable[[], None]] = []
@@ -172,7 +174,13 @@ class ServedPass:
             return next(self._small)
         if kind >= 0 and self._worst:
             return self._worst[kind % len(self._worst)]()
-        return next(self._ordinary_batches())
+        batch = next(self._ordinary_batches())
+        self._loaders.queues.see(self._run.loop.name, self._loader, batch)
+        training = (loop.current for loop in self._loaders.pace.loops.values() if loop.trains and not loop.is_range)
+        self._loaders.queues.fill_together |= any(
+            run and run is not self._run and run.is_open and not run.at_end for run in training
+        )
+        return batch
 
     def _ordinary_batches(self) -> Iterator[object]:
         if self._ordinary is None:

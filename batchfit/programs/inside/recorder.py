@@ -264,7 +264,7 @@ class ProgramRecorder(Recorder):
         if starts and (late := heaviest_late_step(self.events, later_ends, self.piling_turn_ends)):
             # Longer runs repeat it as they do a worst batch. They leave out what lies between.
             opening += reaching_outside(self.events[end : late[0]])
-            kinds |= {end: "left out"} | {len(opening): "rare"}
+            kinds[end], kinds[len(opening)] = "left out", "rare"
             opening += self.events[late[0] : late[1]]
         self.events, self.step_starts = opening, parts | kinds
 

@@ -136,6 +136,8 @@ class Summary:
         judgement, projection = Judgement(), Projection({})
         if failure is None or not failure.ruins_process:
             recorder.finish()
+            if device.spec.kind == "cpu":
+                recorder.recording.add_to_peaks(self._loaders.queues.total().all_bytes)
             noise = _CPU_NOISE_BYTES if device.spec.kind == "cpu" else 0
             projection = project(
                 self._pace.loops.values(), recorder.recording.phase_bytes, self._order, self._learned, noise
@@ -177,6 +179,7 @@ class Summary:
             memory_taken(device.spec.name, *device.taken_bytes()),
             has_batch_norm=recording.has_batch_norm,
             needs_two_samples=recording.needs_two_samples,
+            host_size_limit=self._loaders.queues.size_limit(request.size, request.margin),
         )
 
     def _samples(self, loop: Loop) -> int:
@@ -203,7 +206,7 @@ class Summary:
             loop, pile = max(projection.missing_bytes.items(), key=lambda entry: entry[1])
             figures = {"pile": format_bytes(pile), "peak": format_bytes(peak), "cap": format_bytes(cap)}
             return Failure(Outcome.OUT_OF_MEMORY, prose.PILE_DOES_NOT_FIT.format(loop=loop, **figures))
-        return None
+        return self._loaders.queues.failure()
 
     def _assumptions(self) -> Iterator[str]:
         for name, feed in self._loaders.feeds.items():

@@ -157,7 +157,7 @@ class ProgramTrial:
         recorder.is_paused = True
         try:
             self.lift_cap()
-            spec = DeviceSpec(name, order.settings.limit_bytes, sharers=ranks_here)
+            spec = DeviceSpec(name, order.settings.limit_bytes, order.caller, ranks_here)
             # Opening a device makes it the current one, which is the program's to choose.
             current = torch.cuda.device(name) if spec.kind == "cuda" else contextlib.nullcontext()
             with current, torch.inference_mode(False):
@@ -194,7 +194,9 @@ class ProgramTrial:
     def _apply_fraction(self) -> None:
         """A limit that the program sets for itself is part of its budget, and does not replace the cap."""
         if (device := self._summary.device) and not self._is_capping:
-            caller = replace(device.spec.caller, memory_fraction=self._own_fraction or 1.0)
+            caller = replace(
+                device.spec.caller, memory_fraction=self._own_fraction or self._order.caller.memory_fraction
+            )
             device.spec = replace(device.spec, caller=caller)
             self._cap()
 

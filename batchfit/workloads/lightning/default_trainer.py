@@ -1,6 +1,7 @@
 """A LightningModule passed to ``find_batch_size``: its own steps, in a default Trainer."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,13 @@ from torch.optim import Optimizer
 
 from batchfit._compat.dynamo import uncompiled
 from batchfit.core.errors import InputError
-from batchfit.data.loaders import defines, lightning_instance
+from batchfit.data.loaders import Loader, defines, length_of, lightning_instance
 from batchfit.data.source import BatchSource
 from batchfit.report import messages
-from batchfit.trial.workload import TrialContext
+from batchfit.trial.workload import UNKNOWN_EPOCHS, Notes, RealRun, TrialContext
 from batchfit.workloads.lightning.data import LoaderTree, skip_set_up
 from batchfit.workloads.lightning.run import TrainerRun
+from batchfit.workloads.lightning.session import run_whole
 from batchfit.workloads.lightning.trainer_options import TrainerOptions
 from batchfit.workloads.optimizers import blank_like
 from batchfit.workloads.plain import OptimizerSource
@@ -26,9 +28,30 @@ class DefaultTrainer:
     model: Any
     optimizer: OptimizerSource
     precision: str
-    trial: TrialContext
+    datamodule: object
+    notes: Notes
 
-    def train(self, source: BatchSource, evaluation: list[BatchSource], datamodule: object) -> None:
+    def train(self, trial: TrialContext, source: BatchSource, evaluation: list[BatchSource]) -> None:
+        evaluation = evaluation if defines(uncompiled(self.model), "validation_step") else []
+        data = self._fit_data(source.loader, [other.loader for other in evaluation])
+        self._run(trial, "fit", {"fit": [source], "val": evaluation}, data, limit_val_batches=None if evaluation else 0)
+
+    def evaluate(self, trial: TrialContext, sources: list[BatchSource]) -> None:
+        stage = self._evaluation_stage()
+        self._run(trial, stage, {stage: sources}, {"dataloaders": _one_or_several([one.loader for one in sources])})
+
+    def run_whole(self, run: RealRun, task: str, loader: Loader, others: list[Loader]) -> None:
+        stage, data = self._evaluation_stage(), {"dataloaders": _one_or_several([loader, *others])}
+        if task == "train":
+            others = others if defines(uncompiled(self.model), "validation_step") else []
+            stage, data = "fit", self._fit_data(loader, others)
+        # Two epochs show whether a pile is let go.
+        steps_in_epoch = (length_of(loader) or run.least_steps or 1) / run.accumulation_steps
+        epochs = max(UNKNOWN_EPOCHS, math.ceil(run.least_steps / steps_in_epoch)) if run.least_steps else 2
+        options = self._options(max_epochs=epochs, limit_val_batches=None if others or task != "train" else 0)
+        run_whole(options, self.model, stage, data, run)
+
+    def _fit_data(self, loader: Loader, others: list[Loader]) -> dict[str, object]:
         module: Any = uncompiled(self.model)
         if not defines(module, "training_step"):
             raise InputError("model is a LightningModule with no training_step. Define one, or pass step.")
@@ -38,36 +61,39 @@ class DefaultTrainer:
             module.configure_optimizers = lambda: optimizer(module.parameters())
         elif not defines(module, "configure_optimizers"):
             module.configure_optimizers = lambda: torch.optim.AdamW(module.parameters())
-            self.trial.notes.assumptions.append(messages.DEFAULT_OPTIMIZER)
+            self.notes.assumptions.append(messages.DEFAULT_OPTIMIZER)
+        if self.datamodule is None:
+            return {"train_dataloaders": loader, "val_dataloaders": _one_or_several(others)}
+        # The module may look at it, and its batch-transfer hooks apply. It has been set up already.
+        return {"datamodule": skip_set_up(copy.copy(self.datamodule))}
 
-        evaluation = evaluation if defines(module, "validation_step") else []
-        data = {"train_dataloaders": source.loader, "val_dataloaders": _loaders(evaluation)}
-        if datamodule is not None:
-            # The module may look at it, and its batch-transfer hooks apply. It has been set up already.
-            data = {"datamodule": skip_set_up(copy.copy(datamodule))}
-        self._run("fit", {"fit": [source], "val": evaluation}, data, limit_val_batches=None if evaluation else 0)
-
-    def evaluate(self, sources: list[BatchSource]) -> None:
+    def _evaluation_stage(self) -> str:
         stages = {"validation_step": "validate", "test_step": "test"}
-        stage = next((stage for hook, stage in stages.items() if defines(uncompiled(self.model), hook)), "predict")
-        self._run(stage, {stage: sources}, {"dataloaders": _loaders(sources)})
+        return next((stage for hook, stage in stages.items() if defines(uncompiled(self.model), hook)), "predict")
+
+    def _options(self, **arguments: object) -> TrainerOptions:
+        package = lightning_instance(uncompiled(self.model), "LightningModule") or ""
+        return TrainerOptions(package, {"precision": self.precision, "max_epochs": 1000, **arguments})
 
     def _run(
-        self, stage: str, sources: dict[str, list[BatchSource]], data: dict[str, object], **options: object
+        self,
+        trial: TrialContext,
+        stage: str,
+        sources: dict[str, list[BatchSource]],
+        data: dict[str, object],
+        **arguments: object,
     ) -> None:
-        package = lightning_instance(uncompiled(self.model), "LightningModule") or ""
+        options = self._options(**arguments)
 
         def sources_for(trainer: object, name: str) -> tuple[LoaderTree, list[BatchSource]] | None:
             placeholders = [range(1) for _ in sources[name]]  # a loader may itself be a list of batches
             given = placeholders[0] if len(placeholders) == 1 else placeholders
-            return (LoaderTree.of(given, package, name == "fit"), sources[name]) if placeholders else None
+            return (LoaderTree.of(given, options.package, name == "fit"), sources[name]) if placeholders else None
 
-        trainer = TrainerOptions(package, {"precision": self.precision, "max_epochs": 1000, **options})
-        TrainerRun(trainer, self.model, self.trial, sources_for, include_frozen=False).run(stage, data)
+        TrainerRun(options, self.model, trial, sources_for, include_frozen=False).run(stage, data)
 
 
-def _loaders(sources: list[BatchSource]) -> object:
-    found = [source.loader for source in sources]
+def _one_or_several(found: list[Loader]) -> object:
     return found[0] if len(found) == 1 else found or None
 
 

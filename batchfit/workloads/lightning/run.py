@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from batchfit._compat.lightning import data_source
+from batchfit.data.loaders import length_of
 from batchfit.data.source import BatchSource
 from batchfit.data.trial_loader import TrialLoader
 from batchfit.report import messages
@@ -68,7 +69,13 @@ class TrainerRun:
 
     def _training(self, tree: LoaderTree, sources: list[BatchSource]) -> TrialLoader:
         schedule = self._schedule
-        steps = schedule.steps(sources, trains=True)
+        steps, notes = schedule.steps(sources, trains=True), self.trial.notes
+        longest = max(length_of(source.loader) or 0 for source in sources)
+        notes.real_steps = self.options.real_steps(
+            longest // self.trial.world_size, self.trial.request.accumulation_steps
+        )
+        interval = self.options.timetable.get("val_check_interval", 1.0)
+        notes.evaluates_mid_epoch = not (isinstance(interval, float) and interval == 1)
 
         def epoch() -> Iterator[object]:
             if schedule.steps_served < schedule.lead:

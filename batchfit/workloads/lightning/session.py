@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from batchfit._compat.lightning import restore_signal_handlers, set_launcher
-from batchfit.trial.workload import StopTrainer
+from batchfit.trial.workload import RealRun, StopTrainer
 from batchfit.workloads.lightning.trainer_options import TrainerOptions, trial_callbacks
 
 if TYPE_CHECKING:
@@ -55,3 +55,10 @@ def run_trainer(
                 datamodule.trainer = None  # it outlives the trial, and would keep the model alive
     if errors:
         raise errors.pop()
+
+
+def run_whole(
+    options: TrainerOptions, module: LightningModule, stage: str, data: dict[str, object], run: RealRun
+) -> None:
+    accumulation = run.accumulation_steps if module.automatic_optimization else 1
+    run_trainer(options, module, stage, data, run.device, {}, accumulate_grad_batches=accumulation, **options.timetable)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import importlib
 import logging
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 from batchfit._compat import lightning
 from batchfit.core.errors import InputError
+from batchfit.data.reachable import is_users
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -37,6 +39,19 @@ _LEFT_OUT = {
     "ThroughputMonitor",
     "Timer",
 }
+_TIMETABLE = (
+    "check_val_every_n_epoch",
+    "limit_predict_batches",
+    "limit_test_batches",
+    "limit_train_batches",
+    "limit_val_batches",
+    "log_every_n_steps",
+    "num_sanity_val_steps",
+    "reload_dataloaders_every_n_epochs",
+    "val_check_interval",
+)
+# Lightning's own callbacks whose late memory short trials bring forward.
+_BROUGHT_FORWARD = ("BaseFinetuning", "StochasticWeightAveraging", "WeightAveraging")
 
 
 def is_a(value: object, *class_names: str) -> bool:
@@ -68,6 +83,7 @@ class TrainerOptions:
     ddp_options: dict[str, object] = field(default_factory=dict)
     has_logger: bool = True
     epoch: int = 0
+    timetable: dict[str, Any] = field(default_factory=dict)  # when things happen; short trials have their own
 
     @classmethod
     def of(cls, trainer: Trainer, package: str) -> TrainerOptions:
@@ -86,11 +102,25 @@ class TrainerOptions:
             ddp_options,
             bool(trainer.loggers),
             trainer.current_epoch,
+            {name: getattr(trainer, name) for name in _TIMETABLE if getattr(trainer, name) != math.inf},
         )
+
+    def late_callback(self) -> str | None:
+        """An installed one that short trials know nothing of. The user's own are read."""
+        unknown = (one for one in self.callbacks if not is_users(one) and not is_a(one, *_BROUGHT_FORWARD))
+        return next((type(one).__name__ for one in unknown), None)
+
+    def real_steps(self, batches_in_epoch: int | None, accumulation_steps: int) -> int | None:
+        epochs, steps = self.arguments.get("max_epochs") or -1, self.arguments.get("max_steps", -1)
+        limit, limits = self.timetable.get("limit_train_batches", 1.0), [steps] * (steps > 0)
+        if batches_in_epoch and epochs > 0:
+            used = min(limit, batches_in_epoch) if isinstance(limit, int) else int(limit * batches_in_epoch)
+            limits.append((epochs - self.epoch) * math.ceil(used / accumulation_steps))
+        return min(limits, default=None)
 
     def build(self, device: torch.device, folder: str, callback: Callback, **options: object) -> Trainer:
         pl = importlib.import_module(self.package)
-        options = self.arguments | options
+        options = {"num_sanity_val_steps": 0} | self.arguments | options
         if self.precision_plugin is not None:
             options["plugins"] = [copy.deepcopy(self.precision_plugin)]
         if dist.is_available() and dist.is_initialized():
@@ -108,7 +138,6 @@ class TrainerOptions:
                 enable_checkpointing=False,
                 enable_model_summary=False,
                 enable_progress_bar=False,
-                num_sanity_val_steps=0,
                 use_distributed_sampler=False,
                 **options,
             )

@@ -15,10 +15,11 @@ from batchfit.core.settings import Settings
 from batchfit.data.loaders import Loader
 from batchfit.data.profile import DataProfile, longest, profile_data
 from batchfit.data.source import BatchSource
-from batchfit.trial.workload import StopTrainer, TrialContext, Workload
+from batchfit.report import following
+from batchfit.trial.workload import RealRun, StopTrainer, TrialContext, Workload
 from batchfit.workloads.lightning.data import LoaderTree, resized_loaders, set_size, skip_set_up
 from batchfit.workloads.lightning.run import TrainerRun
-from batchfit.workloads.lightning.session import run_trainer
+from batchfit.workloads.lightning.session import run_trainer, run_whole
 from batchfit.workloads.lightning.trainer_options import TrainerOptions
 
 if TYPE_CHECKING:
@@ -44,6 +45,23 @@ class TrainerWorkload(Workload):
 
     def owned(self) -> list[object]:
         return [self.model, self.datamodule, *self.trainer.callbacks, *self.optimizers]
+
+    def user_code(self) -> list[object]:
+        return [self.model, *self.trainer.callbacks]
+
+    def data_code(self) -> list[object]:
+        return [self.datamodule, self.loaders]
+
+    def known_change(self) -> str:
+        if self.trainer.timetable.get("reload_dataloaders_every_n_epochs") and self.stage == "fit":
+            return following.RELOADS
+        return following.FOREIGN_CALLBACK.format(name=name) if (name := self.trainer.late_callback()) else ""
+
+    def run_whole(self, run: RealRun) -> None:
+        set_size(self.model, self.datamodule, self.batch_arg_name, run.size)
+        package = self.trainer.package
+        self.loaders = {name: resized_loaders(given, package, run.size) for name, given in self.loaders.items()}
+        run_whole(self.trainer, self.model, self.stage, self._data(), run)
 
     def profile(self, settings: Settings, device: torch.device) -> DataProfile:
         found: list[DataProfile] = []

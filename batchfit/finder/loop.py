@@ -6,7 +6,6 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from batchfit.core import interrupts
 from batchfit.core.errors import InputError, ModelLeftOnHostError
@@ -18,24 +17,10 @@ from batchfit.report.errors import error_for, nothing_fits
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.report.text import describe_held_back, describe_interruption, describe_plan
-from batchfit.report.warnings import search_warnings
+from batchfit.report.warnings import lean_loop_gain, search_warnings
 from batchfit.search import limited_by, next_attempt
 from batchfit.search.bracket import best_validation, narrowed
 from batchfit.search.space import Attempt, Space
-
-if TYPE_CHECKING:
-    from batchfit.trial.workload import Workload
-
-
-def search(workload: Workload, space: Space, device_name: str) -> Result:
-    from batchfit.runners.choose import open_runner
-
-    def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
-        with progress.doing("starting a worker and scanning the data"):
-            runner, facts = exits.enter_context(open_runner(workload, space.settings, device_name))
-        return run_trials(runner, facts, space, replies, progress)
-
-    return reporting(find, space.settings.progress)
 
 
 def reporting(
@@ -63,10 +48,18 @@ def reporting(
     return result
 
 
-def run_trials(runner: Runner, facts: DataFacts, space: Space, replies: list[TrialReply], progress: Progress) -> Result:
+def run_trials(
+    runner: Runner,
+    facts: DataFacts,
+    space: Space,
+    replies: list[TrialReply],
+    progress: Progress,
+    first: Attempt | None = None,
+) -> Result:
     """Goes on from the replies that there are."""
     space, fatal = _within_data(space, facts), None
-    while not fatal and (attempt := next_attempt([reply.trial for reply in replies], space)):
+    while not fatal and (attempt := first or next_attempt([reply.trial for reply in replies], space)):
+        first = None
         try:
             with progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
                 replies.append(reply := runner.run(request_for(attempt, space)))
@@ -76,6 +69,9 @@ def run_trials(runner: Runner, facts: DataFacts, space: Space, replies: list[Tri
             return _conclude(replies, space, runner, facts, error.failure)
         progress.trial_done(reply.trial)
         fatal = reply.failure if reply.failure and reply.failure.is_fatal else None
+        # From far below it would be wrong: a loader with a size of its own does not grow with the search.
+        if reply.host_size_limit is not None and reply.host_size_limit < space.longest_reach * attempt.size:
+            space = space.below(max(space.floor, reply.host_size_limit), Limit.HOST_MEMORY)
         if reply.needs_two_samples and facts.keeps_last_batch:
             space = replace(space, lone_sample_length=facts.length)
     return _conclude(replies, space, runner, facts, fatal)
@@ -129,7 +125,7 @@ def _conclude(
         plan=plan,
         trials=trials,
         warnings=list(dict.fromkeys([*runner.warnings, *facts.warnings, *final.warnings, *own_warnings, *notes])),
-        assumptions=[*final.assumptions, *heaviest],
+        assumptions=[*final.assumptions, *heaviest, *lean_loop_gain(trials, final, limit)],
         device=runner.device_name,
         peak_bytes=validated.peak_bytes,
         budget_bytes=validated.budget_bytes,

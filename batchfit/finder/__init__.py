@@ -1,0 +1,30 @@
+"""Size a workload: search with short trials, and then follow its whole run if that changes as it goes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from batchfit.core.requests import TrialReply
+from batchfit.finder.loop import reporting, run_trials
+from batchfit.report.progress import Progress
+from batchfit.report.result import Result
+from batchfit.search.space import Space
+
+if TYPE_CHECKING:
+    from batchfit.trial.workload import Workload
+
+
+def search(workload: Workload, space: Space, device_name: str, warnings: Sequence[str] = ()) -> Result:
+    from batchfit.finder.following import followed
+    from batchfit.runners.choose import open_runner
+
+    def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
+        with progress.doing("starting a worker and scanning the data"):
+            runner, facts = exits.enter_context(open_runner(workload, space.settings, device_name))
+        runner.warnings += warnings
+        result = run_trials(runner, facts, space, replies, progress)
+        return followed(result, workload, runner, facts, space, replies, progress)
+
+    return reporting(find, space.settings.progress)

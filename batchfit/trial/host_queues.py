@@ -1,0 +1,63 @@
+"""The batches that a loader's workers have made ahead. A short trial leaves before its queues have filled."""
+
+import contextlib
+import shutil
+from dataclasses import dataclass
+
+from torch.utils.data import DataLoader
+
+from batchfit.core import host
+from batchfit.core.records import Outcome
+from batchfit.core.requests import Failure
+from batchfit.core.units import format_bytes
+from batchfit.data import batches
+from batchfit.report import messages
+
+
+@dataclass(frozen=True)
+class Queued:
+    shared_bytes: int = 0
+    all_bytes: int = 0  # with pinned copies, and the samples that workers are collating
+
+
+class HostQueues:
+    def __init__(self, on_cpu: bool, sharers: int) -> None:
+        self._on_cpu, self._by_loader = on_cpu, dict[object, Queued]()
+        self.fill_together = False  # evaluation begins while training's queues are full
+        self._rooms = {"the host": (host.available_bytes() - 2 * host.reserve_bytes()) // sharers}
+        with contextlib.suppress(OSError):
+            self._rooms["/dev/shm"] = shutil.disk_usage("/dev/shm").free // sharers
+
+    def see(self, name: object, loader: object, batch: object) -> None:
+        """``batch`` is an ordinary one."""
+        if not isinstance(loader, DataLoader) or not loader.num_workers:
+            return
+        counts = [batches.bytes_of([tensor]) for tensor in batches.tensors(batch) if tensor.is_cpu]
+        waiting = loader.num_workers * (loader.prefetch_factor or 2) + 2  # with the one in use, and the one before
+        if loader.pin_memory and not self._on_cpu:
+            # Pinned blocks come in powers of two, and are kept. A batch is shared only until it is pinned.
+            pinned = waiting * sum(1 << (count - 1).bit_length() for count in counts)
+            queued = Queued(waiting * sum(counts), pinned + (2 * loader.num_workers + 1) * sum(counts))
+        else:
+            queued = Queued(waiting * sum(counts), (waiting + loader.num_workers) * sum(counts))
+        self._by_loader[name] = max(queued, self._by_loader.get(name, queued), key=lambda one: one.all_bytes)
+
+    def total(self) -> Queued:
+        join, found = sum if self.fill_together else max, [Queued(), *self._by_loader.values()]
+        return Queued(join(one.shared_bytes for one in found), join(one.all_bytes for one in found))
+
+    def size_limit(self, size: int, margin: float) -> int | None:
+        shares = [(1 - margin) * room / queued for _, room, queued in self._claims()]
+        return int(size * min(shares)) if shares else None
+
+    def failure(self) -> Failure | None:
+        for place, room, queued in self._claims():
+            if queued > room:
+                figures = {"queued": format_bytes(queued), "room": format_bytes(max(0, room)), "place": place}
+                return Failure(Outcome.HOST_OUT_OF_MEMORY, messages.QUEUES_DO_NOT_FIT.format(**figures))
+        return None
+
+    def _claims(self) -> list[tuple[str, int, int]]:
+        total = self.total()
+        claimed = {"the host": total.all_bytes, "/dev/shm": total.shared_bytes}
+        return [(place, room, claimed[place]) for place, room in self._rooms.items() if claimed[place]]

@@ -1,0 +1,68 @@
+"""Keep a model's output as ``outputs = model(inputs)`` does, also where a step function hides it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+from batchfit._compat.dynamo import IN_PLACE_ATTRIBUTE
+from batchfit.data import batches
+from batchfit.trial.wrapping import traceless
+
+_MOST_CALLS = 4  # in a step; more come from a loop, whose variable holds only the latest
+
+
+class KeptOutputs:
+    """With ``upcasts``, the model's output becomes float32, as under Accelerate's and Fabric's mixed precision."""
+
+    def __init__(self, model: nn.Module | None, upcasts: bool) -> None:
+        self._model, self._upcasts = model, upcasts
+        self._parts = {id(part) for part in model.modules() if _has_parameters(part)} if model is not None else set()
+        self._kept: dict[int, object] = {}  # by the call's number in its step
+        self._running: nn.Module | None = None
+        self._calls = 0
+
+    def bytes_kept(self) -> int:
+        return batches.bytes_of(batches.tensors(list(self._kept.values())))
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Around one step."""
+        self._running, self._calls = None, 0
+        with contextlib.ExitStack() as hooks:
+            if (model := self._model) is not None:
+                hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(traceless(self._before)))
+                hooks.enter_context(nn.modules.module.register_module_forward_hook(traceless(self._after)))
+                if compiled := vars(model).get(IN_PLACE_ATTRIBUTE):  # its hooks are compiled away with it
+                    vars(model)[IN_PLACE_ATTRIBUTE] = lambda *a, **named: self._keep(model, compiled(*a, **named))
+                    hooks.callback(vars(model).__setitem__, IN_PLACE_ATTRIBUTE, compiled)
+            yield
+
+    def _before(self, module: nn.Module, _: object) -> None:
+        if self._running is None and id(module) in self._parts:
+            self._running = module
+
+    def _after(self, module: nn.Module, _: object, output: object) -> object:
+        if module is not self._running:
+            return None
+        self._running = None
+        return self._keep(module, output)
+
+    def _keep(self, module: nn.Module, output: object) -> object:
+        if self._upcasts and module is self._model:
+            output = _in_float32(output)
+        self._calls += 1
+        self._kept[min(self._calls, _MOST_CALLS)] = output
+        return output
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _in_float32(value: object) -> object:
+    if isinstance(value, torch.Tensor):
+        return value.float() if value.dtype in (torch.float16, torch.bfloat16) else value
+    is_container = isinstance(value, (Mapping, list)) or type(value) is tuple or hasattr(value, "_fields")
+    return batches.map_children(_in_float32, value) if is_container else value
