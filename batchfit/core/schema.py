@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from batchfit.core.errors import InputError
 from batchfit.core.records import Coverage, Limit, MemoryUse, Outcome, Plan, Trial
-from batchfit.core.sweep_records import Checked, Effect, Verdict
+from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict
 
 Record = TypeVar("Record")
 VERSION = 1
@@ -64,9 +64,13 @@ _CHECKED = Schema(
 PREFLIGHT = Schema(
     dict,
     "verdict safe_micro_batch_size configs failing_share failing_share_range effects batch_key space_size complete "
-    "warnings fingerprint",
+    "warnings fingerprint safe_size_coverage sources",
     readers={"verdict": lambda stored: stored and Verdict(stored)},
-    nested={"configs": _CHECKED, "effects": Schema(Effect, "parameter direction heaviest_value")},
+    nested={
+        "configs": _CHECKED,
+        "effects": Schema(Effect, "parameter direction heaviest_value"),
+        "safe_size_coverage": Schema(SafeSizeCoverage, "parameters combinations measured refused validated continuous"),
+    },
 )
 
 

@@ -12,7 +12,8 @@ class Verdict(TextEnum):
     FITS = "fits"
     NEEDS_PLAN = "needs_plan"
     DOES_NOT_FIT = "does_not_fit"
-    INVALID = "invalid"
+    INVALID = "invalid"  # the factory refused it
+    FAILED = "failed"  # a crash or an error, so nothing is known of its memory
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,17 @@ class Checked:
     verdict: Verdict
     batch_size: int | None = None  # as written
     plan: Plan | None = None
-    role: str = ""  # why it was chosen: "grid", "corner", "neighbour", "screen" or "sample"
+    role: str = ""  # why it was chosen: "grid", "corner", "neighbour", "screen", "step" or "sample"
     device: str = ""
     peak_bytes: int | None = None  # measured, under its plan
     budget_bytes: int | None = None
     memory_lines: list[list[float]] = field(default_factory=list)  # [fixed bytes, bytes per sample] for each phase
     message: str = ""
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def is_measured(self) -> bool:
+        return self.verdict not in (Verdict.INVALID, Verdict.FAILED)
 
     def bytes_at(self, size: float) -> float | None:
         """The estimated peak at a per-device size."""
@@ -45,6 +50,18 @@ class Effect:
     parameter: str
     direction: str  # "up" or "down" as it grows, "varies", "none", or "unknown" if it was not isolated
     heaviest_value: object = None
+
+
+@dataclass(frozen=True)
+class SafeSizeCoverage:
+    """How much of the space the safe size was checked against."""
+
+    parameters: list[str]  # those with countable values that may move memory, the batch size apart
+    combinations: int  # of their values
+    measured: int  # of those combinations
+    refused: int  # of them, by the factory
+    validated: int  # configurations that ran at the safe size itself
+    continuous: list[str]  # other parameters that may move memory
 
 
 def value_of(config: Mapping[str, Any], name: str) -> Any:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from batchfit.core import schema
-from batchfit.core.sweep_records import Checked, Effect, Verdict
+from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict
 from batchfit.report.preflight_page import render_page
 from batchfit.report.preflight_text import describe_preflight
 
@@ -23,6 +23,8 @@ class Preflight:
     complete: bool = True
     warnings: list[str] = field(default_factory=list)
     fingerprint: str = ""  # of the space, the factory and the options, for resuming
+    safe_size_coverage: SafeSizeCoverage | None = None
+    sources: dict[str, str] = field(default_factory=dict)  # while incomplete, a digest of each file of the user's code
 
     def __str__(self) -> str:
         return describe_preflight(self)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from batchfit.core.sweep_records import Checked, Effect, Verdict, value_of
+from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict, value_of
 from batchfit.core.units import format_bytes
 from batchfit.report.text import printable, table
 
@@ -17,12 +18,17 @@ _HEADLINES = {
     Verdict.NEEDS_PLAN: "Some configurations do not fit as written, and need accumulation.",
     Verdict.DOES_NOT_FIT: "Some configurations fit at no batch size.",
     Verdict.INVALID: "No configuration is valid.",
+    Verdict.FAILED: "Some configurations crashed or ended in an error, so their memory is not known.",
     None: "This check was interrupted.",
 }
 
 
 def describe_preflight(report: Preflight) -> str:
-    reasons = dict.fromkeys(checked.message for checked in report.configs if checked.message)
+    # A crash matters more than a refusal, and only the first few reasons are shown.
+    configs = sorted(report.configs, key=lambda checked: checked.verdict is not Verdict.FAILED)
+    reasons = dict.fromkeys(
+        c.message for c in configs if c.message and not any(c.message in warning for warning in report.warnings)
+    )
     lines = [*table(config_rows(report)), "", headline(report), *table(summary_rows(report))]
     lines += [f"Reason: {printable(reason)}" for reason in list(reasons)[:5]]
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in report.warnings)])
@@ -35,6 +41,26 @@ def describe_check(checked: Checked) -> str:
 
 def headline(report: Preflight) -> str:
     return _HEADLINES[report.verdict]
+
+
+def not_covered(checked: Checked, names: Sequence[str]) -> str:
+    return f"The safe size does not cover {_values(checked, names)}, which failed: {printable(checked.message)}"
+
+
+def memory_step(step: Checked, corner: Checked, names: Sequence[str], rise: float) -> str:
+    return (
+        f"Memory steps up: {_values(step, names)} takes {rise:.0%} more than {_values(corner, names)}, probably "
+        "because another kernel runs for that shape. Configurations that were not checked may hide other steps."
+    )
+
+
+def unresolved_value(name: str, reason: str) -> str:
+    return printable(f"{name} could not be resolved, so the factory got it as written ({reason}).")
+
+
+def _values(checked: Checked, names: Sequence[str]) -> str:
+    """In full, since two configurations may differ only in a late digit."""
+    return printable(", ".join(f"{name}={value_of(checked.config, name)}" for name in names))
 
 
 def moving_effects(report: Preflight) -> list[Effect]:
@@ -67,7 +93,7 @@ def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
     corner = next((entry for entry in report.configs if entry.plan), checked)
     hidden = [effect.parameter for effect in report.effects if effect.parameter not in columns]
     changed = [name for name in hidden if value_of(checked.config, name) != value_of(corner.config, name)]
-    if checked.role not in ("screen", "neighbour") or not changed:
+    if checked.role not in ("screen", "neighbour", "step") or not changed:
         return checked.role
     return f"{checked.role}: {printable(changed[0])}={show(value_of(checked.config, changed[0]))}"
 
@@ -77,6 +103,11 @@ def summary_rows(report: Preflight) -> list[tuple[str, str]]:
     rows = [
         ("Safe micro-batch", f"{safe} per device; plan each run with plan_batches(batch, {safe})" if safe else "none")
     ]
+    if safe and (failed := sum(checked.verdict is Verdict.FAILED for checked in report.configs)):
+        rows.append(("Not for", f"the {failed} configuration(s) that failed, named below, or others like them"))
+    if report.safe_size_coverage:
+        lines = _coverage_lines(report.safe_size_coverage)
+        rows += [("" if index else "Checked against", line) for index, line in enumerate(lines)]
     if report.failing_share is not None and report.failing_share_range:
         low, high = report.failing_share_range
         certainty = "exact" if low == high else f"estimated; 90% range {low:.0%} to {high:.0%}"
@@ -93,6 +124,20 @@ def summary_rows(report: Preflight) -> list[tuple[str, str]]:
     if still := [printable(effect.parameter) for effect in report.effects if effect.direction == "none"]:
         rows.append(("Does not", ", ".join(still)))
     return rows
+
+
+def _coverage_lines(coverage: SafeSizeCoverage) -> list[str]:
+    lines = []
+    if coverage.parameters:
+        possible = coverage.combinations - coverage.refused
+        share = 100 * coverage.measured / possible
+        percent = f"{share:.2g}%" if 0.001 <= share < 99 else f"{int(share)}%" if share > 1 else "under 0.001%"
+        refused = f", without {coverage.refused:,} found invalid" * bool(coverage.refused)
+        names = printable(", ".join(coverage.parameters))
+        lines.append(f"{coverage.measured:,} of {possible:,} combinations ({percent}{refused}) of {names}")
+    if coverage.continuous:
+        lines.append(f"only some values of {printable(', '.join(coverage.continuous))}")
+    return [*lines, f"the size itself ran on the {coverage.validated} heaviest of those checked"]
 
 
 def show(value: object) -> str:

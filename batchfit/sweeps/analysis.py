@@ -3,10 +3,10 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from batchfit.core.sweep_records import Checked, Effect, Verdict, is_number
-from batchfit.report import messages
+from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict, is_number
+from batchfit.report import messages, preflight_text
 from batchfit.sweeps.space import Parameter, Point, SweepSpace
 
 Entry = tuple[Point, Checked]
@@ -87,6 +87,8 @@ def failing_share(
 
 def _chance_of_failing(checked: Checked, batch: Parameter | None, margin: float) -> float:
     """Over all the batch sizes that it could have drawn, which says more than the one that it did."""
+    if checked.verdict is Verdict.FAILED:
+        return 1.0
     if batch is None or not (checked.memory_lines and checked.budget_bytes and checked.batch_size and checked.plan):
         return float(checked.verdict is not Verdict.FITS)
     sizes = [
@@ -104,13 +106,46 @@ def _chance_of_failing(checked: Checked, batch: Parameter | None, margin: float)
     return sum(map(fails, sizes)) / max(1, len(sizes))
 
 
-def cautions(valid: Sequence[Entry], found: Sequence[Effect], safe: int | None) -> Iterator[str]:
-    checks = [checked for _, checked in valid]
+def safe_size_coverage(
+    space: SweepSpace, entries: Sequence[Entry], found: Sequence[Effect], batch_index: int | None, validated: int
+) -> SafeSizeCoverage:
+    """A parameter that moves nothing on its own, as a number of heads, may do so with another, so it counts too."""
+    still = {effect.parameter for effect in found if effect.direction == "none"}
+    is_whole_grid = len(entries) == space.count
+    varied = {i: one for i, one in enumerate(space.parameters) if one.count > 1 and i != batch_index}
+    counted = {
+        index: one
+        for index, one in varied.items()
+        if one.levels is not None and (is_whole_grid or not (one.name in still and one.seldom_matters))
+    }
+
+    def combinations(wanted: Callable[[Checked], bool]) -> set[str]:
+        return {repr([point[index] for index in counted]) for point, checked in entries if wanted(checked)}
+
+    measured = combinations(lambda checked: checked.is_measured)
+    return SafeSizeCoverage(
+        parameters=[one.name for one in counted.values()],
+        combinations=math.prod(int(one.count) for one in counted.values()),
+        measured=len(measured),
+        refused=len(combinations(lambda checked: checked.verdict is Verdict.INVALID) - measured),
+        validated=validated,
+        continuous=[one.name for one in varied.values() if one.levels is None and one.name not in still],
+    )
+
+
+def cautions(space: SweepSpace, valid: Sequence[Entry], found: Sequence[Effect], safe: int | None) -> Iterator[str]:
+    varied = [parameter.name for parameter in space.parameters if parameter.count > 1]
+    if safe:
+        yield from (preflight_text.not_covered(c, varied) for _, c in valid if c.verdict is Verdict.FAILED)
+    measured = [entry for entry in valid if entry[1].is_measured]
+    checks = [checked for _, checked in measured]
     if any(checked.verdict is Verdict.DOES_NOT_FIT for checked in checks):
         yield messages.NO_SAFE_SIZE + (messages.SAFE_FOR_THE_REST.format(size=safe) if safe else "")
-    size = reference_size(valid)
+    size = reference_size(measured)
+    yield from _steps(space, [entry for entry in measured if entry[1].memory_lines], size)
     chosen = [checked for checked in checks if checked.role != "sample"]
-    if any(all(is_heavier(checked, other, size) for other in chosen) for checked in checks if checked.role == "sample"):
+    sample = [checked for checked in checks if checked.role == "sample"]
+    if chosen and any(all(is_heavier(checked, other, size) for other in chosen) for checked in sample):
         yield messages.HEAVIER_THAN_CORNERS
     if unknown := [effect.parameter for effect in found if effect.direction == "unknown"]:
         yield messages.NOT_ISOLATED.format(names=", ".join(unknown))
@@ -120,3 +155,17 @@ def cautions(valid: Sequence[Entry], found: Sequence[Effect], safe: int | None) 
         for warning in checked.warnings:
             by_kind.setdefault(re.sub(r"[\d.,]+( [KMG]iB)?", "", warning)[:60], warning)
     yield from by_kind.values()
+
+
+def _steps(space: SweepSpace, measured: Sequence[Entry], size: int) -> Iterator[str]:
+    """The heaviest step that was found, against the heaviest of the configurations that led to it."""
+    steps = [entry for entry in measured if entry[1].role == "step"]
+    others = [entry for entry in measured if entry[1].role not in ("step", "sample")]
+    if steps and others:
+        (point, step), (_, corner) = (max(some, key=lambda e: weight(e[1], size)) for some in (steps, others))
+        if is_heavier(step, corner, size):
+            nearest = min(
+                (o for o in others if not differs(o[1], corner, size)), key=lambda o: len(differences(o[0], point))
+            )
+            names = [space.parameters[index].name for index in differences(point, nearest[0])]
+            yield preflight_text.memory_step(step, nearest[1], names, weight(step, size) / weight(nearest[1], size) - 1)

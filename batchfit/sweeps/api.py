@@ -1,8 +1,6 @@
 """``preflight``."""
 
 import contextlib
-import hashlib
-import inspect
 import math
 import os
 from dataclasses import replace
@@ -19,14 +17,17 @@ from batchfit.report.preflight_text import describe_check
 from batchfit.report.progress import Progress
 from batchfit.report.text import first_line
 from batchfit.sweeps import analysis
-from batchfit.sweeps.batch_key import find_batch_index
+from batchfit.sweeps.batch_key import find_batch_index, find_batch_key
 from batchfit.sweeps.check import Checker, Factory
 from batchfit.sweeps.check_log import CheckLog
 from batchfit.sweeps.executors import Executor, LocalExecutor, RayExecutor
 from batchfit.sweeps.explore import Explorer
 from batchfit.sweeps.formats import read_space
+from batchfit.sweeps.resume import fingerprint_of, resumed
 from batchfit.sweeps.safe_size import safe_size
-from batchfit.sweeps.space import SweepSpace
+from batchfit.sweeps.sources import Project
+
+_WORST_FIRST = (Verdict.FAILED, Verdict.DOES_NOT_FIT, Verdict.NEEDS_PLAN, Verdict.FITS)
 
 
 def preflight(
@@ -62,36 +63,44 @@ def preflight(
         ray: True, or a cluster's address, to run the checks on Ray.
         progress: Whether to show progress on standard error.
     """
-    sweep = read_space(space)
-    batch_index = find_batch_index(sweep, batch_key)
     given = {name: value for name, value in (("memory_limit", memory_limit), ("margin", margin)) if value is not None}
     settings = Settings(**given)  # type: ignore[arg-type]
     allowed = allowed_paths(allow_writes)
     most = positive_int(max_configs, "max_configs")
     if not isinstance(factory, str) and not callable(factory):
         raise InputError(f"factory must be a function (config) -> (model, data), not a {type(factory).__name__}.")
-    if batch_size is not None and batch_index is not None:
-        raise InputError(f"batch_size is for spaces without one, and this has {sweep.parameters[batch_index].name}.")
+    sweep = read_space(space, factory, allowed)
+    batch_index = find_batch_index(sweep, batch_key)
+    # A size that is given wins over one that was only guessed among a composed configuration's values.
+    is_guess = batch_size is not None and batch_key is None and batch_index is None
+    batch_key = None if is_guess else find_batch_key(sweep, batch_key)
+    if batch_size is not None and batch_key is not None:
+        raise InputError(f"batch_size is for spaces without one, and this has {batch_key}.")
     check_writable(json_path, "json_path")
     if json_path and isinstance(space, (str, os.PathLike)) and Path(json_path).resolve() == Path(space).resolve():
         raise InputError(f"The report would overwrite the sweep file {space}.")
 
     checker = Checker(
         factory,
-        None if batch_index is None else sweep.parameters[batch_index].name,
+        batch_key,
         None if batch_size is None else positive_int(batch_size, "batch_size"),
         given | ({} if device is None else {"device": str(device)}) | ({"allow_writes": allowed} if allowed else {}),
+        sweep.composer,
     )
     count = None if math.isinf(sweep.count) else int(sweep.count)
-    fingerprint = _fingerprint(sweep, checker, most, seed)
     draft = Preflight(
-        None, None, [], batch_key=checker.batch_key, space_size=count, complete=False, fingerprint=fingerprint
+        None,
+        None,
+        [],
+        batch_key=checker.batch_key,
+        space_size=count,
+        complete=False,
+        fingerprint=fingerprint_of(sweep, checker, most, seed),
+        sources=Project(factory).imported_files(),
     )
     display = Progress(progress)
     if json_path and resume:
-        draft.configs.extend(_interrupted(Path(json_path), fingerprint))
-        if draft.configs:
-            display.say(f"resuming after {len(draft.configs)} configuration(s)")
+        draft = resumed(draft, Path(json_path), display)
 
     def save(report: Preflight) -> Preflight:
         try:
@@ -103,21 +112,24 @@ def preflight(
 
     def on_checked(checked: Checked) -> None:
         draft.configs.append(checked)
-        save(draft)
+        save(replace(draft, sources=dict(draft.sources)))  # other checks add to them meanwhile
         display.say(f"{len(draft.configs)}/{min(most, count or most)} {describe_check(checked)}")
 
     try:
         with contextlib.closing(_executor(checker, ray)) as executor, display.doing("checking configurations"):
-            log = CheckLog(sweep, checker, executor, most, on_checked, list(draft.configs))
+            log = CheckLog(sweep, checker, executor, most, on_checked, list(draft.configs), draft.sources)
             Explorer(log, batch_index, seed).explore()
-            if not log.valid:
+            if all(config_key(checked.config) in log.bad_inputs for _, checked in log.valid):
                 # Resuming would only repeat the error, even once the factory is mended.
-                save(replace(draft, verdict=Verdict.INVALID, complete=True))
-                config, message = draft.configs[0].config, draft.configs[0].message
-                raise InputError(f"No configuration that was tried is valid. For {config_key(config)}: {message}")
+                verdict = Verdict.FAILED if log.valid else Verdict.INVALID
+                save(replace(draft, verdict=verdict, complete=True, sources={}))
+                first = log.valid[0][1] if log.valid else draft.configs[0]
+                raise InputError(
+                    f"No configuration that was tried is valid. For {config_key(first.config)}: {first.message}"
+                )
             display.say("validating one size for the whole sweep")
-            safe, late = _safe_size_or_why_not(log)
-            report = _conclude(draft, log, safe, batch_index, settings.margin)
+            safe, validated, late = _safe_size_or_why_not(log)
+            report = _conclude(draft, log, safe, validated, batch_index, settings.margin)
     except BaseException:
         if any(checked.verdict is not Verdict.INVALID for checked in draft.configs):
             Progress(True).say(f"what was measured so far:\n{draft}")
@@ -125,11 +137,11 @@ def preflight(
     return save(replace(report, warnings=[*report.warnings, *late]))
 
 
-def _safe_size_or_why_not(log: CheckLog) -> tuple[int | None, list[str]]:
+def _safe_size_or_why_not(log: CheckLog) -> tuple[int | None, int, list[str]]:
     try:
-        return safe_size(log), []
+        return *safe_size(log), []
     except BatchFitError as error:
-        return None, [messages.SAFE_SIZE_FAILED.format(error=first_line(str(error)))]
+        return None, 0, [messages.SAFE_SIZE_FAILED.format(error=first_line(str(error)))]
 
 
 def _executor(checker: Checker, ray: bool | str) -> Executor:
@@ -145,44 +157,27 @@ def _executor(checker: Checker, ray: bool | str) -> Executor:
     return LocalExecutor([asked if asked and asked.startswith("cuda") else None], allowed)
 
 
-def _conclude(draft: Preflight, log: CheckLog, safe: int | None, batch_index: int | None, margin: float) -> Preflight:
-    valid, sweep = log.valid, log.space
+def _conclude(
+    draft: Preflight, log: CheckLog, safe: int | None, validated: int, batch_index: int | None, margin: float
+) -> Preflight:
+    valid, sweep, entries = log.valid, log.space, list(log.entries.values())
     verdicts = {checked.verdict for _, checked in valid}
-    verdict = next(v for v in (Verdict.DOES_NOT_FIT, Verdict.NEEDS_PLAN, Verdict.FITS) if v in verdicts)
     share, share_range = analysis.failing_share(
         valid, None if batch_index is None else sweep.parameters[batch_index], margin
     )
-    effects = analysis.effects(sweep, valid, batch_index)
+    effects = analysis.effects(sweep, log.measured, batch_index)
+    everywhere = None if Verdict.DOES_NOT_FIT in verdicts else safe
+    coverage = analysis.safe_size_coverage(sweep, entries, effects, batch_index, validated) if everywhere else None
     return replace(
         draft,
-        verdict=verdict,
-        safe_micro_batch_size=None if verdict is Verdict.DOES_NOT_FIT else safe,
-        configs=[checked for _, checked in log.entries.values()],
+        verdict=next(verdict for verdict in _WORST_FIRST if verdict in verdicts),
+        safe_micro_batch_size=everywhere,
+        configs=[checked for _, checked in entries],
         failing_share=share,
         failing_share_range=share_range,
         effects=effects,
         complete=True,
-        warnings=list(analysis.cautions(valid, effects, safe)),
+        warnings=list(analysis.cautions(sweep, valid, effects, safe)),
+        safe_size_coverage=coverage,
+        sources={},
     )
-
-
-def _fingerprint(sweep: SweepSpace, checker: Checker, most: int, seed: int) -> str:
-    """Changes with the space, the options and the text of the factory's file."""
-    factory, source = checker.factory, b""
-    with contextlib.suppress(OSError, TypeError):
-        file = factory.rpartition(":")[0] if isinstance(factory, str) else inspect.getfile(factory)
-        source = Path(file if file.endswith(".py") else file.replace(".", os.sep) + ".py").read_bytes()
-    name = factory if isinstance(factory, str) else getattr(factory, "__qualname__", repr(factory))
-    points = [tuple(parameter.ends[end] for parameter in sweep.parameters) for end in (0, 1)] + sweep.sample(32, "id")
-    options = {key: value for key, value in checker.options.items() if key != "allow_writes"}
-    parts = [name, checker.batch_key, checker.batch_size, options, most, seed]
-    text = config_key({"parts": parts, "points": list(map(sweep.config, points))})
-    return hashlib.sha256(text.encode() + source).hexdigest()[:16]
-
-
-def _interrupted(path: Path, fingerprint: str) -> list[Checked]:
-    try:
-        stored = Preflight.from_json(path.read_bytes()) if path.is_file() else None
-    except InputError:
-        return []
-    return stored.configs if stored and not stored.complete and stored.fingerprint == fingerprint else []

@@ -13,18 +13,29 @@ _NOT_FOR_TRAINING = re.compile(
 )
 
 
-def find_batch_index(space: SweepSpace, batch_key: str | None) -> int | None:
+def find_batch_key(space: SweepSpace, batch_key: str | None) -> str | None:
+    """What the sweep itself sets comes first, and a value that only refers to another comes last."""
     names = [parameter.name for parameter in space.parameters]
-    if batch_key is None:
-        found = [name for name in names if _BATCH.search(name) and not _NOT_FOR_TRAINING.search(name)]
+    derived = space.composer.derived if space.composer else {}
+    if batch_key is not None:
+        return one_of(batch_key, [*names, *derived], "batch_key")
+    for candidates in (names, [name for name, refers in derived.items() if not refers], derived):
+        found = [name for name in candidates if _BATCH.search(name) and not _NOT_FOR_TRAINING.search(name)]
         if len(found) > 1:
             raise InputError(
                 f"{' and '.join(found)} could each be the batch size. Choose with --batch-key (batch_key=)."
             )
-        if not found:
-            return None
-        batch_key = found[0]
-    index = names.index(one_of(batch_key, names, "batch_key"))
+        if found:
+            return found[0]
+    return None
+
+
+def find_batch_index(space: SweepSpace, batch_key: str | None) -> int | None:
+    """None also where the batch size is no parameter, and comes from composing the configuration."""
+    names = [parameter.name for parameter in space.parameters]
+    if (batch_key := find_batch_key(space, batch_key)) not in names:
+        return None
+    index = names.index(batch_key)
     parameter = space.parameters[index]
     if not parameter.is_numeric or parameter.levels is None or not all(is_number(end) for end in parameter.ends):
         raise InputError(

@@ -1,8 +1,8 @@
 """Check one configuration. This runs in a process of its own, so that nothing it leaves can reach the next."""
 
 import copy
-import gc
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -11,16 +11,31 @@ from batchfit.api import search_user_workload
 from batchfit.core.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
 from batchfit.core.records import Limit, Outcome
 from batchfit.core.settings import Settings, positive_int
-from batchfit.core.sweep_records import Checked, Verdict, value_of
+from batchfit.core.sweep_records import Checked, Verdict
 from batchfit.factory import call_factory, load_factory, merged
 from batchfit.report.result import Result
 from batchfit.report.text import first_line
 from batchfit.search.estimate import Estimate
+from batchfit.sweeps.config import Config
+from batchfit.sweeps.document import unquoted
+from batchfit.sweeps.sources import Digests, Project
+from batchfit.sweeps.space import Composer
 from batchfit.trial.failures import classify
 
 Factory = Callable[..., object]
-# A configuration that builds but does not run costs a worker to find out.
-_MOST_FAILED_SEARCHES = 4
+# Raised inside a factory, these are the device's doing and no refusal.
+_DEVICE_ERROR = re.compile(
+    r"(CUDA|HIP|XPU|NCCL|cuDNN|cuFFT)( driver| unknown| runtime)? error|(CU|HIP)[A-Z]+_STATUS_|cudaError|CUDA_ERROR_"
+    r"|AcceleratorError|Triton Error|UR_RESULT_ERROR"
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    position: int  # among the candidates
+    checked: Checked
+    is_bad_input: bool = False  # it failed on what the factory returned, not on running that
+    sources: Digests = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -29,26 +44,22 @@ class Checker:
     batch_key: str | None
     batch_size: int | None
     options: dict[str, Any]  # find_batch_size arguments that win over the factory's
+    composer: Composer | None = None
     folder: str = field(default_factory=os.getcwd)
 
-    def first_valid(self, candidates: Sequence[dict[str, object]], device: str | None) -> list[tuple[int, Checked]]:
-        """The first candidate's verdict and, if it is invalid, that of the first valid one after it, by position."""
-        factory = self._loaded_factory(device)
-        answers, searches = [], 0
+    def first_accepted(self, candidates: Sequence[Config], device: str | None) -> list[Answer]:
+        """An answer for each candidate, up to the first that the factory does not refuse."""
+        factory, answers = self._loaded_factory(device), []
         for position, config in enumerate(candidates):
-            checked, searched = self._check(factory, config, device)
-            if position == 0 or checked.verdict is not Verdict.INVALID:
-                answers.append((position, checked))
-            searches += searched
-            if checked.verdict is not Verdict.INVALID or searches >= _MOST_FAILED_SEARCHES:
+            answers.append(self._check(factory, Answer(position, Checked(config, Verdict.FAILED)), device))
+            if answers[-1].checked.verdict is not Verdict.INVALID:
                 break
-            if searched:
-                gc.collect()
-        return answers
+        return [*answers[:-1], replace(answers[-1], sources=answers[-1].sources or self._sources())]
 
     def largest_micro_batch(self, config: dict[str, object], most: int, expect_fit: bool, device: str | None) -> Result:
         """With accumulation, which keeps the gradients alive, because runs will use the size that way."""
-        arguments = self._arguments(self._loaded_factory(device), config, device)
+        factory = self._loaded_factory(device)
+        arguments = self._arguments(factory, self._composed(config)[0], device)
         limits = {"target_batch_size": None, "max_size": min(most, arguments.get("max_size") or most)}
         return _search(arguments | limits | {"accumulation_steps": 2}, stored_size=most if expect_fit else None)
 
@@ -64,35 +75,37 @@ class Checker:
             call_on_init(lambda: torch.cuda.set_device(device))
         return load_factory(self.factory) if isinstance(self.factory, str) else self.factory
 
-    def _arguments(self, factory: Factory, config: dict[str, object], device: str | None) -> dict[str, Any]:
-        arguments = call_factory(factory, copy.deepcopy(config))
+    def _sources(self) -> Digests:
+        return Project(self.factory).loaded_files()
+
+    def _composed(self, config: dict[str, object]) -> tuple[Config, list[str]]:
+        own = Config(copy.deepcopy(config))
+        return self.composer.compose(own) if self.composer else (own, [])
+
+    def _arguments(self, factory: Factory, config: Config, device: str | None) -> dict[str, Any]:
+        arguments = call_factory(factory, config)
         if device and str(arguments.get("device") or "cuda").startswith(("cuda", "gpu")):
             arguments["device"] = device
         return merged(arguments, self.options | {"progress": False})
 
-    def _check(self, factory: Factory, config: dict[str, object], device: str | None) -> tuple[Checked, bool]:
-        """The verdict, and whether a search was started to reach it."""
-        checked, searched = Checked(config, Verdict.INVALID), False
+    def _check(self, factory: Factory, answer: Answer, device: str | None) -> Answer:
+        checked, may_refuse = answer.checked, False
         try:
+            config, warnings = self._composed(checked.config)
+            checked, may_refuse = replace(checked, warnings=warnings), True
             if self.batch_key:
-                checked = replace(checked, batch_size=_whole(value_of(config, self.batch_key), self.batch_key))
+                checked = replace(checked, batch_size=_whole(unquoted(config.get(self.batch_key)), self.batch_key))
             arguments = self._arguments(factory, config, device)
-            size = checked.batch_size or self._size_without_key(arguments)
-            checked, searched = replace(checked, batch_size=size), True
-            result = _search(arguments | {"target_batch_size": size}, needs_slope=True)
+            # Now, since a search is long enough for someone to edit a file.
+            answer, may_refuse = replace(answer, sources=self._sources()), False
+            checked = replace(checked, batch_size=checked.batch_size or self._size_without_key(arguments))
+            result = _search(arguments | {"target_batch_size": checked.batch_size}, needs_slope=True)
         except NoBatchSizeError:
             raise
-        except BatchFitError as error:
-            cause = classify(error.__cause__, on_cpu=False).outcome if error.__cause__ else None
-            too_large = isinstance(error, DoesNotFitError) or cause in (
-                Outcome.OUT_OF_MEMORY,
-                Outcome.HOST_OUT_OF_MEMORY,
-            )
-            message = _in_one_line(error)
-            return replace(
-                checked, verdict=Verdict.DOES_NOT_FIT if too_large else Verdict.INVALID, message=message
-            ), searched
-        return _from_result(checked, result), True
+        except Exception as error:
+            checked = replace(checked, verdict=_verdict_for(error, may_refuse), message=in_one_line(error))
+            return replace(answer, checked=checked, is_bad_input=isinstance(error, InputError))
+        return replace(answer, checked=_from_result(checked, result))
 
     def _size_without_key(self, arguments: dict[str, Any]) -> int:
         size = self.batch_size or arguments.get("target_batch_size") or getattr(arguments["data"], "batch_size", None)
@@ -119,8 +132,20 @@ class NoBatchSizeError(InputError):
     """True of the whole sweep, not of one configuration."""
 
 
-def _in_one_line(error: BatchFitError) -> str:
+def _verdict_for(error: Exception, may_refuse: bool) -> Verdict:
+    failure = classify(error.__cause__ or error, on_cpu=False)
+    is_memory = failure.outcome in (Outcome.OUT_OF_MEMORY, Outcome.HOST_OUT_OF_MEMORY) and not failure.ambiguous
+    # A search has weighed its own errors already, and a factory's error comes with its cause.
+    if isinstance(error, DoesNotFitError) or (is_memory and (may_refuse or not isinstance(error, BatchFitError))):
+        return Verdict.DOES_NOT_FIT
+    is_fault = failure.ruins_process or _DEVICE_ERROR.search(in_one_line(error))
+    return Verdict.INVALID if may_refuse and not is_fault else Verdict.FAILED
+
+
+def in_one_line(error: Exception) -> str:
     """Argument parsers wrap the real cause several times over, so the innermost error is named too."""
+    if not isinstance(error, BatchFitError):
+        return first_line(f"{type(error).__name__}: {error}")
     if not isinstance(error, WorkloadError):
         return str(error)
     cause: BaseException = error
@@ -154,7 +179,7 @@ def _from_result(checked: Checked, result: Result) -> Checked:
         peak_bytes=result.peak_bytes,
         budget_bytes=result.budget_bytes,
         memory_lines=_undominated([[round(fixed), round(slope)] for fixed, slope in lines]),
-        warnings=result.warnings,
+        warnings=[*checked.warnings, *result.warnings],
     )
 
 

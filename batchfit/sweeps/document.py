@@ -42,7 +42,7 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def read_document(path: Path) -> object:
+def read_text(path: Path) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -50,7 +50,11 @@ def read_document(path: Path) -> object:
         raise InputError(f"cannot be read: {error.strerror}.") from None
     if len(data) > MOST_BYTES:
         raise InputError("is larger than the limit of 1 MiB.")
-    text = _decode(data)
+    return _decode(data)
+
+
+def read_document(path: Path) -> object:
+    text = read_text(path)
     try:
         return _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
     except yaml.MarkedYAMLError as error:

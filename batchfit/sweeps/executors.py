@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 
 from batchfit.core.errors import CannotSendError
 from batchfit.core.extras import require
-from batchfit.runners.isolated_call import IsolatedCall
+from batchfit.runners.isolated_call import IsolatedCall, ProcessDiedError
 from batchfit.runners.pickling.code import CodePickler, ModuleFiles, adopt_callers_code
 from batchfit.runners.process.template import shared_template
 
@@ -88,6 +88,8 @@ class RayExecutor:
             return self._ray.get(task)
         except self._ray.exceptions.RayTaskError as error:
             raise error.cause from None
+        except self._ray.exceptions.WorkerCrashedError as error:
+            raise ProcessDiedError(f"Ray's worker crashed: {error}") from None
 
     def cancel(self) -> None:
         self._cancelled.set()

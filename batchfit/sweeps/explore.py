@@ -1,18 +1,17 @@
-"""Choose which configurations to check: the heavy corner, one change at a time from it, and a seeded sample."""
+"""Choose which configurations to check: the heavy corner, changes from it, steps near it, and a seeded sample."""
 
 import itertools
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from batchfit.sweeps.analysis import differences, differs, is_heavier, reference_size
+from batchfit.sweeps.analysis import differences, differs, effects, is_heavier, reference_size, weight
 from batchfit.sweeps.check_log import CheckLog, Entry
-from batchfit.sweeps.space import Parameter, Point
+from batchfit.sweeps.memory_steps import Suspicion, suspicions
+from batchfit.sweeps.space import Parameter, Point, changed
 
 _MOST_NEIGHBOURS = 64
 _CORNER_RESERVE = 2
-# When the budget cannot screen every parameter, these wait. They are still measured, never assumed.
-_SELDOM_MATTERS = re.compile(r"lr|learning_rate|seed|decay|momentum|warmup|epoch|beta|eps|patience|gamma|sched")
+_MOST_STARTS = 4  # after a corner that failed
 
 
 @dataclass
@@ -28,35 +27,76 @@ class Explorer:
             return
         samples = log.most // 3
         top = tuple(parameter.ends[parameter.is_numeric] for parameter in space.parameters)
-        anywhere = [self._with_batch_of(top, point) for point in space.sample(_MOST_NEIGHBOURS, "fallback")]
-        if not (found := log.check([[top, *self._neighbours(top), *anywhere]], "corner")):
-            return
-        base = found[0]
+        if base := self._start(top, samples):
+            changes = self._screen(base, keep=samples + _CORNER_RESERVE)
+            corner = self._combined(base, changes)
+            log.check([[corner, *self._neighbours(corner)]], "corner", samples)
+            self._look_for_steps(keep=samples)
+        if log.valid:
+            log.check([[point] for point in space.sample(log.remaining, self.seed)], "sample")
 
-        keep = samples + _CORNER_RESERVE
-        varied = sorted(
-            self._varied(), key=lambda index: bool(_SELDOM_MATTERS.search(space.parameters[index].path[-1]))
-        )
-        changes = log.check(self._changes(base[0], varied, _extremes), "screen", keep)
+    def _start(self, top: Point, keep: int) -> Entry | None:
+        """The corner or a neighbour. Where that crashes, its neighbours would too, so any point that runs will do."""
+        anywhere = [self._with_batch_of(top, point) for point in self.log.space.sample(_MOST_NEIGHBOURS, "fallback")]
+        found = self.log.check([[top, *self._neighbours(top), *anywhere]], "corner")
+        for _ in range(_MOST_STARTS):
+            if found or not self.log.valid or self.log.remaining <= keep:
+                break
+            failed = [point for point, _ in self.log.valid]
+            entry = self.log.check_first_accepted([point for point in anywhere if point not in failed], "neighbour")
+            found = [entry] if entry and entry[1].is_measured else []
+        return found[0] if found else None
+
+    def _screen(self, base: Entry, keep: int) -> list[Entry]:
+        log, parameters = self.log, self.log.space.parameters
+
+        def for_steps() -> int:
+            return min(max(1, log.most // 6), len(self._suspicions(base[0])))
+
+        varied = sorted(self._varied(), key=lambda index: parameters[index].seldom_matters)
+        changes = log.check(self._changes(base[0], varied, _extremes), "screen", keep + for_steps())
         # The largest value is not always the worst, and neither is the smallest.
-        size = reference_size(log.valid)
+        size = reference_size(log.measured)
         moving = {
             i for point, checked in changes if differs(base[1], checked, size) for i in differences(base[0], point)
         }
-        choices = [index for index in varied if space.parameters[index].is_choice]
+        choices = [index for index in varied if parameters[index].is_choice]
         inner = choices + [index for index in varied if index in moving and index not in choices]
-        changes += log.check(self._changes(base[0], inner, _middles), "screen", keep)
+        return changes + log.check(self._changes(base[0], inner, _middles), "screen", keep + for_steps())
 
-        corner = self._combined(base, changes)
-        log.check([[corner, *self._neighbours(corner)]], "corner", samples)
-        log.check([[point] for point in space.sample(log.remaining, self.seed)], "sample")
+    def _look_for_steps(self, keep: int) -> None:
+        """Always from the heaviest configuration so far, so that two steps add up."""
+        log, tried = self.log, set[object]()
+        size = reference_size(log.measured)
+        corner: Entry | None = None
+        while log.remaining > keep:
+            # Beside one that fits at no size there is nothing to learn.
+            for entry in sorted(log.measured, key=lambda entry: -weight(entry[1], size)):
+                if entry[1].plan and (corner is None or is_heavier(entry[1], corner[1], size)):
+                    corner = entry
+            untried = [one for one in self._suspicions(corner[0]) if one.kind not in tried] if corner else []
+            if not untried:
+                return
+            tried.add(untried[0].kind)
+            log.check_first_accepted(untried[0].points, "step")
+
+    def _suspicions(self, corner: Point) -> list[Suspicion]:
+        space = self.log.space
+        found = {effect.parameter: effect.direction for effect in effects(space, self.log.measured, self.batch_index)}
+        directions = {index: found[space.parameters[index].name] for index in self._varied()}
+        matter = {
+            index: direction
+            for index, direction in directions.items()
+            if direction not in ("none", "unknown") or not space.parameters[index].seldom_matters
+        }
+        return suspicions(space.parameters, corner, matter)
 
     def _varied(self) -> list[int]:
         parameters = enumerate(self.log.space.parameters)
         return [index for index, parameter in parameters if parameter.count > 1 and index != self.batch_index]
 
     def _with_batch_of(self, source: Point, point: Point) -> Point:
-        return point if self.batch_index is None else _changed(point, self.batch_index, source[self.batch_index])
+        return point if self.batch_index is None else changed(point, self.batch_index, source[self.batch_index])
 
     def _changes(
         self, base: Point, indices: list[int], values_of: Callable[[Parameter], list[object]]
@@ -64,7 +104,7 @@ class Explorer:
         """Round by round, so that a parameter with many values cannot use up the budget."""
         parameters = self.log.space.parameters
         columns = [
-            [_changed(base, index, value) for value in values_of(parameters[index]) if value != base[index]]
+            [changed(base, index, value) for value in values_of(parameters[index]) if value != base[index]]
             for index in indices
         ]
         return [
@@ -74,7 +114,7 @@ class Explorer:
             if point is not None
         ]
 
-    def _neighbours(self, point: Point, changed: int | None = None) -> list[Point]:
+    def _neighbours(self, point: Point, fresh: int | None = None) -> list[Point]:
         """Nearest first. A range that was just changed moves first; a choice that was just changed stays."""
         parameters = self.log.space.parameters
 
@@ -82,26 +122,26 @@ class Explorer:
             for steps in range(1, farthest + 1):
                 moves = [(index, value) for index in indices for value in parameters[index].moved(point[index], steps)]
                 moves.sort(key=lambda move: _distance(parameters[move[0]], point[move[0]], move[1]))
-                yield from (_changed(point, index, value) for index, value in moves)
+                yield from (changed(point, index, value) for index, value in moves)
 
-        own = [] if changed is None or parameters[changed].is_choice else [changed]
-        others = [index for index in self._varied() if index != changed]
+        own = [] if fresh is None or parameters[fresh].is_choice else [fresh]
+        others = [index for index in self._varied() if index != fresh]
         # Validity is nearly always a matter of the architecture's whole numbers.
-        likely = [i for i in others if parameters[i].levels and not _SELDOM_MATTERS.search(parameters[i].path[-1])]
+        likely = [i for i in others if parameters[i].levels and not parameters[i].seldom_matters]
         unlikely = [index for index in others if index not in likely]
         nearby = itertools.islice(itertools.chain(around(own, 12), around(likely, 16)), _MOST_NEIGHBOURS)
         return [*nearby, *around(unlikely, 1)]
 
     def _combined(self, base: Entry, changes: list[Entry]) -> Point:
         """Every parameter at the value that was heaviest on its own."""
-        size, corner = reference_size(self.log.valid), base[0]
+        size, corner = reference_size(self.log.measured), base[0]
         best = dict.fromkeys(self._varied(), base[1])
         for point, checked in changes:
             # A change that needed a neighbour is taken whole or not at all.
             moved = differences(base[0], point)
             if moved and all(is_heavier(checked, best[index], size) for index in moved):
                 for index in moved:
-                    best[index], corner = checked, _changed(corner, index, point[index])
+                    best[index], corner = checked, changed(corner, index, point[index])
         return corner
 
 
@@ -115,10 +155,6 @@ def _middles(parameter: Parameter) -> list[object]:
     if parameter.levels is None:
         return [parameter.quantile(0.5)]
     return list(parameter.levels[1:-1]) if parameter.is_choice else [parameter.levels[len(parameter.levels) // 2]]
-
-
-def _changed(point: Point, index: int, value: object) -> Point:
-    return (*point[:index], value, *point[index + 1 :])
 
 
 def _distance(parameter: Parameter, one: float, other: float) -> float:

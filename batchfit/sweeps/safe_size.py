@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from batchfit.core.errors import DoesNotFitError
+from batchfit.core.errors import BatchFitError, DoesNotFitError
 from batchfit.core.records import Limit
 from batchfit.core.sweep_records import Checked, Verdict
 from batchfit.report.result import Result
 from batchfit.sweeps.analysis import reference_size, weight
+from batchfit.sweeps.check import in_one_line
 from batchfit.sweeps.check_log import CheckLog
 
 # Fragmentation can put a slightly lighter configuration over the limit, so those near the heaviest are validated too.
@@ -14,12 +15,12 @@ _NEAR_SHARE = 0.9
 _MOST_VALIDATED = 3
 
 
-def safe_size(log: CheckLog) -> int | None:
-    """Validated on the heaviest configurations that fit at all."""
-    size = reference_size(log.valid)
-    planned = sorted((checked for _, checked in log.valid if checked.plan), key=lambda c: -weight(c, size))
+def safe_size(log: CheckLog) -> tuple[int | None, int]:
+    """The size, and on how many configurations it was validated: the heaviest that fit at all."""
+    size = reference_size(log.measured)
+    planned = sorted((checked for _, checked in log.measured if checked.plan), key=lambda c: -weight(c, size))
     if not planned:
-        return None
+        return None, 0
     largest = max(c.plan.micro_batch_size * c.plan.accumulation_steps for c in planned if c.plan)
     # Parameters that do not move memory give copies of the heaviest, which would prove nothing more.
     distinct = list({round(weight(c, size) / weight(planned[0], size), 3): c for c in reversed(planned)}.values())[::-1]
@@ -37,6 +38,9 @@ def safe_size(log: CheckLog) -> int | None:
             result: Result = log.executor.call(log.checker.largest_micro_batch, checked.config, most, expect_fit)
         except DoesNotFitError:
             return 0
+        except BatchFitError as error:
+            log.mark_failed(checked, in_one_line(error))
+            raise
         return most if result.limited_by is Limit.DATASET else result.batch_size
 
     safe = search(chosen[0], largest, expect_fit=chosen[0].verdict is Verdict.FITS)
@@ -48,4 +52,4 @@ def safe_size(log: CheckLog) -> int | None:
             c for c, s in zip(others, sizes, strict=True) if s == min(sizes)
         ]
         safe = min(sizes)
-    return safe or None
+    return safe or None, len(passed)

@@ -4,15 +4,18 @@ import bisect
 import itertools
 import math
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from batchfit.core.errors import InputError
 from batchfit.core.sweep_records import is_number
+from batchfit.sweeps.config import Config
 
 Path = tuple[str, ...]
 Point = tuple[Any, ...]  # a value for each parameter
+_SELDOM_MATTERS = re.compile(r"lr|learning_rate|seed|decay|momentum|warmup|epoch|beta|eps|patience|gamma|sched")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,11 @@ class Parameter:
     @property
     def is_numeric(self) -> bool:
         return not self.is_choice or all(map(is_number, self.levels or ()))
+
+    @property
+    def seldom_matters(self) -> bool:
+        """To memory, by its name. It decides only what waits when the budget is short; nothing is assumed from it."""
+        return bool(_SELDOM_MATTERS.search(self.path[-1]))
 
     @property
     def ends(self) -> tuple[Any, Any]:
@@ -112,35 +120,42 @@ def from_draws(draws: Sequence[float]) -> Callable[[float], float]:
     return lambda share: ordered[min(int(share * len(ordered)), len(ordered) - 1)]
 
 
-class Config(dict[str, Any]):
-    """A configuration. ``config["model.width"]`` and ``config["model"]["width"]`` find the same value."""
+def changed(point: Point, index: int, value: object) -> Point:
+    return (*point[:index], value, *point[index + 1 :])
 
-    def __missing__(self, key: Any) -> Any:
-        if isinstance(key, str):
-            if group := {name[len(key) + 1 :]: value for name, value in self.items() if name.startswith(f"{key}.")}:
-                return Config(group)
-            head, _, rest = key.partition(".")
-            if rest and isinstance(self.get(head), dict):
-                return Config(self[head])[rest]
-        raise KeyError(key)
+
+class Composer(Protocol):
+    """Makes a run's whole configuration from its swept values, as Hydra does."""
+
+    @property
+    def digest(self) -> str:
+        """Of all that it composes from."""
+
+    @property
+    def derived(self) -> dict[str, bool]:
+        """What it adds to the parameters, by dotted name, and whether each only refers to another value."""
+
+    def compose(self, config: Config) -> tuple[Config, list[str]]:
+        """With warnings. It runs where the factory has been imported."""
 
 
 @dataclass(frozen=True)
 class SweepSpace:
     parameters: list[Parameter] = field(default_factory=list)
+    composer: Composer | None = None
 
     @property
     def count(self) -> float:
         return math.prod(parameter.count for parameter in self.parameters)
 
     def config(self, point: Point) -> Config:
-        config = Config()
+        nested: dict[str, Any] = {}
         for parameter, value in zip(self.parameters, point, strict=True):
-            group: dict[str, Any] = config
+            group = nested
             for part in parameter.path[:-1]:
                 group = group.setdefault(part, {})
             group[parameter.path[-1]] = value
-        return config
+        return Config(nested)
 
     def every_point(self) -> Iterator[Point]:
         return itertools.product(*(parameter.levels or () for parameter in self.parameters))

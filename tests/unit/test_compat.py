@@ -102,6 +102,7 @@ OWNERS = {
     "_train_batch_size _eval_dataloaders _memory_tracker": source_of("transformers.trainer"),
     "_setup_devices": lambda: pytest.importorskip("transformers").TrainingArguments,
     "_convert_value": lambda: pytest.importorskip("hydra.core.override_parser.types").Override,
+    "_internal": lambda: pytest.importorskip("hydra"),
 }
 NAMES = {name: owner for names, owner in OWNERS.items() for name in names.split()}
 
