@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+import re
 from typing import TYPE_CHECKING
 
 import jinja2
 
 from batchfit.core.schema import config_key
-from batchfit.core.sweep_records import Checked, Verdict, is_number, value_of
-from batchfit.core.units import GIB, format_bytes
-from batchfit.report.preflight_text import config_rows, headline, moving_effects, show, summary_rows
+from batchfit.core.sweep_records import Checked, value_of
+from batchfit.core.units import format_bytes
+from batchfit.report.preflight_plot import plot_of
+from batchfit.report.preflight_text import headline, moving_effects, outcome_cells, show, summary_rows
 
 if TYPE_CHECKING:
     from batchfit.report.preflight import Preflight
@@ -19,40 +19,24 @@ if TYPE_CHECKING:
 
 def render_page(report: Preflight) -> str:
     pages = jinja2.Environment(loader=jinja2.PackageLoader("batchfit.report", "."), autoescape=True, trim_blocks=True)
-    header, *rows = config_rows(report)
-    names = [effect.parameter for effect in moving_effects(report)] or [""]
+    plotted = [effect.parameter for effect in moving_effects(report)] or [""]
+    # All that vary, since one that moves no memory may be why a configuration is invalid.
+    ordered = sorted(report.effects, key=lambda effect: effect.direction == "none")
+    names = [effect.parameter for effect in ordered if effect.parameter != report.batch_key]
+    budget = max((checked.budget_bytes or 0 for checked in report.configs), default=0)
+
+    def cells(checked: Checked) -> list[str]:
+        batch, verdict, plan, peak = outcome_cells(checked)
+        return [verdict, batch, plan, peak, checked.role, *(show(value_of(checked.config, name)) for name in names)]
+
     return pages.get_template("preflight.html").render(
         headline=headline(report),
         summary=summary_rows(report),
         warnings=report.warnings,
-        plots=filter(None, (_plot(name, report.configs) for name in names)),
-        header=header,
-        rows=zip(report.configs, rows, strict=True),
+        plots=[plot for name in plotted if (plot := plot_of(name, report.configs))],
+        budget=budget and format_bytes(budget),
+        header=["verdict", "batch", "plan", "peak", "chosen as", *names],
+        rows=[(checked, cells(checked)) for checked in report.configs],
         config_key=config_key,
-        format_bytes=format_bytes,
-        GIB=GIB,
+        name_parts=re.compile(r"[^._/]+[._/]*|[._/]+").findall,  # where a long heading may break
     )
-
-
-def _plot(name: str, configs: Sequence[Checked]) -> dict[str, object] | None:
-    """Positions along the axis are shares, from 0 to 1. With no name, the configurations are in their order."""
-    values, points = [], []
-    for number, checked in enumerate(configs, start=1):
-        needed = checked.bytes_at((checked.batch_size or 1) / (checked.plan.world_size if checked.plan else 1))
-        if checked.verdict is not Verdict.INVALID and needed is not None:
-            values.append(value_of(checked.config, name) if name else number)
-            points.append((needed, checked))
-    if not points:
-        return None
-    if all(map(is_number, values)):
-        low, high = min(values), max(values)
-        shares = [(value - low) / (high - low) if high > low else 0.5 for value in values]
-        ticks = {show(low): min(shares), show(high): max(shares)}
-    else:
-        labels = list(dict.fromkeys(map(show, values)))
-        ticks = {label: (index + 0.5) / len(labels) for index, label in enumerate(labels)}
-        shares = [ticks[show(value)] for value in values]
-    budget = max(checked.budget_bytes or 0 for checked in configs)
-    most = max(budget, 1, *(needed for needed, _ in points if math.isfinite(needed)))
-    placed = zip(shares, points, strict=True)
-    return {"label": name or "configuration", "ticks": ticks, "budget": budget, "most": most, "points": placed}

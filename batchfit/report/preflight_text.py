@@ -74,18 +74,13 @@ def config_rows(report: Preflight) -> list[list[str]]:
     rows = [[*map(printable, names), "batch", "verdict", "plan", "peak", "chosen as"]]
     for checked in report.configs:
         values = [show(value_of(checked.config, name)) for name in names]
-        peak = format_bytes(checked.peak_bytes) if checked.peak_bytes else ""
-        rows.append(
-            [
-                *values,
-                str(checked.batch_size or ""),
-                str(checked.verdict),
-                _plan(checked),
-                peak,
-                _role(checked, report, names),
-            ]
-        )
+        rows.append([*values, *outcome_cells(checked), _role(checked, report, names)])
     return rows
+
+
+def outcome_cells(checked: Checked) -> list[str]:
+    peak = format_bytes(checked.peak_bytes) if checked.peak_bytes else ""
+    return [str(checked.batch_size or ""), str(checked.verdict), _plan(checked), peak]
 
 
 def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
@@ -122,7 +117,7 @@ def summary_rows(report: Preflight) -> list[tuple[str, str]]:
     ]
     rows += [("" if index else "Moves memory", text) for index, text in enumerate(moving)]
     if still := [printable(effect.parameter) for effect in report.effects if effect.direction == "none"]:
-        rows.append(("Does not", ", ".join(still)))
+        rows.append(("No effect seen", ", ".join(still)))
     return rows
 
 
@@ -137,12 +132,13 @@ def _coverage_lines(coverage: SafeSizeCoverage) -> list[str]:
         lines.append(f"{coverage.measured:,} of {possible:,} combinations ({percent}{refused}) of {names}")
     if coverage.continuous:
         lines.append(f"only some values of {printable(', '.join(coverage.continuous))}")
-    return [*lines, f"the size itself ran on the {coverage.validated} heaviest of those checked"]
+    count = f"{coverage.validated} " * (coverage.validated > 1)
+    return [*lines, f"the size itself ran on the {count}heaviest of those checked"]
 
 
 def show(value: object) -> str:
     text = f"{value:.3g}" if isinstance(value, float) else printable(str(value))
-    return text if len(text) <= 40 else f"{text[:37]}..."
+    return text if len(text) <= 40 else f"{text[:18]}...{text[-19:]}"
 
 
 def _plan(checked: Checked) -> str:
