@@ -158,14 +158,19 @@ def cautions(space: SweepSpace, valid: Sequence[Entry], found: Sequence[Effect],
 
 
 def _steps(space: SweepSpace, measured: Sequence[Entry], size: int) -> Iterator[str]:
-    """The heaviest step that was found, against the heaviest of the configurations that led to it."""
-    steps = [entry for entry in measured if entry[1].role == "step"]
-    others = [entry for entry in measured if entry[1].role not in ("step", "sample")]
-    if steps and others:
-        (point, step), (_, corner) = (max(some, key=lambda e: weight(e[1], size)) for some in (steps, others))
-        if is_heavier(step, corner, size):
-            nearest = min(
-                (o for o in others if not differs(o[1], corner, size)), key=lambda o: len(differences(o[0], point))
-            )
-            names = [space.parameters[index].name for index in differences(point, nearest[0])]
-            yield preflight_text.memory_step(step, nearest[1], names, weight(step, size) / weight(nearest[1], size) - 1)
+    """If a step gave the heaviest configuration, how it compares with the nearest one whose numbers are larger."""
+    chosen = sorted((entry for entry in measured if entry[1].role != "sample"), key=lambda e: -weight(e[1], size))
+    others = [entry for entry in chosen if entry[1].role != "step"]
+    if not others or not is_heavier(chosen[0][1], others[0][1], size):
+        return
+    # Of those that weigh the same, the first to be checked has the fewest changes.
+    point, step = next(e for e in measured if e[1].role == "step" and not is_heavier(chosen[0][1], e[1], size))
+    larger = [
+        (other, checked)
+        for other, checked in others
+        if all(space.parameters[i].is_numeric and other[i] > point[i] for i in differences(point, other))
+    ]
+    if larger:
+        other, corner = min(larger, key=lambda entry: len(differences(point, entry[0])))
+        names = [space.parameters[index].name for index in differences(point, other)]
+        yield preflight_text.memory_step(step, corner, names, weight(step, size) / weight(corner, size) - 1)

@@ -50,11 +50,11 @@ class Explorer:
     def _screen(self, base: Entry, keep: int) -> list[Entry]:
         log, parameters = self.log, self.log.space.parameters
 
-        def for_steps() -> int:
-            return min(max(1, log.most // 6), len(self._suspicions(base[0])))
+        def for_steps(changes: list[Entry]) -> int:
+            return min(max(1, log.most // 6), len(self._suspicions(self._combined(base, changes))))
 
         varied = sorted(self._varied(), key=lambda index: parameters[index].seldom_matters)
-        changes = log.check(self._changes(base[0], varied, _extremes), "screen", keep + for_steps())
+        changes = log.check(self._changes(base[0], varied, _extremes), "screen", keep + for_steps([]))
         # The largest value is not always the worst, and neither is the smallest.
         size = reference_size(log.measured)
         moving = {
@@ -62,7 +62,7 @@ class Explorer:
         }
         choices = [index for index in varied if parameters[index].is_choice]
         inner = choices + [index for index in varied if index in moving and index not in choices]
-        return changes + log.check(self._changes(base[0], inner, _middles), "screen", keep + for_steps())
+        return changes + log.check(self._changes(base[0], inner, _middles), "screen", keep + for_steps(changes))
 
     def _look_for_steps(self, keep: int) -> None:
         """Always from the heaviest configuration so far, so that two steps add up."""

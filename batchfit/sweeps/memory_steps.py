@@ -5,6 +5,7 @@ each head is a multiple of 4, so a slightly narrower model can take far more mem
 """
 
 import bisect
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -33,15 +34,18 @@ def suspicions(parameters: Sequence[Parameter], corner: Point, directions: Mappi
     """Likeliest first. ``directions`` has the parameters that may change, each with how it moves memory."""
     moving = [index for index, direction in directions.items() if direction != "none" and parameters[index].is_numeric]
     whole = [index for index in directions if _is_whole(parameters[index])]
-    sizes = [index for index in moving if index in whole and corner[index] > _LARGEST_COUNT]
+    sizes = [index for index in moving if index in whole and parameters[index].ends[1] > _LARGEST_COUNT]
     # A number of heads or groups moves little memory itself, but decides what is left of the size that it divides.
     divisors = [i for i in whole if directions[i] in ("none", "unknown") or _DIVIDES.search(parameters[i].name)]
-    alone = [list(_less_aligned(parameters[size], size, corner)) for size in sizes]
-    found = [first for each in alone for first in each[:1]]
+    sizes = [size for size in sizes if corner[size] > 0]
+    alone = [list(_less_aligned(parameters[size], size, corner)) for size in sizes if corner[size] > _LARGEST_COUNT]
+    found = [larger for size in sizes for larger in _larger_and_as_awkward(parameters[size], size, corner)]
+    found += [first for each in alone for first in each[:1]]
     for size in sizes:
         for divisor in divisors:
             if corner[divisor] > 0 and corner[size] % corner[divisor] == 0 and corner[size] > corner[divisor]:
                 found += _with_another_divisor(parameters, size, divisor, corner)
+                found += _larger_with_another_divisor(parameters, size, divisor, corner)
     found += [later for each in alone for later in each[1:]]
     # A ratio, such as a width multiplier, hides the size that it gives; one step aside is all there is to try.
     for index in moving:
@@ -49,6 +53,14 @@ def suspicions(parameters: Sequence[Parameter], corner: Point, directions: Mappi
             values = [value for steps in (1, 2, 3) for value in parameters[index].moved(corner[index], steps)]
             found.append(Suspicion((index,), [changed(corner, index, value) for value in values]))
     return found
+
+
+def _larger_and_as_awkward(parameter: Parameter, index: int, corner: Point) -> Iterator[Suspicion]:
+    """A smaller value that is heavier than the largest may lie on a step, whose top is then heavier still."""
+    own, largest = corner[index], _nearby(parameter, parameter.ends[1])
+    for rank, limit in enumerate(sorted({_alignment(own), max(_alignment(own), _alignment(largest[0]) // 2)})):
+        if values := [value for value in largest if value > own and _alignment(value) <= limit]:
+            yield Suspicion((index, "larger", rank), [changed(corner, index, value) for value in values])
 
 
 def _less_aligned(parameter: Parameter, index: int, corner: Point) -> Iterator[Suspicion]:
@@ -81,6 +93,21 @@ def _with_another_divisor(
             reached = min(reached, grade)
             points = [changed(changed(corner, divisor, count), size, value) for value in awkward]
             yield Suspicion((size, divisor, grade), points)
+
+
+def _larger_with_another_divisor(
+    parameters: Sequence[Parameter], size: int, divisor: int, corner: Point
+) -> Iterator[Suspicion]:
+    """12 heads keep the width at 480, where 8 allow 512."""
+    counts = sorted(_nearby(parameters[divisor], corner[divisor]), reverse=True)
+    ruled_out = itertools.takewhile(
+        lambda value: value > corner[size] and value % corner[divisor],
+        _nearby(parameters[size], parameters[size].ends[1]),
+    )
+    pairs = [(value, count) for value in ruled_out for count in counts if value % count == 0][:_MOST_NEARBY]
+    if pairs:
+        points = [changed(changed(corner, divisor, count), size, value) for value, count in pairs]
+        yield Suspicion((size, divisor, "larger"), points)
 
 
 def _nearby(parameter: Parameter, value: float) -> list[int]:

@@ -1,6 +1,7 @@
 """Which configurations are checked, and what is concluded, against a simulated device."""
 
 import random
+import re
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
@@ -151,6 +152,14 @@ def test_an_interrupted_check_keeps_its_measurements_and_resumes(calls, monkeypa
     calls.clear()
     assert run(json_path=path) == whole == batchfit.Preflight.from_json(path.read_text())
     assert len(calls) <= uninterrupted - 9
+
+
+def test_the_page_labels_round_figures_and_gives_every_value_beside_the_verdict(calls):
+    page = run(SPACE | FIXED | {"width": {"values": [16, 512]}, "lr": {"values": [0, 1]}}).to_html()
+    # The heaviest takes 512 * 1.4 * 30,000 / 4 * 1024 bytes, or 5.1 GiB.
+    assert re.findall(r'dy="4" text-anchor="end">([^<]*)', page)[:4] == ["0", "2", "4", "6"]
+    first_row = re.findall(r'<td data-name="([^"]*)"[^>]*>([^<]*)', page)[:7]
+    assert [first_row[0], *first_row[5:]] == [("verdict", "fits"), ("width", "16"), ("lr", "0")]
 
 
 def test_the_page_is_self_contained_and_a_configurations_text_stays_text(calls):

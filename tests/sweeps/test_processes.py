@@ -7,6 +7,8 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
 import batchfit
 from batchfit.cli import main
@@ -39,6 +41,63 @@ def test_the_command_checks_each_configuration_on_its_own(gpu):
     assert report["configs"][2]["plan"]["effective_batch_size"] == 256
     assert report["configs"][2]["plan"]["micro_batch_size"] <= report["safe_micro_batch_size"] < 128
     assert "<svg" in page
+
+
+def attention_job(config):
+    model = nn.TransformerEncoderLayer(config["width"], 8, 64, batch_first=True)
+    return {"model": model, "data": [torch.ones(256, config["width"])] * 999, "step": lambda model, x: model(x).sum()}
+
+
+def safe_size_for_attention():
+    space = {"width": {"distribution": "q_uniform", "q": 16, "min": 16, "max": 128}, "batch_size": {"value": 512}}
+    return batchfit.preflight(space, attention_job, max_configs=3, progress=False).safe_micro_batch_size
+
+
+def train_attention(width, size):
+    job = attention_job({"width": width})
+    model = job["model"].cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for index in range(6):
+        job["step"](model, torch.stack(job["data"][:size]).cuda()).backward()
+        if index % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def test_the_safe_size_survives_a_narrower_model_whose_attention_takes_another_kernel(emulated_gpu):
+    safe = emulated_gpu.run(1024, safe_size_for_attention)
+    assert emulated_gpu.survives(1024, train_attention, 112, safe)
+    assert not emulated_gpu.survives(1024, train_attention, 112, int(1.25 * safe))
+    assert emulated_gpu.survives(1024, train_attention, 128, 2 * safe)
+
+
+CRASHING = """
+import os, torch
+
+def build(config):
+    def step(model, batch):
+        if config["fault"] == "worker":
+            os._exit(3)
+        if config["fault"] == "cuda":
+            raise RuntimeError("CUDA error: unknown error")
+        return model(batch).sum()
+
+    if config["fault"] == "factory":
+        os._exit(3)
+    isolation = "process" if config["fault"] == "worker" else "none"
+    return dict(model=torch.nn.Linear(4, 2), data=[torch.ones(4)] * 9, step=step, isolation=isolation)
+"""
+
+
+def test_crashes_fail_the_command_though_all_else_fits(in_tmp_path, capsys):
+    Path("job.py").write_text(CRASHING)
+    Path("sweep.yaml").write_text("parameters: {fault: {values: [nothing, worker, cuda, factory]}, bs: {value: 1}}")
+    assert main(["preflight", "sweep.yaml", "--factory", "job.py:build", "--device", "cpu", "--json", "r.json"]) == 1
+    report = batchfit.Preflight.from_json(Path("r.json").read_text())
+    assert [checked.verdict for checked in report.configs] == ["fits", "failed", "failed", "failed"]
+    assert (report.verdict, report.safe_micro_batch_size) == ("failed", 1)
+    printed = capsys.readouterr().out
+    assert all(f"does not cover fault={fault}," in printed for fault in ("worker", "cuda", "factory"))
 
 
 def test_bad_input_exits_with_2_and_spares_the_sweep_file(in_tmp_path, capsys):

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 
@@ -58,6 +59,36 @@ def test_nested_keys_nest_dotted_keys_stay_flat_and_either_spelling_finds_them()
     assert config == {"model": {"width": 4}, "data.batch_size": 8}
     assert (config["model.width"], config["data"]["batch_size"]) == (4, 8)
     assert find_batch_index(space, None) == 1
+
+
+SPELLINGS = {
+    "dotted": {"model.encoder.width": {"value": 512}, "model.depth": {"value": 2}},
+    "nested": {"model": {"value": {"encoder": {"width": 512}, "depth": 2}}},
+    "both": {"model": {"parameters": {"depth": {"value": 2}}}, "model.encoder.width": {"value": 512}},
+    "dotted in nested": {"model": {"parameters": {"depth": {"value": 2}, "encoder.width": {"value": 512}}}},
+    "over a constant": {
+        "model": {"value": {"encoder": {"width": 1}, "depth": 2}},
+        "model.encoder.width": {"value": 512},
+    },
+}
+
+
+@pytest.mark.parametrize("parameters", SPELLINGS.values(), ids=SPELLINGS)
+def test_every_way_to_look_a_value_up_agrees_with_indexing(parameters):
+    space = read_space({"parameters": parameters})
+    made = space.config(next(space.every_point()))
+    for config in (copy.deepcopy(made), made.copy(), {"other": 1} | made, made | {"other": 1}):
+        assert config.get("model", {}).get("encoder", {}).get("width", 64) == 512
+        assert config.get("model.encoder", {}).get("width") == 512
+        assert config.get("model.encoder.width") == config.setdefault("model.encoder.width", 64) == 512
+        assert (config["model"]["depth"], config.get("model.depth")) == (2, 2)
+        assert all(key in config for key in ("model", "model.encoder", "model.encoder.width"))
+        for absent in ("mod", "model.width", "model.depth.deeper", 3):
+            assert absent not in config and config.get(absent, "default") == "default"
+            with pytest.raises(KeyError):
+                config[absent]
+    assert made.pop("model", {})["encoder"]["width"] == 512
+    assert made == {}
 
 
 def test_a_grid_of_a_billion_points_is_only_counted():

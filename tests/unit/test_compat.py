@@ -19,6 +19,8 @@ _PRIVATE = re.compile(r"(?<![\w*])_[A-Za-z]\w*")
 # batchfit's own, namedtuple's, and the ends of names that are put together.
 NOT_THEIRS = {"_compat", "_batchfit_prepared", "_fields", "_asdict"}
 NOT_THEIRS |= {"_end", "_dataloader", "_batches", "_server", "_sdp", "_sdp_enabled", "_loop"}
+# A documented keyword of Hydra's.
+NOT_THEIRS |= {"_global_"}
 # The standard library's.
 NOT_THEIRS |= {"_io", "_sqlite3", "_NormalAccessor", "_bootstrap_external", "_frozen_importlib_external"}
 
