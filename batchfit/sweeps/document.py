@@ -50,7 +50,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"cannot be read: {error.strerror}.") from None
     if len(data) > MOST_BYTES:
         raise InputError("is larger than the limit of 1 MiB.")
-    return _decode(data)
+    # Pasted from a chat or a README. The fence's lines stay, empty, so that errors give the right line.
+    return re.sub(r"(?s)\A(\s*)```\w*(.*\n)```\s*\Z", r"\1\2", _decode(data))
 
 
 def read_document(path: Path) -> object:
@@ -61,7 +62,10 @@ def read_document(path: Path) -> object:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{where}{error.problem}. Check the indentation, which must be spaces.") from None
     except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno} is not JSON: {error.msg}.") from None
+        is_comment = text.startswith(("//", "/*"), error.pos)
+        raise InputError(
+            f"line {error.lineno} is not JSON: {'remove the comment' if is_comment else error.msg}."
+        ) from None
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:

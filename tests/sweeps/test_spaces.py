@@ -102,6 +102,7 @@ SAVED = {
     "UTF-16": ("a.yaml", SAMPLE.encode("utf-16")),
     "Windows-1252 comment": ("a.yaml", f"# caf\xe9\n{SAMPLE}".encode("cp1252")),
     "comments and empty lines": ("a.yaml", SAMPLE.replace("\n", "  # note\n\n").encode()),
+    "Markdown fence": ("a.yaml", f"```yaml\n{SAMPLE}```\n".encode()),
     "document markers": ("a.yaml", f"---\n{SAMPLE}---\n".encode()),
     "quoted numbers": ("a.yaml", SAMPLE.replace("[4, 6, 8]", "['4', '6', '8']").replace("2048", '"2048"').encode()),
     "anchor": ("a.yaml", ("layers: &n {values: [4, 6, 8]}\n" + SAMPLE.replace("{values: [4, 6, 8]}", "*n")).encode()),
@@ -152,7 +153,14 @@ def test_a_broken_file_is_refused_by_key_or_line(tmp_path, text, said):
         read_space(tmp_path / "sweep.yaml")
 
 
-@pytest.mark.parametrize(("text", "said"), [('{"parameters": 1, "parameters": 2}', "twice"), ("[" * 5000, "32 levels")])
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('{"parameters": 1, "parameters": 2}', "twice"),
+        ("[" * 5000, "32 levels"),
+        ('// mine\n{\n"a": 1}', "line 1.*comment"),
+    ],
+)
 def test_broken_json(tmp_path, text, said):
     (tmp_path / "sweep.json").write_text(text)
     with pytest.raises(ValueError, match=said):
