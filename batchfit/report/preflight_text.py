@@ -132,6 +132,7 @@ def _coverage_lines(coverage: SafeSizeCoverage) -> list[str]:
         lines.append(f"{coverage.measured:,} of {possible:,} combinations ({percent}{refused}) of {names}")
     if coverage.continuous:
         lines.append(f"only some values of {printable(', '.join(coverage.continuous))}")
+    lines = lines or ["all that may move memory, which is only the batch size"]
     count = f"{coverage.validated} " * (coverage.validated > 1)
     return [*lines, f"the size itself ran on the {count}heaviest of those checked"]
 
