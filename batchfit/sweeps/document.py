@@ -42,7 +42,7 @@ _Loader.add_implicit_resolver(
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def read_document(path: Path) -> object:
+def read_text(path: Path) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -50,14 +50,22 @@ def read_document(path: Path) -> object:
         raise InputError(f"cannot be read: {error.strerror}.") from None
     if len(data) > MOST_BYTES:
         raise InputError("is larger than the limit of 1 MiB.")
-    text = _decode(data)
+    # Pasted from a chat or a README. The fence's lines stay, empty, so that errors give the right line.
+    return re.sub(r"(?s)\A(\s*)```\w*(.*\n)```\s*\Z", r"\1\2", _decode(data))
+
+
+def read_document(path: Path) -> object:
+    text = read_text(path)
     try:
         return _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         raise InputError(f"{where}{error.problem}. Check the indentation, which must be spaces.") from None
     except json.JSONDecodeError as error:
-        raise InputError(f"line {error.lineno} is not JSON: {error.msg}.") from None
+        is_comment = text.startswith(("//", "/*"), error.pos)
+        raise InputError(
+            f"line {error.lineno} is not JSON: {'remove the comment' if is_comment else error.msg}."
+        ) from None
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 
@@ -60,6 +61,36 @@ def test_nested_keys_nest_dotted_keys_stay_flat_and_either_spelling_finds_them()
     assert find_batch_index(space, None) == 1
 
 
+SPELLINGS = {
+    "dotted": {"model.encoder.width": {"value": 512}, "model.depth": {"value": 2}},
+    "nested": {"model": {"value": {"encoder": {"width": 512}, "depth": 2}}},
+    "both": {"model": {"parameters": {"depth": {"value": 2}}}, "model.encoder.width": {"value": 512}},
+    "dotted in nested": {"model": {"parameters": {"depth": {"value": 2}, "encoder.width": {"value": 512}}}},
+    "over a constant": {
+        "model": {"value": {"encoder": {"width": 1}, "depth": 2}},
+        "model.encoder.width": {"value": 512},
+    },
+}
+
+
+@pytest.mark.parametrize("parameters", SPELLINGS.values(), ids=SPELLINGS)
+def test_every_way_to_look_a_value_up_agrees_with_indexing(parameters):
+    space = read_space({"parameters": parameters})
+    made = space.config(next(space.every_point()))
+    for config in (copy.deepcopy(made), made.copy(), {"other": 1} | made, made | {"other": 1}):
+        assert config.get("model", {}).get("encoder", {}).get("width", 64) == 512
+        assert config.get("model.encoder", {}).get("width") == 512
+        assert config.get("model.encoder.width") == config.setdefault("model.encoder.width", 64) == 512
+        assert (config["model"]["depth"], config.get("model.depth")) == (2, 2)
+        assert all(key in config for key in ("model", "model.encoder", "model.encoder.width"))
+        for absent in ("mod", "model.width", "model.depth.deeper", 3):
+            assert absent not in config and config.get(absent, "default") == "default"
+            with pytest.raises(KeyError):
+                config[absent]
+    assert made.pop("model", {})["encoder"]["width"] == 512
+    assert made == {}
+
+
 def test_a_grid_of_a_billion_points_is_only_counted():
     space = read_space({"parameters": {name: {"min": 1, "max": 10**9} for name in "abc"}})
     assert space.count == 10**27
@@ -71,6 +102,7 @@ SAVED = {
     "UTF-16": ("a.yaml", SAMPLE.encode("utf-16")),
     "Windows-1252 comment": ("a.yaml", f"# caf\xe9\n{SAMPLE}".encode("cp1252")),
     "comments and empty lines": ("a.yaml", SAMPLE.replace("\n", "  # note\n\n").encode()),
+    "Markdown fence": ("a.yaml", f"```yaml\n{SAMPLE}```\n".encode()),
     "document markers": ("a.yaml", f"---\n{SAMPLE}---\n".encode()),
     "quoted numbers": ("a.yaml", SAMPLE.replace("[4, 6, 8]", "['4', '6', '8']").replace("2048", '"2048"').encode()),
     "anchor": ("a.yaml", ("layers: &n {values: [4, 6, 8]}\n" + SAMPLE.replace("{values: [4, 6, 8]}", "*n")).encode()),
@@ -121,7 +153,14 @@ def test_a_broken_file_is_refused_by_key_or_line(tmp_path, text, said):
         read_space(tmp_path / "sweep.yaml")
 
 
-@pytest.mark.parametrize(("text", "said"), [('{"parameters": 1, "parameters": 2}', "twice"), ("[" * 5000, "32 levels")])
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('{"parameters": 1, "parameters": 2}', "twice"),
+        ("[" * 5000, "32 levels"),
+        ('// mine\n{\n"a": 1}', "line 1.*comment"),
+    ],
+)
 def test_broken_json(tmp_path, text, said):
     (tmp_path / "sweep.json").write_text(text)
     with pytest.raises(ValueError, match=said):
