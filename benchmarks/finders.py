@@ -22,7 +22,7 @@ class Answer:
 
 
 def measure(name, workload, options):
-    started = time.monotonic()
+    started, Counter.is_on = time.monotonic(), not name.startswith("batchfit")
     try:
         answer = FINDERS[name](workload, **options)
     except RuntimeError as error:
@@ -54,6 +54,7 @@ def _batchfit(mode, workload, **options):
             precision=workload.precision,
             memory_limit=limit,
             mode=mode,
+            loop=workload.loop,
             progress=False,
             **options,
         )

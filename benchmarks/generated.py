@@ -20,19 +20,38 @@ _OPTIMIZERS = [
     torch.optim.RMSprop,
 ]
 _FAMILIES = ["mlp", "convolutional", "tagger", "translator"]
+_KINDS = {"ordinary": 64, "lean": 20, "late step": 4, "late callback": 4, "pile": 4, "short schedule": 4}  # in 100
 _BATCHES_IN_AN_EPOCH = 10
 
 
 def generate(seed: int, processes, heavy_tails=False) -> Workload:
     """The budget is drawn first, and the dataset then made long enough for an epoch of about ten batches."""
-    pilot = Judge(processes, drawn_workload(seed, 192, heavy_tails))  # its validation set, too, fills both sizes
+    kind = random.Random(f"kind {seed}").choices(list(_KINDS), list(_KINDS.values()))[0]
+    loop = "lean" if kind == "lean" else "ordinary"
+    # Its validation set, too, fills both sizes.
+    pilot = Judge(processes, replace(drawn_workload(seed, 192, heavy_tails), loop=loop, epochs=1))
     small, large = pilot.peak_bytes(16), pilot.peak_bytes(48)
     per_sample = max((large - small) / 32, MIB / 4)
     generator = random.Random(f"budget {seed}")
     memory = MIB * 2 ** generator.uniform(10, 13.5)
     memory = min(max(memory, small + 16 * per_sample), small + 1500 * per_sample + 256 * MIB)
     count = _BATCHES_IN_AN_EPOCH * math.ceil((memory - small) / per_sample + 16) + generator.randrange(16)
-    return replace(drawn_workload(seed, count, heavy_tails), memory_mib=int(memory / MIB) + 400)
+    workload = replace(drawn_workload(seed, count, heavy_tails), memory_mib=int(memory / MIB) + 400, loop=loop)
+    return replace(_of_kind(workload, kind, per_sample, generator), name=f"{workload.name}, {kind}")
+
+
+def _of_kind(workload, kind, bytes_per_sample, generator):
+    from benchmarks import changes
+
+    if kind == "late step":
+        return replace(workload, step=changes.SecondPassAtTimes(generator.randint(7, 17)), changes=True)
+    if kind == "short schedule":
+        return replace(workload, one_cycle_steps=generator.randint(2, 4), trainer_options=dict)
+    if kind in ("late callback", "pile"):
+        callback, share = (changes.Scores, 0.02) if kind == "pile" else (changes.LatePreview, 0.8)
+        options = partial(changes.with_callback, callback, int(share * bytes_per_sample * generator.uniform(0.5, 1.5)))
+        return replace(workload, trainer_options=options, changes=True)
+    return workload
 
 
 def drawn_workload(seed: int, count: int, heavy_tails: bool) -> Workload:

@@ -1,6 +1,7 @@
 """A workload as a LightningModule."""
 
 import lightning
+import torch
 
 from benchmarks.runs import Counter
 
@@ -12,14 +13,18 @@ class Module(lightning.LightningModule):
         self.model = workload.model()
 
     def training_step(self, batch):
-        Counter.samples += len(batch[0])
+        Counter.add(batch)
         return self.workload.step(self.model, batch)
 
     def validation_step(self, batch):
         self.training_step(batch)
 
     def configure_optimizers(self):
-        return self.workload.optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+        optimizer = self.workload.optimizer([parameter for parameter in self.parameters() if parameter.requires_grad])
+        if not (steps := self.workload.one_cycle_steps):
+            return optimizer
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=steps, cycle_momentum=False)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
 
     def train_dataloader(self):
         return self.workload.loader(self.batch_size)

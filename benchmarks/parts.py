@@ -13,6 +13,7 @@ from benchmarks.named import named_workloads
 from benchmarks.processes import Processes
 
 _LIBRARIES = ("lightning", "accelerate", "torchvision", "transformers.models.gpt2.modeling_gpt2")
+_SEARCH = ("batchfit.finder.following", "batchfit.runners.choose", "batchfit.lightning")
 
 
 def named(arguments):
@@ -23,18 +24,17 @@ def named(arguments):
 
 
 def generated(arguments):
-    """The search has a new process to itself, so it runs there: the trials are the same, without two start-ups."""
-    processes = Processes("batchfit.finder")
+    processes = Processes(*_SEARCH)
     for seed in range(*arguments.seeds or (0, 200)):
-        yield from _compare(processes, generate(seed, processes), ["batchfit auto"], precision=0.02, isolation="none")
+        yield from _judge_search(processes, generate(seed, processes), precision=0.02)
 
 
 def long(arguments):
     """Heavy-tailed lengths, where fragmentation may take many epochs to end a run."""
-    processes = Processes("batchfit.finder")
+    processes = Processes(*_SEARCH)
     for seed in range(*arguments.seeds or (0, 30)):
         workload = replace(generate(seed, processes, heavy_tails=True), epochs=8, shuffles=3)
-        yield from _compare(processes, workload, ["batchfit auto"], precision=0.04, isolation="none")
+        yield from _judge_search(processes, workload, precision=0.04)
 
 
 def luck(arguments):
@@ -84,6 +84,11 @@ def scaling(arguments):
 def accumulator(arguments):
     for size in (64, 4):
         yield _value(Processes().call(overheads.time_accumulator, size, 400))
+
+
+def _judge_search(processes, workload, precision):
+    """The search has a new process to itself, so where it can it runs there: the same trials, without start-ups."""
+    return _compare(processes, workload, ["batchfit auto"], precision, isolation="auto" if workload.changes else "none")
 
 
 def _compare(processes, workload, finders, precision, **options):

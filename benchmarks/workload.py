@@ -28,6 +28,9 @@ class Workload:
     optimizer: Callable = torch.optim.AdamW
     precision: str = "32-true"
     shuffle: bool = True
+    loop: str = "ordinary"  # or "lean"
+    one_cycle_steps: int | None = None  # a Lightning fit has that many, under a schedule that allows no more
+    changes: bool = False  # as it goes, so that its first steps do not stand for it
     epochs: int = 2
     shuffles: int = 1  # how many differently seeded runs a size must survive
     device: str = "cuda"

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from batchfit.memory.sizes import tensor_limit
 
@@ -28,6 +28,13 @@ class TracedStep:
     @cached_property
     def allocations(self) -> list[Event]:
         return [event for part in self.parts for event in part if event[1]]
+
+
+class _Role(NamedTuple):
+    """Blocks of one role stand in for each other in another step."""
+
+    fixed_bytes: int  # 0 for all that follows the batch
+    is_evaluations: bool
 
 
 # A step, and for each of its parts the sizes to scale it to: one for each field whose length varies on its own.
@@ -82,13 +89,14 @@ class Trace:
         """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
         # Which field an allocation follows is unknown, so the seed guesses.
         fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
-        left: dict[int, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count) by size; 0 for batch data
+        left: dict[_Role, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count)
         new_block, training_steps, freed = 0, 0, self._freed
         for position, (step, part_sizes) in enumerate(order):
             is_opening = position < len(self.opening)
-            if step.kind == "evaluation" and not is_opening and order[position - 1][0].kind != step.kind:
+            evaluates = step.kind == "evaluation"
+            if not is_opening and evaluates != (order[position - 1][0].kind == "evaluation"):
                 for role, waiting in left.items():
-                    while role and len(waiting) > self._held_in_evaluation[role]:
+                    while role.is_evaluations != evaluates and len(waiting) > self._held_across[role]:
                         yield waiting.popleft()[0], 0
             live: dict[int, int] = {}
             for part, sizes in zip(step.parts, part_sizes, strict=True):
@@ -113,19 +121,33 @@ class Trace:
     def _moving_first(self, part: list[Event]) -> list[Event]:
         """The part in a loop that moves its batch to the device before ``zero_grad``, not after."""
         frees = list(itertools.takewhile(lambda event: not event[1], part))
-        old_batch = [event for event in frees if not self._role(event[0])]
-        gradients = [event for event in frees if self._role(event[0])]
+        if not frees:
+            return self._dropping_first(part)
+        old_batch = [event for event in frees if not self._role(event[0]).fixed_bytes]
+        gradients = [event for event in frees if self._role(event[0]).fixed_bytes]
         moved = len(frees) + len(old_batch)
         return [*old_batch, *part[len(frees) : moved], *gradients, *part[moved:]]
 
+    def _dropping_first(self, part: list[Event]) -> list[Event]:
+        """The part in a loop that lets go of the last batch before it moves the next, not after."""
+        moved = list(itertools.takewhile(lambda event: event[1], part))
+        frees = part[len(moved) : 2 * len(moved)]
+        is_old_batch = all(not count and block < moved[0][0] for block, count in frees)
+        return [*frees, *moved, *part[2 * len(moved) :]] if is_old_batch else part
+
     @cached_property
-    def _held_in_evaluation(self) -> Counter[int]:
-        """What training's steps still hold when evaluation begins, by role. Lightning frees the gradients first."""
+    def _held_across(self) -> Counter[_Role]:
+        """What training still holds when evaluation begins, and the reverse. Lightning frees the gradients first."""
+        evaluations, found = self.later("evaluation"), Counter[_Role]()
         held: set[int] = set()
-        for position, step in enumerate(self._steps[: self._steps.index(self.later("evaluation")[0])]):
+        for position, step in enumerate(self._steps):
+            if step is evaluations[0]:
+                found.update(role for role in map(self._role, held) if not role.is_evaluations)
             held |= {block for block, _ in step.allocations if position >= len(self.opening) or block in self._freed}
             held -= {block for part in step.parts for block, count in part if not count}
-        return Counter(map(self._role, held))
+            if step is evaluations[-1]:
+                found.update(role for role in map(self._role, held) if role.is_evaluations)
+        return found
 
     def _of_same_loop(self, kind: StepKind) -> list[TracedStep]:
         kinds = ("evaluation",) if kind == "evaluation" else ("ordinary", "worst")
@@ -148,9 +170,13 @@ class Trace:
         per_sample = count // self.size if count % self.size == 0 else count
         return per_sample // (per_sample & -per_sample)
 
-    def _role(self, block: int) -> int:
-        """What stands in for a block in another step: one of the same byte count, or for batch data (0), any such."""
-        return 0 if self._bytes[block] in self._batch_sizes else self._bytes[block]
+    def _role(self, block: int) -> _Role:
+        count = self._bytes[block]
+        return _Role(0 if count in self._batch_sizes else count, block in self._evaluations_blocks)
+
+    @cached_property
+    def _evaluations_blocks(self) -> set[int]:
+        return {block for step in self._steps if step.kind == "evaluation" for block, _ in step.allocations}
 
     def _scaled(self, count: int, size: float) -> int:
         return max(1, int(count * size / self.size)) if count in self._batch_sizes else count

@@ -6,6 +6,8 @@ import socket
 import time
 from typing import TypeVar
 
+import torch
+
 from batchfit.core import interrupts
 from batchfit.core.errors import CannotSendError
 from batchfit.core.records import Trial
@@ -125,8 +127,9 @@ class WorkerRunner:
             self._workers.append(process)
             overlay = overlay or self._shared_overlay(process.scratch)
             member = self._member(len(self._workers) - 1)
+            seed = hash((torch.initial_seed(), self._generation, len(self._workers))) % 2**63
             process.send(
-                worker.Open(self._layout, self._torch_settings, spec, self._settings, member, overlay, profile)
+                worker.Open(self._layout, self._torch_settings, spec, self._settings, member, overlay, seed, profile)
             )
         replies = wait_for(
             self._workers, self._timeouts, None, self._on_cpu, self._ranks, 4 * self._settings.scan_seconds

@@ -7,6 +7,8 @@ import os
 import tempfile
 from dataclasses import dataclass, replace
 
+import torch
+
 from batchfit._compat import DYNAMO, dynamo
 from batchfit.core.settings import Settings
 from batchfit.data.one_shot import left_whole
@@ -32,6 +34,7 @@ class Open:
     settings: Settings
     member: GroupMember | None
     overlay: OverlaySpec
+    seed: int  # from the caller's, so that a seeded program gets the same shuffles, and the same answer, each time
     profile: DataProfile | None  # None asks this worker to make it
 
 
@@ -66,6 +69,7 @@ def _open(parent: ParentConnection, opening: Open, overlay: Overlay) -> TrialSet
     try:
         device = open_device(opening.device)
         opening.torch_settings.apply()
+        torch.default_generator.manual_seed(opening.seed)
         group = WorkerGroup(opening.member, device) if opening.member else None
         try:
             reader = WorkloadReader(parent.files[0], opening.layout, device.torch_device)

@@ -28,6 +28,7 @@ def search(workload, **options):
         optimizer=workload.optimizer,
         val_data=workload.val_loader(2),
         precision=workload.precision,
+        loop=workload.loop,
         progress=False,
         **options,
     )
@@ -64,7 +65,7 @@ def test_the_size_survives_a_full_run_and_is_85_percent_of_the_most(gpu, name, m
 
 
 def test_fragmentation_that_shows_only_in_the_second_epoch_is_caught(emulated_gpu):
-    workload = named_workloads()["heavy-validation"]
+    workload = replace(named_workloads()["heavy-validation"], loop="lean")
     assert not emulated_gpu.survives(8192, full_run, workload, 144)
     result = emulated_gpu.run(8192, search, workload, target_batch_size=144, isolation="none")
     assert "fragmentation" in result.trials[0].message
@@ -72,7 +73,7 @@ def test_fragmentation_that_shows_only_in_the_second_epoch_is_caught(emulated_gp
 
 
 def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(emulated_gpu):
-    workload = replace(named_workloads()["encoder-decoder"], epochs=4)
+    workload = replace(named_workloads()["encoder-decoder"], epochs=4, loop="lean")
     assert emulated_gpu.survives(8192, full_run, replace(workload, epochs=2), 313)
     assert not emulated_gpu.survives(8192, full_run, workload, 313)
     with pytest.raises(batchfit.DoesNotFitError, match=r"fragmentation.*expandable_segments"):
@@ -87,7 +88,7 @@ def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(emulated_gpu):
     ],
 )
 def test_a_size_that_lasts_only_through_the_trials_own_packing_is_refused(emulated_gpu, seed, samples, mib, size):
-    workload = drawn_workload(seed, samples, heavy_tails=False)
+    workload = replace(drawn_workload(seed, samples, heavy_tails=False), loop="lean")
     assert not emulated_gpu.survives(mib, full_run, workload, size)
     with pytest.raises(batchfit.DoesNotFitError, match="fragmentation"):
         emulated_gpu.run(mib, search, workload, min_size=size, max_size=size, isolation="none")
