@@ -1,15 +1,17 @@
 """Keep a model's output as ``outputs = model(inputs)`` does, also where a step function hides it."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import nn
 
 from batchfit._compat.dynamo import IN_PLACE_ATTRIBUTE
 from batchfit.data import batches
+from batchfit.trial.failures import classify
 from batchfit.trial.wrapping import traceless
 
+_WORTH_UPCASTING = 1 << 18  # bytes; a smaller output changes no size, so the step gets it as it is
 _MOST_CALLS = 4  # in a step; more come from a loop, whose variable holds only the latest
 
 
@@ -21,14 +23,24 @@ class KeptOutputs:
         self._parts = {id(part) for part in model.modules() if _has_parameters(part)} if model is not None else set()
         self._kept: dict[int, object] = {}  # by the call's number in its step
         self._running: nn.Module | None = None
-        self._calls = 0
+        self._calls, self._has_upcast = 0, False
 
     def bytes_kept(self) -> int:
         return batches.bytes_of(batches.tensors(list(self._kept.values())))
 
+    def run(self, step: Callable[[nn.Module, object], object], model: nn.Module, batch: object) -> object:
+        try:
+            with self._keeping():
+                return step(model, batch)
+        except Exception as error:
+            if not self._has_upcast or not classify(error, on_cpu=True).is_fatal:
+                raise
+        # A step that cannot take float32 runs under no such wrapper.
+        self._upcasts = self._has_upcast = False
+        return self.run(step, model, batch)
+
     @contextlib.contextmanager
-    def keeping(self) -> Iterator[None]:
-        """Around one step."""
+    def _keeping(self) -> Iterator[None]:
         self._running, self._calls = None, 0
         with contextlib.ExitStack() as hooks:
             if (model := self._model) is not None:
@@ -50,8 +62,8 @@ class KeptOutputs:
         return self._keep(module, output)
 
     def _keep(self, module: nn.Module, output: object) -> object:
-        if self._upcasts and module is self._model:
-            output = _in_float32(output)
+        if self._upcasts and module is self._model and batches.bytes_of(batches.tensors(output)) >= _WORTH_UPCASTING:
+            output, self._has_upcast = _in_float32(output), True
         self._calls += 1
         self._kept[min(self._calls, _MOST_CALLS)] = output
         return output

@@ -82,8 +82,8 @@ class PlainLoop:
             batch = batches.move(item, self.device, self.weight_dtype)
             skips_sync = not is_last and isinstance(model, DistributedDataParallel)
             with model.no_sync() if skips_sync else contextlib.nullcontext():  # type: ignore[operator]
-                with self._autocast(), outputs.keeping():
-                    loss = _checked_loss(step(model, batch))
+                with self._autocast():
+                    loss = _checked_loss(outputs.run(step, model, batch))
                 if is_first and not self.is_lean:
                     optimizer.zero_grad()
                 scaler.scale(loss).backward()
@@ -107,8 +107,8 @@ class PlainLoop:
             if self.is_lean:
                 returned = None
             batch = batches.move(item, self.device, self.weight_dtype)
-            with torch.no_grad(), self._autocast(), outputs.keeping():
-                returned = step(self.model, batch)  # noqa: F841
+            with torch.no_grad(), self._autocast():
+                returned = outputs.run(step, self.model, batch)  # noqa: F841
             if self.is_lean:
                 batch = None
 
