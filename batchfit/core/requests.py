@@ -33,6 +33,7 @@ class DataFacts:
     keeps_last_batch: bool = False
     warnings: tuple[str, ...] = ()
     heaviest_sample: str = ""
+    in_true_order: tuple[str, ...] = ()  # the names of data that is sized for the very batches that it makes
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,7 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
     pairs = {name: list(zip(at(small), at(large), strict=True)) for name, at in data.items()}
     for name, named_pairs in pairs.items():
         seconds = settings.scan_seconds / max(1, len(named_pairs))
-        scans[name] = [_scan(*pair, small, large, seconds) for pair in named_pairs]
+        scans[name] = [_scan(*pair, small, large, seconds, settings.world_size == 1) for pair in named_pairs]
         warnings += [_partial_warning(name, scan, seconds) for scan in scans[name] if not scan.complete]
 
     if not pairs[main] or any(scan.length == 0 for scan in scans[main]):
@@ -53,6 +53,7 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
         keeps_last_batch=(sampler := loaders.batch_sampler_of(loader)) is not None and not sampler.drop_last,
         warnings=tuple(warnings),
         heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
+        in_true_order=tuple(name for name, found in scans.items() if any(one.true_order for one in found)),
     )
     others = [one for name, found in scans.items() if name != main for one in found]
     training = shapes_of(scans[main], facts.length if facts.keeps_last_batch else None)
@@ -67,15 +68,20 @@ def longest(scans: Sequence[Scan]) -> int:
 def shapes_of(scans: Sequence[Scan], length: int | None) -> BatchShapes:
     return BatchShapes(
         shapes_vary=any(len(scan.weights) or scan.heaviest is None for scan in scans),
-        fields=tuple(dict.fromkeys(field for scan in scans for field in scan.fields)),
+        fields=tuple(field for scan in scans for field in scan.fields),
         shuffled=all(scan.order == "random" for scan in scans),
         fixed_order=all(scan.order == "fixed" for scan in scans),
         length=length,
+        axes=scans[0].axes if len(scans) == 1 else (),
+        true_order=scans[0].true_order if len(scans) == 1 else None,
     )
 
 
-def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds: float) -> Scan:
-    scan = scan_samples(loader, seconds) if loaders.collates_samples(loader) else Scan(seconds=seconds / 4)
+def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds: float, is_alone: bool) -> Scan:
+    trusts_order = is_alone and loaders.is_plain(loader)
+    scan = (
+        scan_samples(loader, seconds, trusts_order) if loaders.collates_samples(loader) else Scan(seconds=seconds / 4)
+    )
     if scan.length != 0 and not loaders.is_plain(loader):
         first, larger = _first_extents(loader), _first_extents(larger_loader)
         if first is None or larger is None:

@@ -5,7 +5,7 @@ import math
 import pickle
 import time
 from array import array
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,9 +20,12 @@ from batchfit.data.batches import Axis
 from batchfit.data.heaviest import Heaviest, Order, SavedSample, pickle_sample, shallow_copy
 from batchfit.data.loaders import Collate
 from batchfit.data.one_shot import batches_of, has_kept_enough
+from batchfit.data.true_order import OrderedLengths
 from batchfit.memory.batch_shapes import FieldLengths
 
+_Extents = tuple[tuple[Axis, int], ...]
 _BLOCK = 256
+_MOST_FIELDS = 3  # whose lengths replays tell apart
 _PILOT_SAMPLES = 32
 # Randomly augmented data is read again and again, up to this many draws.
 _AUGMENTED_DRAWS = 20_000
@@ -40,7 +43,9 @@ class Scan:
     heaviest: Heaviest | None = None
     weights: np.ndarray = field(default_factory=lambda: np.zeros(0))  # empty when all samples are alike
     fields: tuple[FieldLengths, ...] = ()  # those whose length varies
+    axes: tuple[Axis, ...] = ()  # where a batch shows each of them, if samples were measured as collated
     order: Order = "any"
+    true_order: OrderedLengths | None = None
     random_collate: bool = False
     samples_read: int = 0
     complete: bool = True
@@ -48,7 +53,8 @@ class Scan:
     seconds: float = 0.0  # how long each trial may look through a loader that hides its samples
 
 
-def scan_samples(loader: DataLoader, seconds: float) -> Scan:
+def scan_samples(loader: DataLoader, seconds: float, trusts_order: bool = False) -> Scan:
+    """``trusts_order`` says that the run reads the loader as it is, and does not share it out among ranks."""
     dataset, sampler = loader.dataset, loaders.sampler_of(loader)
     is_stream = isinstance(dataset, IterableDataset)
     length = None if is_stream else loaders.length_of(dataset if sampler is None else sampler)
@@ -81,11 +87,18 @@ def scan_samples(loader: DataLoader, seconds: float) -> Scan:
     ):
         order = "random"
     alike = len(reader.heaviest.distinct_champions()) == 1 and weights.min() == weights.max()
+    axes, lengths = reader.varying_lengths(by_axis=collate_one is not None)
+    is_known = collate_one is not None and 0 < len(axes) <= _MOST_FIELDS
+    true_order = None
+    if is_known and trusts_order and order == "fixed" and (batch_sampler := loaders.batch_sampler_of(loader)):
+        true_order = OrderedLengths(lengths, weights, batch_sampler.drop_last)
     return Scan(
         length=read if is_stream and complete else length,
         heaviest=reader.heaviest if random_collate or not alike else Heaviest(),
         weights=weights if random_collate or not alike else np.zeros(0),
-        fields=tuple(FieldLengths.of(counts) for counts in reader.samples_by_length.values() if len(counts) > 1),
+        fields=tuple(FieldLengths.of(Counter(column.tolist())) for column in lengths.T),
+        axes=axes if is_known else (),
+        true_order=true_order,
         order=order,
         random_collate=random_collate,
         samples_read=read,
@@ -102,13 +115,13 @@ class _Measure:
 
     def __call__(
         self, samples: list[object]
-    ) -> tuple[list[int], list[tuple[dict[Axis, int], SavedSample]], Counter[tuple[str, int]]]:
+    ) -> tuple[list[int], list[tuple[dict[Axis, int], SavedSample]], list[_Extents]]:
         weights, records = [], []
-        fields: Counter[tuple[str, int]] = Counter()
+        extents: list[_Extents] = []
         for position, sample in enumerate(samples):
             measured = self.collate_one(sample) if self.collate_one else sample
             lengths, weight = batches.extents(measured)
-            fields.update((path, length) for (path, axis), length in lengths.items() if axis == -1)
+            extents.append(tuple(lengths.items()))
             lengths[batches.WHOLE] = weight
             weights.append(weight)
             # The lambda is called at once, if at all.
@@ -119,7 +132,7 @@ class _Measure:
             )
             if saved:
                 records.append((lengths, saved))
-        return weights, records, fields
+        return weights, records, extents
 
 
 class _Reader:
@@ -130,7 +143,8 @@ class _Reader:
         self.count = None if self.is_stream else len(self.keys)
         self.measure = _Measure(None, 1)
         self.heaviest = Heaviest()
-        self.samples_by_length: dict[str, Counter[int]] = defaultdict(Counter)  # for each field
+        self._shapes: dict[_Extents, int] = {}  # each gets a number
+        self._shape_numbers: list[np.ndarray] = []  # of the samples, for each time that they were read
         self._chunk = 1
 
     def first_samples(self, deadline: float) -> list[object]:
@@ -147,14 +161,13 @@ class _Reader:
         """The weights of the samples in the data's order, and whether that was all of them."""
         self.heaviest.per_field = self.measure.seen.per_field
         pending: deque[list[int]] = deque()
-        positions, weights = array("q"), array("f")
+        positions, weights, numbers, shapes = array("q"), array("f"), array("i"), self._shapes
         complete, started = True, time.monotonic()
-        for chunk_weights, records, fields in self._read_through(self.measure, self._chunks(pending, most)):
+        for chunk_weights, records, extents in self._read_through(self.measure, self._chunks(pending, most)):
             chunk = range(len(weights), len(weights) + len(chunk_weights)) if self.is_stream else pending.popleft()
             positions.extend(chunk[: len(chunk_weights)])
             weights.extend(chunk_weights)
-            for (path, length), samples in fields.items():
-                self.samples_by_length[path][length] += samples
+            numbers.extend(shapes.setdefault(shape, len(shapes)) for shape in extents)
             for lengths, saved in records:
                 position = chunk[saved.position]
                 key = None if self.is_stream else self.keys[position]
@@ -168,7 +181,19 @@ class _Reader:
             ) != self.count:
                 complete = False
                 break
-        return np.asarray(weights)[np.argsort(np.asarray(positions), kind="stable")], complete
+        in_order = np.argsort(np.asarray(positions), kind="stable")
+        if most is None:
+            self._shape_numbers.append(np.asarray(numbers)[in_order])
+        return np.asarray(weights)[in_order], complete
+
+    def varying_lengths(self, by_axis: bool) -> tuple[tuple[Axis, ...], np.ndarray]:
+        """The fields whose length varies, and those lengths for each sample. Fields that always agree count once."""
+        shapes, numbers = [dict(shape) for shape in self._shapes], np.concatenate(self._shape_numbers)
+        axes = dict.fromkeys(axis for shape in shapes for axis in shape if (axis[1] >= 0) == by_axis)
+        columns = {tuple(shape.get(axis, 0) for shape in shapes): axis for axis in axes}
+        varying = {axis: column for column, axis in columns.items() if len(set(column)) > 1}
+        table = np.array(list(varying.values()), dtype=np.int64).reshape(len(varying), len(shapes))
+        return tuple(varying), table.T[numbers]
 
     def differs_when_reread(self, weights: np.ndarray, deadline: float) -> bool:
         if len(weights) >= _AUGMENTED_DRAWS:

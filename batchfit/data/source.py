@@ -33,6 +33,8 @@ class BatchSource:
         self.loader, self.scan, self.must_fill = loader, scan, must_fill
         self.size = size if must_fill and scan.size_axis is not None else loaders.batch_size_of(loader) or size
         self.scan_was_partial = False
+        self.fills_worst = True  # a short last batch among the worst, so that probes draw straight lines
+        self.last_samples = 0  # in the batch that was served last
         self.worst: list[Callable[[], object]] = self._worst()
         self._ordinary = self._full_batches()
 
@@ -41,6 +43,7 @@ class BatchSource:
         return next(self._ordinary)
 
     def heavy(self, turn: int) -> object:
+        self.last_samples = min(self.size, self.scan.length or self.size)
         return self.worst[turn % len(self.worst)]() if self.worst else self.ordinary()
 
     def close(self) -> None:
@@ -53,7 +56,7 @@ class BatchSource:
             for count, batch in self._counted():
                 largest = max(largest, count)
                 if count >= self.size or not self.must_fill:
-                    served = True
+                    served, self.last_samples = True, count
                     yield batch
             if not served:
                 if not self.must_fill:
@@ -85,10 +88,20 @@ class BatchSource:
         assert isinstance(loader, DataLoader)  # only those have their samples scanned
         if loaders.batch_sampler_of(loader) is None:
             return [partial(_collate_keys, loader, keys) for keys in self._heaviest_index_batches(loader)]
+        if scan.true_order and (numbers := scan.true_order.heaviest_numbers(size)):
+            return [partial(self._real_batch, loader, number) for number in numbers]
         if scan.length is not None:
             size = min(size, scan.length)
         groups = scan.heaviest.worst_batches(size, heaviest_total(scan.weights, size, scan.order))
         return [partial(self._collate, loader, group) for group in groups]
+
+    def _real_batch(self, loader: DataLoader, number: int) -> object:
+        end = min((number + 1) * self.size, self.scan.length or 0)
+        keys = range(max(0, end - self.size) if self.fills_worst else number * self.size, end)
+        self.last_samples = len(keys)
+        # Through the loader's workers, if it has any: a read here could open files that they would then share.
+        workers = {"num_workers": min(1, loader.num_workers), "persistent_workers": False}
+        return next(batches_of(loaders.altered(loader, batch_sampler=[list(keys)], **workers)))
 
     def _collate(self, loader: DataLoader, group: list[SavedSample]) -> object:
         distinct = {id(saved): saved for saved in group}

@@ -78,6 +78,7 @@ def run_trials(
 
 
 def _within_data(space: Space, facts: DataFacts) -> Space:
+    space = replace(space, has_lucky_sizes=bool(facts.in_true_order))
     if facts.length is None:
         return space
     if facts.length < space.floor:
@@ -117,6 +118,7 @@ def _conclude(
     limit = Limit.ERROR if fatal else limited_by(trials, space)
     own_warnings = search_warnings(replies, final, plan, limit, space, runner.isolated, fatal)
     heaviest = [messages.WORST_BATCH.format(sample=facts.heaviest_sample)] if facts.heaviest_sample else []
+    heaviest += [messages.TRUE_ORDER.format(name=name) for name in facts.in_true_order]
     return Result(
         batch_size=validated.batch_size,
         max_batch_size=max(trial.batch_size for trial in trials if trial.fits),

@@ -7,6 +7,23 @@ import itertools
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+class Batch(NamedTuple):
+    samples: int
+    lengths: tuple[int, ...]  # to which its fields are padded
+
+
+class TrueOrder(Protocol):
+    """The batches of data that comes in the same order in every epoch."""
+
+    def epoch(self, size: int, most: int, chance: random.Random) -> list[Batch]:
+        """At most about that many of them, the heaviest among them, in their order."""
+
+    def first(self, size: int, count: int) -> list[Batch]: ...
+
+    def heaviest(self, size: int) -> list[Batch]: ...
 
 
 @dataclass(frozen=True)
@@ -15,12 +32,13 @@ class FieldLengths:
 
     shares: tuple[float, ...]  # of the longest, ascending
     samples_up_to: tuple[int, ...]
+    longest: int
 
     @classmethod
     def of(cls, samples_by_length: Mapping[int, int]) -> FieldLengths:
         lengths = sorted(samples_by_length)
         counts = itertools.accumulate(samples_by_length[length] for length in lengths)
-        return cls(tuple(length / lengths[-1] for length in lengths), tuple(counts))
+        return cls(tuple(length / lengths[-1] for length in lengths), tuple(counts), lengths[-1])
 
     def longest_among(self, samples: int, chance: random.Random) -> float:
         rank = self.samples_up_to[-1] * chance.random() ** (1 / samples)
@@ -36,6 +54,14 @@ class BatchShapes:
     shuffled: bool = True
     fixed_order: bool = False  # every run has the same batches
     length: int | None = None  # None if there is no short last batch
+    axes: tuple[tuple[str, int], ...] = ()  # where a batch shows each field's length, if that is known
+    true_order: TrueOrder | None = None
+
+    def read(self, samples: int, extents: Mapping[tuple[str, int], int]) -> Batch | None:
+        """None unless its fields are padded to their longest sample: a packed one is longer than any."""
+        lengths = tuple(extents.get(axis, 0) for axis in self.axes)
+        is_padded = all(0 < length <= field.longest for length, field in zip(lengths, self.fields, strict=False))
+        return Batch(samples, lengths) if lengths and is_padded else None
 
     def last_batch(self, size: int) -> int:
         return (self.length % size if self.length else 0) or size
@@ -47,3 +73,7 @@ class BatchShapes:
         # In sorted or grouped data, a batch is hardly longer than any one of its samples.
         samples = size if self.shuffled else chance.choice((1, size))
         return [max(least, field.longest_among(samples, chance)) for field in self.fields]
+
+    def draw_batch(self, size: int, chance: random.Random) -> Batch:
+        shares = zip(self.draw(size, 0, chance), self.fields, strict=True)
+        return Batch(size, tuple(max(1, round(share * field.longest)) for share, field in shares))

@@ -4,10 +4,11 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.batch_shapes import BatchShapes, TrueOrder
 from batchfit.memory.trace import Event, Scaled, Trace, TracedStep
 
-_EPOCHS = 8
+_EPOCHS, _REPEATED_EPOCHS = 8, 3
+_EVENTS_IN_EPOCH, _LEAST_BATCHES = 40_000, 12  # of data in its true order; a longer epoch is sampled
 # Lengths suggest lighter batches than there are when samples are packed, or padded to a fixed length. So a batch is
 # never drawn lighter than this share of the lightest one that ran.
 _BELOW_LIGHTEST = 0.75
@@ -28,11 +29,57 @@ class LongerRun:
     def events(self) -> Iterator[Event]:
         self._chance = random.Random(self.seed)
         trace = self.trace
-        order = [self._opening(step) for step in trace.opening]
-        for _ in range(_EPOCHS if self.training.shapes_vary or self.evaluation.shapes_vary else 3):
+        order = self._openings()
+        is_repetitive = all(not one.shapes_vary or self._true_order(one) for one in (self.training, self.evaluation))
+        for _ in range(_REPEATED_EPOCHS if is_repetitive else _EPOCHS):
             order += self._epoch(trace.later("worst"), self.training)
             order += self._epoch(trace.later("evaluation"), self.evaluation)
         return trace.spliced(order, self.seed, self.moves_first)
+
+    def as_validated(self) -> Iterator[Event]:
+        """The steps that a validation at this size would run, where some of the data has a true order."""
+        self._chance, trace = random.Random(self.seed), self.trace
+        order = self._openings()
+        training = [*trace.later("worst"), *trace.later("ordinary")]
+        for shapes, steps in ((self.training, training), (self.evaluation, trace.later("evaluation"))):
+            if steps and (true_order := self._true_order(shapes)):
+                first, second = true_order.first(self.size, 2)
+                batches = [first] * (shapes is self.evaluation) + [*true_order.heaviest(self.size), second]
+                usual = self._usual(shapes)
+                order += [(usual, [*[first] * (len(usual.parts) - 1), batch]) for batch in batches]
+            else:
+                order += [(step, [[self.size]] * len(step.parts)) for step in steps]
+        return trace.spliced(order)
+
+    def _true_order(self, shapes: BatchShapes) -> TrueOrder | None:
+        return shapes.true_order if self._is_scaled(shapes) else None
+
+    def _is_scaled(self, shapes: BatchShapes) -> bool:
+        return (shapes is self.evaluation) in self.trace.scalings
+
+    def _usual(self, shapes: BatchShapes) -> TracedStep:
+        """A step that follows one of its own loop, and that none of another loop follows."""
+        if shapes is self.evaluation:
+            return (self.trace.later("evaluation") * 2)[1]
+        return self.trace.later("worst")[0]
+
+    def _openings(self) -> list[Scaled]:
+        if not (true_order := self._true_order(self.training)):
+            return [self._opening(step) for step in self.trace.opening]
+        trains = [step for step in self.trace.opening if step.kind == "ordinary"]
+        batches = iter(true_order.first(self.size, sum(len(step.parts) for step in trains)))
+        return [
+            (step, [next(batches) for _ in step.parts]) if step in trains else self._opening(step)
+            for step in self.trace.opening
+        ]
+
+    def _true_epoch(self, true_order: TrueOrder, usual: TracedStep) -> list[Scaled]:
+        """Under accumulation a trace leaves micro-batches out, so the seed decides which of them open a step."""
+        parts, events = len(usual.parts), max(map(len, usual.parts))
+        batches = true_order.epoch(self.size, max(_LEAST_BATCHES, _EVENTS_IN_EPOCH // max(1, events)), self._chance)
+        batches = batches[:1] * (self.seed % parts) + batches
+        batches += batches[-1:] * (-len(batches) % parts)
+        return [(usual, batches[start : start + parts]) for start in range(0, len(batches), parts)]
 
     def _opening(self, step: TracedStep) -> Scaled:
         """The first batches decide where the optimizer's state lies. In a fixed order, they are those that ran."""
@@ -44,6 +91,8 @@ class LongerRun:
     def _epoch(self, steps: list[TracedStep], shapes: BatchShapes) -> list[Scaled]:
         if not steps:
             return []
+        if true_order := self._true_order(shapes):
+            return self._true_epoch(true_order, self._usual(shapes))
         chance, trace = self._chance, self.trace
         heaviest = max(steps, key=trace.bulk)
         usual = heaviest if shapes.shapes_vary or heaviest.kind == "evaluation" else trace.later("ordinary")[-1]
@@ -64,6 +113,8 @@ class LongerRun:
         shapes = self._shapes(step)
         earlier_size = last_size if last_size and self.short_batch_opens_step else self.size
         sizes = [*[earlier_size] * (len(step.parts) - 1), last_size or self.size]
+        if step.kind in ("ordinary", "worst", "evaluation") and self._is_scaled(shapes):
+            return step, [shapes.draw_batch(size, self._chance) for size in sizes]
         if not shapes.shapes_vary or not (weights := self.trace.weights(step)):
             return step, [[size] for size in sizes]
         least = _BELOW_LIGHTEST * self.trace.lightest(step.kind)

@@ -1,18 +1,21 @@
 """Replay a trial's allocations on the allocator's model: at other sizes, and as longer runs."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 from batchfit.memory.allocator import CachingAllocator
-from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.batch_shapes import Batch, BatchShapes
 from batchfit.memory.longer_run import LongerRun
 from batchfit.memory.sizes import descending
 from batchfit.memory.thinning import thinned
-from batchfit.memory.trace import Event, NotTracedError, StepKind, Trace
+from batchfit.memory.trace import BatchExtents, Event, NotTracedError, StepKind, Trace
 from batchfit.report import messages
 
 _MOST_RUNS = 24
 _LOOP_FORMS = 4  # the runs that are replayed however long they take
+_ORDERED_RUNS = 6
+_MOST_LUCK, _LUCK_TOLERANCE = 4, 1.15
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _NEIGHBOURHOOD = 0.05
@@ -38,8 +41,11 @@ class Replays:
         size: int,
         shapes: tuple[BatchShapes, BatchShapes],  # of training, and of evaluation
         room: Room,
+        extents: BatchExtents | None = None,
     ) -> None:
-        self._trace, self._shapes, self._room = Trace(*thinned(events, starts), size), shapes, room
+        # Copies, as a longer run tells the two apart by identity.
+        self._shapes = replace(shapes[0]), replace(shapes[1])
+        self._trace, self._room = Trace(*thinned(events, starts), size), room
         self._requests = 0
         self.warning: str | None = None
         # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
@@ -48,11 +54,19 @@ class Replays:
             raise NotTracedError("its steps allocate nothing")
         if not self._trial_fits_budget and self._retries(events, room.cap_bytes) is None:
             raise NotTracedError("a replay does not repeat the trial, as with CUDA graphs")
+        for evaluates, stage in enumerate(shapes):
+            self._trace.learn_scaling(stage, extents or {}, bool(evaluates))
+        self._orders = {
+            evaluates: order for evaluates in self._trace.scalings if (order := shapes[evaluates].true_order)
+        }
         accumulates = len(self._trace.later("worst")[0].parts) > 1
-        varies = any(stage.shapes_vary for stage in shapes)
+        varies = any(stage.shapes_vary and bool(index) not in self._orders for index, stage in enumerate(shapes))
         self._has_rare_step = "rare" in starts.values()  # the trace leaves out the steps that lead up to it
         varies |= self._has_rare_step
-        self._seeds = list(range(_MOST_RUNS if varies else _LOOP_FORMS if accumulates else _LOOP_FORMS // 2))
+        runs = _ORDERED_RUNS if self._orders else _LOOP_FORMS if accumulates else _LOOP_FORMS // 2
+        self._seeds = list(range(_MOST_RUNS if varies else runs))
+        # Where the cache is only roughly known, or one packing decides all, some runs get a little less room.
+        self._varies_room = self._has_rare_step or (bool(self._orders) and not varies)
 
     def objection(self) -> str | None:
         """What a longer run would suffer. It gets the whole budget: this is what the margin is for."""
@@ -67,19 +81,33 @@ class Replays:
     def forecast(self, most: int) -> int | None:
         """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
         self._requests, room = 0, int(_FORECAST_ROOM * self._room.budget_bytes)
-        for size in descending(min(most, self._trace.tensor_limit(self._room.cap_bytes))):
+        limit = self._trace.tensor_limit(self._room.cap_bytes)
+        for size in itertools.chain(self._lucky_sizes(limit, most), descending(min(most, limit))):
             # Once the work is spent, this is the largest size that nothing speaks against. Validation will judge it.
             if self._fits_cap(size) and (self._requests > _MOST_REQUESTS or not self._objection(size, room)[0]):
                 return size
         return None
+
+    def _lucky_sizes(self, limit: int, most: int) -> Iterator[int]:
+        """Above the traced batches' limit, those at which the true order makes no heavier ones. The largest first."""
+
+        def load(batches: Iterable[Batch]) -> int:
+            return max(batch.samples * sum(batch.lengths) for batch in batches)
+
+        scale = _LUCK_TOLERANCE * limit / self._trace.size
+        allowed = {stage: scale * load(self._trace.scalings[stage].batches()) for stage in self._orders}
+        size = min(most, _MOST_LUCK * limit)
+        while size > limit and self._orders:
+            if any(load(order.heaviest(size)) <= allowed[stage] for stage, order in self._orders.items()):
+                yield size
+            size -= max(1, size // 70)
 
     def _objection(self, size: int, room_bytes: int) -> tuple[str | None, int]:
         """And how many of the longer runs have been replayed, or need not be."""
         done = retries = 0
         while done < len(self._seeds) and (done < _LOOP_FORMS or self._requests <= _MOST_REQUESTS):
             seed = self._seeds[done]
-            # The cache that a rare step meets is only roughly known, so some runs get a little less room.
-            room = int(room_bytes * (1 - _LESS_ROOM * (seed // 2 % 3) * self._has_rare_step))
+            room = int(room_bytes * (1 - _LESS_ROOM * (seed // 2 % 3) * self._varies_room))
             if (more := self._retries(self._longer_run(size, seed).events(), room)) is None:
                 self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
                 return messages.FRAGMENTS, done
@@ -96,14 +124,16 @@ class Replays:
     def _longer_run(self, size: int, seed: int) -> LongerRun:
         # The worst batch joins every field's longest sample, and real ones pack a little differently. So a size that
         # lasts only through a lucky packing is not trusted: a third of the runs are just below it.
-        if seed % 3 == 2 and any(len(stage.fields) > 1 for stage in self._shapes):
+        joins = any(len(stage.fields) > 1 and not stage.true_order for stage in self._shapes)
+        if seed % 3 == 2 and joins and not self._orders:
             size = round(size * (1 - _NEIGHBOURHOOD * (seed + 1) / _MOST_RUNS))
         return LongerRun(
             self._trace, *self._shapes, size, seed, moves_first=seed % 2 == 1, short_batch_opens_step=seed % 4 < 2
         )
 
     def _fits_cap(self, size: int) -> bool:
-        return self._retries(self._trace.at_size(size), self._room.cap_bytes) is not None
+        events = self._longer_run(size, 0).as_validated() if self._orders else self._trace.at_size(size)
+        return self._retries(events, self._room.cap_bytes) is not None
 
     def _retries(self, events: Iterable[Event], capacity_bytes: int) -> int | None:
         """How often the allocator flushed its cache to serve them; None if it ran out of memory."""

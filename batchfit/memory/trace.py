@@ -1,12 +1,15 @@
 """A trial's allocations, step by step, and the same steps at other sizes and in other orders."""
 
 import itertools
+from bisect import bisect_right
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from batchfit.memory.batch_shapes import Batch, BatchShapes
+from batchfit.memory.scaling import Scaling
 from batchfit.memory.sizes import tensor_limit
 
 # A "micro-batch" is a step's second or later one. A "rare" step came much later, and counts as a worst one.
@@ -14,6 +17,10 @@ StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch", "l
 # (block, bytes) allocates; (block, 0) frees.
 Event = tuple[int, int]
 EARLIER_BLOCK = -1  # allocated before the trace began
+
+
+# By the first event after each batch was taken: its samples, and its fields' lengths along each axis.
+BatchExtents = dict[int, tuple[int, dict[tuple[str, int], int]]]
 
 
 class NotTracedError(Exception):
@@ -37,8 +44,9 @@ class _Role(NamedTuple):
     is_evaluations: bool
 
 
-# A step, and for each of its parts the sizes to scale it to: one for each field whose length varies on its own.
-Scaled = tuple[TracedStep, Sequence[Sequence[float]]]
+# A step, and what to scale each of its parts to: a batch, where the step's scaling is known. Otherwise sizes, one for
+# each field whose length varies on its own.
+Scaled = tuple[TracedStep, Sequence[Batch | Sequence[float]]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,20 @@ class Trace:
     events: list[Event]
     starts: dict[int, StepKind]  # by the first event of each
     size: int
+    scalings: dict[bool, Scaling] = field(default_factory=dict)  # by whether it is evaluation's
+
+    def learn_scaling(self, shapes: BatchShapes, extents: BatchExtents, evaluates: bool) -> None:
+        """Nothing is learned unless every batch of that loop shows its lengths."""
+        positions, parts = sorted(extents), []
+        for step in self._of_same_loop("evaluation" if evaluates else "worst") if extents else ():
+            for part in step.parts:
+                first_block = next((block for block, count in part if count), -1)
+                taken = bisect_right(positions, first_block)
+                if not taken or (batch := shapes.read(*extents[positions[taken - 1]])) is None:
+                    return
+                parts.append((part, batch))
+        if parts:
+            self.scalings[evaluates] = Scaling(parts, self._weight_sizes)
 
     def is_whole(self) -> bool:
         """False if some steps allocated nothing, and so cannot be told apart."""
@@ -100,7 +122,10 @@ class Trace:
                         yield waiting.popleft()[0], 0
             live: dict[int, int] = {}
             for part, sizes in zip(step.parts, part_sizes, strict=True):
-                scaled = {count: self._scaled(count, sizes[field % len(sizes)]) for count, field in fields.items()}
+                if isinstance(sizes, Batch):
+                    part, scaled = self.scalings[evaluates].scaled(part, sizes, seed), {}
+                else:
+                    scaled = {count: self._scaled(count, sizes[guess % len(sizes)]) for count, guess in fields.items()}
                 for block, count in self._moving_first(part) if moves_first else part:
                     if count:
                         new_block += 1
@@ -188,9 +213,13 @@ class Trace:
         for steps in ([*self.later("worst"), *self.later("ordinary")], self.later("evaluation")):
             counts = [{count for block, count in step.allocations if block in self._freed} for step in steps]
             found |= set().union(*counts) - set.intersection(*counts or [set()])
-        # Gradients, optimizer state and autocast's copies have the weights' sizes, or half of them.
+        return found - self._weight_sizes
+
+    @cached_property
+    def _weight_sizes(self) -> set[int]:
+        """Gradients, optimizer state and autocast's copies have the weights' sizes, or half of them."""
         kept = [count for step in self._steps[:2] for block, count in step.allocations if block not in self._freed]
-        return found - {count // part for count in kept for part in (1, 2)}
+        return {count // part for count in kept for part in (1, 2)}
 
     @cached_property
     def _bytes(self) -> dict[int, int]:

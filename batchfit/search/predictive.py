@@ -96,7 +96,8 @@ def _forecast(trials: Sequence[Trial], estimate: Estimate, cap_bytes: int, space
     """The latest replay's answer, if the measured lines bear it out. They do not when samples are packed."""
     forecast = next((trial.forecast_size for trial in reversed(trials) if trial.forecast_size), None)
     by_lines = min(estimate.size_for(cap_bytes), space.ceiling)
-    return forecast if forecast and 0.5 * by_lines <= forecast <= 1.25 * by_lines else None
+    is_borne_out = forecast and 0.5 * by_lines <= forecast <= 1.25 * by_lines
+    return forecast if is_borne_out or space.has_lucky_sizes else None
 
 
 def _measuring(size: float, high: int, space: Space) -> Attempt:

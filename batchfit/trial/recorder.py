@@ -17,7 +17,7 @@ from batchfit.core.recording import Recording, StepEnd
 from batchfit.core.records import Phase
 from batchfit.data import batches
 from batchfit.devices.base import AllocationTrace, Device
-from batchfit.memory.trace import Event, NotTracedError, StepKind
+from batchfit.memory.trace import BatchExtents, Event, NotTracedError, StepKind
 from batchfit.trial.model_sizes import ModelSizes
 from batchfit.trial.wrapping import eager, traceless, wrapped
 
@@ -34,6 +34,7 @@ class Recorder:
         self.events: list[Event] = []
         self.not_traced = ""  # why, on a device that should have a trace
         self.step_starts: dict[int, StepKind] = {}  # by their first event in the trace
+        self.batch_extents: BatchExtents = {}
         self.compilations, self.max_split_bytes = 0, math.inf
         self._device, self._heartbeat, self._sizes = device, heartbeat, ModelSizes()
         self._phase: str = Phase.SETUP
@@ -85,9 +86,14 @@ class Recorder:
         self._mark(kind)
         self._trains, self._has_run, self._waiting = trains, False, 0
 
-    def batch_taken(self, batch: object, samples: int) -> None:
+    def batch_taken(self, batch: list[object], samples: int, in_first: int) -> None:
+        """``batch`` has one from each loader, and the first of them holds ``in_first`` samples."""
         if self._has_run:
             self._mark("micro-batch")
+        if self.trace:
+            # Batches that are taken ahead cannot be matched with their allocations.
+            extents = {} if self._waiting else batches.extents(batch[0])[0]
+            self.batch_extents[self.trace.event_count()] = in_first, extents
         self._batch_bytes = batches.bytes_of(batches.tensors(batch)) + (self._batch_bytes if self._waiting else 0)
         self._waiting += 1
         self.recording.samples += samples

@@ -32,7 +32,7 @@ def judge(
         return Judgement()
     room = Room(min(cap, budget - device.extra_context_bytes) - held, budget - held, recorder.max_split_bytes)
     try:
-        replays = Replays(recorder.events, recorder.step_starts, request.size, shapes, room)
+        replays = Replays(recorder.events, recorder.step_starts, request.size, shapes, room, recorder.batch_extents)
         if request.validation and (objection := replays.objection()):
             return Judgement(fragmented(objection), _forecast(replays, request.size - 1))
     except Exception as error:  # batchfit's own trouble says nothing of the size

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from batchfit.core.requests import TrialRequest
+from batchfit.data.loaders import length_of
 from batchfit.data.source import BatchSource
 from batchfit.trial.control import MOST_EXTRA_STEPS, Control
 from batchfit.trial.host_queues import HostQueues
@@ -54,7 +55,9 @@ class Schedule:
         self.end_step()
         worst = 0 if brief else max(len(source.worst) for source in sources)
         with contextlib.suppress(StopIteration):
-            for turn in [None, *range(worst), None] if worst else [None]:
+            # A second batch meets what the first has left alive.
+            is_single = brief or all(length_of(source.loader) == 1 for source in sources)
+            for turn in [None] if is_single and not worst else [None, *range(worst), None]:
                 self._recorder.start_step("evaluation", trains=False)
                 yield self._taken(sources, turn, sum(source.size for source in sources))
 
@@ -75,12 +78,14 @@ class Schedule:
 
     def _taken(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
         self._sources.update(sources)
+        for source in sources:
+            source.fills_worst = not self._request.validation
         taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
         for source, batch in zip(sources, taken, strict=True) if worst is None else ():
             self._queues.see(id(source.scan), source.loader, batch)
         if self._request.validation:
             self.counts.look()
-        self._recorder.batch_taken(taken, samples)
+        self._recorder.batch_taken(taken, samples, sources[0].last_samples)
         return taken
 
     def _steps_for(self, sources: Sequence[BatchSource]) -> int:
