@@ -5,14 +5,14 @@ Steps make the same allocations in the same order, so batches of different shape
 
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 
 from batchfit.memory.batch_shapes import Batch
 
 Event = tuple[int, int]
 Powers = tuple[int, ...]  # of the samples, and of each length
+_LOOKAHEAD, _RUN = 32, 4  # allocations to look past, and those that must then agree
 _TIE = 0.002  # in the logarithm of a size
 
 
@@ -21,20 +21,20 @@ class Scaling:
         """``parts`` are one loop's micro-batches. ``fixed_counts`` are the weights' sizes, which follow nothing."""
         self._batches = {id(events): batch for events, batch in parts}
         self._powers: dict[int, list[Powers]] = {}  # by block: all that explain it equally well
-        alike: dict[int, list[tuple[list[Event], Batch]]] = defaultdict(list)
-        for events, batch in parts:
-            allocations = [event for event in events if event[1]]
-            alike[len(allocations)].append((allocations, batch))
+        allocations = [([event for event in events if event[1]], batch) for events, batch in parts]
+        heaviest, its_batch = max(reversed(allocations), key=lambda one: one[1].samples * sum(one[1].lengths))
+        # Each of the heaviest part's allocations, with the same one in the other parts; then those that it lacks.
+        same: list[list[tuple[Event, Batch]]] = [[] for _ in heaviest]
+        for events, batch in allocations:
+            factors = {_factor(powers, its_batch, batch) for powers in _all_powers(len(batch.lengths), (0, 1))}
+            for event, index in zip(events, _aligned(events, heaviest, factors), strict=True):
+                if index is None:
+                    same.append([])
+                same[-1 if index is None else index].append((event, batch))
         explain = cache(lambda counts, batches: _explanations(counts, batches, fixed_counts))
-        usual, *others = sorted(alike.values(), key=lambda group: -len({batch for _, batch in group}) - len(group))
-        self._learn(usual, explain)
-        for allocations, batch in itertools.chain.from_iterable(others):
-            # A first step also makes what is made once, so its blocks are recognised by their sizes.
-            by_count = {
-                round(count * _factor(self._powers[block][0], usual[0][1], batch)): self._powers[block]
-                for block, count in usual[0][0]
-            }
-            self._powers |= {block: by_count.get(count) or explain((count,), (batch,)) for block, count in allocations}
+        for seen in same:
+            options = explain(tuple(count for (_, count), _ in seen), tuple(batch for _, batch in seen))
+            self._powers |= {block: options for (block, _), _ in seen}
 
     def batches(self) -> list[Batch]:
         return list(self._batches.values())
@@ -51,11 +51,25 @@ class Scaling:
 
         return [(block, count and scale(block, count)) for block, count in part]
 
-    def _learn(self, group: list[tuple[list[Event], Batch]], explain: Callable[..., list[Powers]]) -> None:
-        batches = tuple(batch for _, batch in group)
-        for same in zip(*(allocations for allocations, _ in group), strict=True):
-            options = explain(tuple(count for _, count in same), batches)
-            self._powers |= {block: options for block, _ in same}
+
+def _aligned(events: list[Event], others: list[Event], factors: set[float]) -> Iterator[int | None]:
+    """Where each allocation stands among the others. Kernels take scratch space at some shapes and not at others."""
+    is_scaled = cache(lambda count, other: any(abs(other * factor / count - 1) < _TIE for factor in factors))
+
+    def agree(position: int, index: int, length: int) -> bool:
+        pairs = zip(events[position : position + length], others[index : index + length], strict=False)
+        return index < len(others) and all(is_scaled(count, other) for (_, count), (_, other) in pairs)
+
+    index = 0
+    for position in range(len(events)):
+        ahead = (at for at in range(index + 1, index + _LOOKAHEAD) if agree(position, at, _RUN))
+        if (found := index if agree(position, index, 1) else next(ahead, None)) is not None:
+            index = found + 1
+        yield found
+
+
+def _all_powers(fields: int, of_samples: Sequence[int]) -> Iterator[Powers]:
+    return itertools.product(of_samples, *[range(3)] * fields)
 
 
 def _factor(powers: Powers, traced: Batch, batch: Batch) -> float:
@@ -70,8 +84,7 @@ def _explanations(counts: Sequence[int], batches: Sequence[Batch], fixed_counts:
     per_sample = int(all(count % batch.samples == 0 for count, batch in seen))
     errors = {
         powers: max(abs(math.log(counts[0] * _factor(powers, batches[0], batch) / count)) for count, batch in seen)
-        for lengths in itertools.product(range(3), repeat=len(none) - 1)
-        for powers in [(per_sample, *lengths)]
+        for powers in _all_powers(len(none) - 1, [per_sample])
     }
 
     def rank(powers: Powers) -> tuple[bool, int, int]:
