@@ -98,7 +98,10 @@ def _compare(processes, workload, finders, precision, **options):
         answers = {name: _value(processes.call(measure, name, workload, options)) for name in finders}
         survived = {name: bool(answer.size) and judge.survives(answer.size) for name, answer in answers.items()}
         # Survival is not monotonic, so bisection starts from the largest size that any finder got through.
-        start = max((answers[name].size for name in finders if survived[name]), default=2)
+        start = max(
+            (answers[name].size for name in finders if survived[name]),
+            default=max(2, (min(answer.size or 4 for answer in answers.values())) // 2),
+        )
         maximum = judge.true_maximum(start, precision)
     for name, answer in answers.items():
         row = {"workload": workload.name, "device": device, "finder": name, "maximum": maximum}

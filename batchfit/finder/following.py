@@ -22,6 +22,8 @@ from batchfit.trial.user_code import UserCode
 if TYPE_CHECKING:
     from batchfit.trial.workload import Workload
 
+_LARGE_PILE = 0.1  # of the cap
+
 
 def followed(
     short: Result,
@@ -48,10 +50,12 @@ def followed(
         program = ProgramRunner(command, space.settings, runner.device_name, None, sent.caller, code.lines())
         try:
             scout(program, space, whole_replies, progress)
-            own_facts = replace(facts, warnings=(), heaviest_sample="")
-            whole = after_scouting(
-                program, own_facts, space, whole_replies, progress, Attempt.validating(space.ceiling)
-            )
+            own_facts = replace(facts, warnings=(), heaviest_sample="", in_true_order=())
+            # Mostly the size stands, and one run proves it. Beside a large pile it cannot, and a probe comes first.
+            scouted = whole_replies[-1].trial
+            has_pile = max(scouted.piled_bytes.values(), default=0) > _LARGE_PILE * (scouted.cap_bytes or 0)
+            first = None if has_pile else Attempt.validating(space.ceiling)
+            whole = after_scouting(program, own_facts, space, whole_replies, progress, first)
         except DoesNotFitError as error:
             error.trials = [*short.trials, *error.trials]
             raise

@@ -70,6 +70,8 @@ class Counts:
         return sum(before != after for before, after in itertools.pairwise(self._seen[1:])) >= 2
 
     def close(self) -> None:
+        if self._seen:
+            self.look()
         self._roots.clear()
 
 

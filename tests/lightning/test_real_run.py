@@ -200,3 +200,25 @@ TWO_RANKS = """
 def test_under_ddp_the_rank_with_least_room_decides_and_the_target_is_global(in_tmp_path, launcher):
     run_script(in_tmp_path, TWO_RANKS, *launcher)
     assert [json.loads((in_tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)] == [[2, 4, 4]] * 2
+
+
+class Scheduled(Module):
+    """Three steps in the real run, and two kinds of schedule that allow no more."""
+
+    def __init__(self, by_table):
+        super().__init__(count=64)
+        self.rates = [0.1, 0.05, 0.01] if by_table else None
+
+    def training_step(self, batch):
+        return self.run("train", batch) * (self.rates[self.global_step] if self.rates else 1)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        cycle = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=3)
+        return [optimizer], [{"scheduler": cycle, "interval": "step"}]
+
+
+@pytest.mark.parametrize("by_table", [False, True])
+def test_a_schedule_that_ends_before_a_trial_does_is_no_error(by_table):
+    tuner = Tuner(trainer(max_steps=3, max_epochs=-1))
+    assert tuner.scale_batch_size(Scheduled(by_table), mode="auto", steps_per_trial=6) == 64

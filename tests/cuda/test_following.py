@@ -1,0 +1,114 @@
+"""Runs that change as they go. Each function without ``test_`` runs on the GPU."""
+
+import itertools
+
+import lightning
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import batchfit
+from batchfit.lightning import Tuner
+from tests.lightning.modules import trainer
+
+MEMORY_MIB = 2048
+
+
+def samples(count, tokens=64):
+    return TensorDataset(torch.zeros(1, tokens, 4).expand(count, -1, -1))
+
+
+def network():
+    return nn.Sequential(nn.Linear(4, 1024), nn.GELU(), nn.Linear(1024, 1024), nn.GELU(), nn.Linear(1024, 1))
+
+
+def regularised_every(interval):
+    calls = itertools.count(1)
+
+    def step(model, batch):
+        loss = model(batch[0]).mean()
+        if next(calls) % interval == 0:
+            loss = loss + model(batch[0]).mean()
+        return loss
+
+    return step
+
+
+def size_with_a_late_step(**options):
+    return batchfit.find_batch_size(network(), samples(20_000), regularised_every(40), loop="lean", **options)
+
+
+def train_with_a_late_step(size):
+    model, step = network().cuda(), regularised_every(40)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for (inputs,) in DataLoader(samples(size * 90), size):
+        optimizer.zero_grad()
+        step(model, [inputs.cuda()]).backward()
+        optimizer.step()
+
+
+def test_what_a_step_function_does_every_so_often_is_reached(gpu):
+    result = gpu.run(MEMORY_MIB, size_with_a_late_step)
+    assert result.coverage.reached_end
+    assert not result.coverage.unreached
+    assert gpu.survives(MEMORY_MIB, train_with_a_late_step, result.batch_size)
+    assert not gpu.survives(MEMORY_MIB, train_with_a_late_step, int(result.batch_size / 0.8))
+
+
+def test_a_run_that_cannot_be_followed_says_so(gpu):
+    result = gpu.run(MEMORY_MIB, size_with_a_late_step, isolation="none")
+    assert any("Only its first steps were sized" in warning for warning in result.warnings)
+
+
+class Growing(lightning.LightningModule):
+    """Its samples double in length in the last epoch, and its validation keeps something of each."""
+
+    def __init__(self, validated):
+        super().__init__()
+        self.net, self.batch_size, self.validated, self.scores = network(), 2, validated, []
+
+    def training_step(self, batch):
+        return self.net(batch[0]).mean()
+
+    def validation_step(self, batch):
+        self.scores.append(self.net(batch[0]).expand(-1, -1, 256).clone())
+
+    def on_validation_epoch_end(self):
+        torch.cat(self.scores)
+        self.scores.clear()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+    def train_dataloader(self):
+        return DataLoader(samples(8000, 64 if self.current_epoch < 2 else 128), self.batch_size)
+
+    def val_dataloader(self):
+        return DataLoader(samples(self.validated), self.batch_size)
+
+
+def reloading():
+    return trainer(accelerator="cuda", devices=1, max_epochs=3, reload_dataloaders_every_n_epochs=1)
+
+
+def tune(validated, mode):
+    return Tuner(reloading()).scale_batch_size(Growing(validated), mode=mode)
+
+
+def fit(validated, size):
+    module = Growing(validated)
+    module.batch_size = size
+    reloading().fit(module)
+
+
+def test_a_loader_that_grows_with_the_epoch_is_reached_and_power_still_returns_a_power(gpu):
+    size = gpu.run(MEMORY_MIB, tune, 2000, "power")
+    assert size & (size - 1) == 0
+    assert gpu.survives(MEMORY_MIB, fit, 2000, size)
+    assert not gpu.survives(MEMORY_MIB, fit, 2000, 2 * size)
+
+
+def test_a_validation_pile_that_leaves_no_room_is_named(gpu):
+    with pytest.raises(batchfit.DoesNotFitError, match=r"leaves room for no batch size.*off the device"):
+        gpu.run(MEMORY_MIB, tune, 200_000, "auto")

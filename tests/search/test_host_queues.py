@@ -1,0 +1,45 @@
+"""Batches that wait in a loader's queues."""
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import batchfit
+from batchfit.core import host
+from batchfit.core.units import GIB, MIB
+from batchfit.trial.host_queues import HostQueues
+
+QUARTER_MIB = TensorDataset(torch.zeros(1, MIB // 16).expand(5000, -1))
+
+
+def first_values(model, batch):
+    return model(batch[0][:, :4]).sum()
+
+
+def size(prefetch_factor, **options):
+    loader = DataLoader(QUARTER_MIB, num_workers=1, prefetch_factor=prefetch_factor)
+    return batchfit.find_batch_size(nn.Linear(4, 1), loader, first_values, progress=False, **options)
+
+
+def test_on_the_cpu_full_queues_count_towards_the_limit():
+    result = size(40, device="cpu", memory_limit="1GiB")
+    queued = 40 * result.batch_size * MIB // 4
+    assert 0.7 * GIB < queued + result.memory.runtime_bytes < GIB
+
+
+def size_on_a_small_host():
+    host.available_bytes = lambda: 1 * GIB
+    return size(40, isolation="none")
+
+
+def test_on_a_gpu_they_count_towards_the_hosts_memory(gpu):
+    result = gpu.run(2048, size_on_a_small_host)
+    assert result.limited_by == "host_memory"
+    assert 0.5 * GIB < 40 * result.batch_size * MIB // 4 < GIB
+    assert any("prefetch_factor" in warning for warning in result.warnings)
+
+
+def test_pinned_batches_are_rounded_up_as_their_allocator_does():
+    queues = HostQueues(on_cpu=False, sharers=1)
+    queues.see("train", DataLoader([0], num_workers=1, prefetch_factor=8, pin_memory=True), torch.empty(MIB + 1).byte())
+    assert queues.total().all_bytes > 8 * 2 * MIB
