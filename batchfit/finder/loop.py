@@ -57,7 +57,8 @@ def run_trials(
     first: Attempt | None = None,
 ) -> Result:
     """Goes on from the replies that there are."""
-    space, fatal = _within_data(space, facts), None
+    space = widest = _within_data(space, facts)
+    fatal = None
     while not fatal and (attempt := first or next_attempt([reply.trial for reply in replies], space)):
         first = None
         try:
@@ -69,8 +70,8 @@ def run_trials(
             return _conclude(replies, space, runner, facts, error.failure)
         progress.trial_done(reply.trial)
         fatal = reply.failure if reply.failure and reply.failure.is_fatal else None
-        # From far below it would be wrong: a loader with a size of its own does not grow with the search.
-        if reply.host_size_limit is not None and reply.host_size_limit < space.longest_reach * attempt.size:
+        if reply.host_size_limit is not None and not best_validation([reply.trial for reply in replies]):
+            space = replace(space, ceiling=widest.ceiling, ceiling_reason=widest.ceiling_reason)  # the latest counts
             space = space.below(max(space.floor, reply.host_size_limit), Limit.HOST_MEMORY)
         if reply.needs_two_samples and facts.keeps_last_batch:
             space = replace(space, lone_sample_length=facts.length)

@@ -34,6 +34,8 @@ class Scaling:
         explain = cache(lambda counts, batches: _explanations(counts, batches, fixed_counts))
         for seen in same:
             options = explain(tuple(count for (_, count), _ in seen), tuple(batch for _, batch in seen))
+            if len(seen) == 1 < len(parts):  # scratch space, or what is made once
+                options = [(options[0][0], *[0] * len(its_batch.lengths))]
             self._powers |= {block: options for (block, _), _ in seen}
 
     def batches(self) -> list[Batch]:

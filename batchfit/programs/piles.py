@@ -3,7 +3,7 @@
 import itertools
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchfit.programs.records import Pile
 
@@ -25,6 +25,13 @@ class PassLevels:
     is_whole: bool = False  # every batch was the real one
     join_bytes: int = 0  # the most that was taken at once, between steps, after its last batch
     join_peak_bytes: int = 0
+    held_in: set[str] = field(default_factory=set)  # the loops that began while what it had kept was alive
+    was_let_go: bool = False
+
+    def see_beginning(self, loop: str, level: int) -> None:
+        if not self.was_let_go and (held := self.held_bytes):
+            self.was_let_go = level < self.before + held / 2
+            self.held_in.update([loop] * (not self.was_let_go))
 
     @property
     def rises(self) -> list[int]:
@@ -59,10 +66,12 @@ def pile_so_far(levels: PassLevels) -> Pile | None:
 
 def with_lifetime(pile: Pile, passes: Sequence[PassLevels]) -> Pile:
     """Less lasting, if these passes show that. One that begins above the one before it has kept that one's pile."""
+    if any(one.was_let_go for one in passes[max(1, pile.first_pass) :] or passes):
+        return replace(pile, outlives_pass=False, grows_over_run=False)
     pairs = [(a, b) for a, b in itertools.pairwise(passes[pile.first_pass :]) if a.held_bytes]
     kept = [b.before - (a.before if a.number else a.settled or a.before) >= a.held_bytes / 2 for a, b in pairs]
     grows = pile.grows_over_run and all(kept[:1]) and 2 * sum(kept[1:]) >= len(kept[1:])
-    return Pile(pile.first_pass, pile.span, pile.outlives_pass and all(kept[:1]), grows)
+    return replace(pile, outlives_pass=pile.outlives_pass and all(kept[:1]), grows_over_run=grows)
 
 
 def rate_of(levels: PassLevels) -> float:

@@ -37,6 +37,7 @@ class Pile:
     span: int | None  # the turns after which it stops growing, if it does
     outlives_pass: bool
     grows_over_run: bool
+    holder: str = ""
 
 
 @dataclass

@@ -26,6 +26,7 @@ from batchfit.trial.failures import classify, classify_death
 DEFAULT_SECONDS = 90.0
 _SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45
 _MOST_SURPRISES = 2
+_FAR_OVER = 2
 _REPLAYED_FILL = 0.99  # replays miss what does not grow in proportion, so a forecast is held to what phases allow
 
 
@@ -70,19 +71,25 @@ class ProgramRunner:
         if reply.trial.fits:
             reply = self._learn(request, reply, ending, reports)
         self._trials.append(reply.trial)
-        if request.validation and reply.failure and self._pile_leaves_no_room(reply.trial):
-            loops = " and ".join(name.rpartition(" (")[0] or name for name in self._learned.piles)
+        if self._pile_leaves_no_room(reply.trial):
+            piles = self._learned.piles
+            loops = " and ".join(dict.fromkeys(name.rpartition(" (")[0] or name for name in piles))
+            holders = " and ".join(dict.fromkeys(pile.holder for pile in piles.values() if pile.holder))
+            loops += f", in {holders}" * bool(holders)
             pile = format_bytes(max(max(trial.piled_bytes.values(), default=0) for trial in self._trials if trial.fits))
             raise DoesNotFitError(prose.PILE_LEAVES_NO_ROOM.format(loop=loops, peak=pile), self._trials)
         return reply
 
-    def _pile_leaves_no_room(self, failed: Trial) -> bool:
+    def _pile_leaves_no_room(self, latest: Trial) -> bool:
         """Spares a search through every smaller size, all of which would pile up as much."""
         misses = sum(trial.validation and trial.outcome is Outcome.OUT_OF_MEMORY for trial in self._trials)
         estimate = Estimate.of(self._trials)
-        if misses < 2 or not (self._learned.piles and estimate and failed.cap_bytes) or best_validation(self._trials):
+        if not (self._learned.piles and estimate and latest.cap_bytes) or best_validation(self._trials):
             return False
-        return estimate.bytes_at(1) > failed.cap_bytes
+        # Tiny tensors take less in fewer, larger batches. A pile that does not is beyond doubt, if it is far too large.
+        peaks = [trial.tensor_peak_bytes or 0 for trial in self._trials if trial.fits]
+        is_certain = peaks[-1] > max(0.9 * peaks[0], _FAR_OVER * latest.cap_bytes)
+        return (is_certain or (misses >= 2 and not latest.fits)) and estimate.bytes_at(1) > latest.cap_bytes
 
     def set_aside(self, trial: Trial) -> None:
         self._trials = [other for other in self._trials if other is not trial]

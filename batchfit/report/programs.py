@@ -53,7 +53,8 @@ ACCUMULATION_NOT_TAKEN = (
 PILE_DOES_NOT_FIT = "With the {pile} that {loop} would pile up in the real run, the peak is {peak}, over {cap}."
 PILE_LEAVES_NO_ROOM = (
     "What piles up would take {peak} in the real run, which leaves room for no batch size. Tensors are kept from "
-    "every batch of {loop}. Move them off the device, with .detach().cpu() or .item()."
+    "every batch of {loop}. Move them off the device, with .detach().cpu() or .item(), or a metric's "
+    "compute_on_cpu=True."
 )
 
 # Warnings

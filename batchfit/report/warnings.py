@@ -52,7 +52,7 @@ def search_warnings(
             yield f"Host memory limits the size, and the margin does not cover it. {messages.LESS_HOST_MEMORY}"
         elif failure.outcome is Outcome.KERNEL_LIMIT:
             yield f"{said}. That is a kernel's limit: more memory will not help, but accumulation will."
-    if limit is Limit.HOST_MEMORY and not Bracket.of(trials).failure:
+    if limit is Limit.HOST_MEMORY and all(trial.outcome is not Outcome.HOST_OUT_OF_MEMORY for trial in trials):
         yield f"The batches in the loader's queues limit the size. {messages.LESS_HOST_MEMORY}"
     if limit is Limit.MAX_TRIALS:
         yield "The search stopped at max_trials; a larger size may fit."

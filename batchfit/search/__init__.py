@@ -49,7 +49,7 @@ def limited_by(trials: Sequence[Trial], space: Space) -> Limit:
         return space.ceiling_reason if trials[0].batch_size == space.ceiling else Limit.MAX_SIZE
     if _cut_short(trials, space):
         return Limit.MAX_TRIALS
-    if bracket.failure:
+    if bracket.failure and bracket.failure.batch_size <= space.ceiling:
         return _LIMITS[bracket.failure.outcome]
     top = space.usable(space.most_to_recommend(space.ceiling))
     return space.ceiling_reason if validated and validated.batch_size >= (top or 0) else Limit.MEMORY

@@ -45,7 +45,7 @@ class TrialExecution:
         self._setup, self._request, self._device, self._notes = setup, request, setup.device, Notes()
         self._control = control = Control(setup.device, request, setup.any_rank)
         self._recorder = Recorder(setup.device, lambda is_busy: setup.heartbeat(control.cap_bytes, is_busy))
-        self._queues = HostQueues(setup.device.spec.kind == "cpu", setup.device.spec.sharers)
+        self._queues = HostQueues(request, setup.device.spec.kind == "cpu", setup.device.spec.sharers)
         self._schedule = Schedule(request, self._recorder, control, self._queues)
         self._ended_early = False
         self._available_size: int | None = None
@@ -101,7 +101,7 @@ class TrialExecution:
             reusable=is_clean and not (failure and failure.ruins_process) and self._device.is_reusable(),
             change=self._change(),
             growth_warning=growth_warning(recording, control.budget_bytes),
-            host_size_limit=self._queues.size_limit(request.size, request.margin),
+            host_size_limit=self._queues.size_limit(),
             kept_output_bytes=self._notes.kept_output_bytes,
         )
 

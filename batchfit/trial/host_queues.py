@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from batchfit.core import host
 from batchfit.core.records import Outcome
-from batchfit.core.requests import Failure
+from batchfit.core.requests import Failure, TrialRequest
 from batchfit.core.units import format_bytes
 from batchfit.data import batches
 from batchfit.report import messages
@@ -21,17 +21,19 @@ class Queued:
 
 
 class HostQueues:
-    def __init__(self, on_cpu: bool, sharers: int) -> None:
-        self._on_cpu, self._by_loader = on_cpu, dict[object, Queued]()
+    def __init__(self, request: TrialRequest, on_cpu: bool, sharers: int) -> None:
+        self._request, self._on_cpu, self._by_loader = request, on_cpu, dict[object, Queued]()
+        self._all_follow_size = True
         self.fill_together = False  # evaluation begins while training's queues are full
         self._rooms = {"the host": (host.available_bytes() - 2 * host.reserve_bytes()) // sharers}
         with contextlib.suppress(OSError):
             self._rooms["/dev/shm"] = shutil.disk_usage("/dev/shm").free // sharers
 
-    def see(self, name: object, loader: object, batch: object) -> None:
+    def see(self, name: object, loader: object, batch: object, batch_size: int | None) -> None:
         """``batch`` is an ordinary one."""
         if not isinstance(loader, DataLoader) or not loader.num_workers:
             return
+        self._all_follow_size &= batch_size == self._request.size
         counts = [batches.bytes_of([tensor]) for tensor in batches.tensors(batch) if tensor.is_cpu]
         waiting = loader.num_workers * (loader.prefetch_factor or 2) + 2  # with the one in use, and the one before
         if loader.pin_memory and not self._on_cpu:
@@ -46,9 +48,10 @@ class HostQueues:
         join, found = sum if self.fill_together else max, [Queued(), *self._by_loader.values()]
         return Queued(join(one.shared_bytes for one in found), join(one.all_bytes for one in found))
 
-    def size_limit(self, size: int, margin: float) -> int | None:
-        shares = [(1 - margin) * room / queued for _, room, queued in self._claims()]
-        return int(size * min(shares)) if shares else None
+    def size_limit(self) -> int | None:
+        """None also where a loader has a size of its own. Then only ``failure`` can tell."""
+        shares = [(1 - self._request.margin) * room / queued for _, room, queued in self._claims()]
+        return int(self._request.size * min(shares)) if shares and self._all_follow_size else None
 
     def failure(self) -> Failure | None:
         for place, room, queued in self._claims():

@@ -82,7 +82,7 @@ class Schedule:
             source.fills_worst = not self._request.validation
         taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
         for source, batch in zip(sources, taken, strict=True) if worst is None else ():
-            self._queues.see(id(source.scan), source.loader, batch)
+            self._queues.see(id(source.scan), source.loader, batch, source.size)
         if self._request.validation:
             self.counts.look()
         self._recorder.batch_taken(taken, samples, sources[0].last_samples)

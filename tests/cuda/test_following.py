@@ -110,5 +110,7 @@ def test_a_loader_that_grows_with_the_epoch_is_reached_and_power_still_returns_a
 
 
 def test_a_validation_pile_that_leaves_no_room_is_named(gpu):
-    with pytest.raises(batchfit.DoesNotFitError, match=r"leaves room for no batch size.*off the device"):
+    with pytest.raises(
+        batchfit.DoesNotFitError, match=r"leaves room for no batch size.*in Growing\.scores.*off the device"
+    ):
         gpu.run(MEMORY_MIB, tune, 200_000, "auto")

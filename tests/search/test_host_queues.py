@@ -6,6 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import batchfit
 from batchfit.core import host
+from batchfit.core.requests import TrialRequest
 from batchfit.core.units import GIB, MIB
 from batchfit.trial.host_queues import HostQueues
 
@@ -40,6 +41,8 @@ def test_on_a_gpu_they_count_towards_the_hosts_memory(gpu):
 
 
 def test_pinned_batches_are_rounded_up_as_their_allocator_does():
-    queues = HostQueues(on_cpu=False, sharers=1)
-    queues.see("train", DataLoader([0], num_workers=1, prefetch_factor=8, pin_memory=True), torch.empty(MIB + 1).byte())
+    queues = HostQueues(TrialRequest(1, 1, 3, 0.05, False), on_cpu=False, sharers=1)
+    queues.see(
+        "train", DataLoader([0], num_workers=1, prefetch_factor=8, pin_memory=True), torch.empty(MIB + 1).byte(), 1
+    )
     assert queues.total().all_bytes > 8 * 2 * MIB

@@ -36,7 +36,9 @@ class Loaders:
     ) -> None:
         self.feeds: dict[str, Feed] = {}
         self.keeps_last_batch: dict[str, bool] = {}
-        self.queues = HostQueues(order.learned.device == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self.queues = HostQueues(
+            order.request, order.learned.device == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        )
         self.read_elsewhere: set[str] = set()
         self.pace, self.recorder, self.original = pace, recorder, DataLoader.__iter__
         self.before_next_pass: list[Callable[[], None]] = []
@@ -86,7 +88,7 @@ class Loaders:
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         caller = next((f for f in frames if os.path.abspath(f.f_code.co_filename) in self._tracer.sources), None)
         dataset = loader.dataset
-        where = place(caller.f_code.co_filename, caller.f_lineno) if caller else type(dataset).__name__
+        where = place(caller.f_code.co_filename, caller.f_lineno) if caller else f"the {type(dataset).__name__} loader"
         name = f"{where} ({type(dataset).__name__} of {length_of(dataset)}, {type(loader.sampler).__name__})"
         # A dataset that has replaced another goes on with its loop. One beside it has its own.
         while (other := self._datasets.get(name, lambda: None)()) is not None and other is not dataset:
@@ -175,7 +177,7 @@ class ServedPass:
         if kind >= 0 and self._worst:
             return self._worst[kind % len(self._worst)]()
         batch = next(self._ordinary_batches())
-        self._loaders.queues.see(self._run.loop.name, self._loader, batch)
+        self._loaders.queues.see(self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
         training = (loop.current for loop in self._loaders.pace.loops.values() if loop.trains and not loop.is_range)
         self._loaders.queues.fill_together |= any(
             run and run is not self._run and run.is_open and not run.at_end for run in training

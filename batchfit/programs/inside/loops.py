@@ -49,6 +49,7 @@ class Loop:
     # Memory that has come to stay calls for a new proof.
     proved_levels: dict[bool, int] = field(default_factory=dict)
     level_proofs: int = 0
+    holder: str | None = None  # of its pile, once it has been looked for
     lowest_level: int | None = None  # between two full turns
     usual_rise_bytes: int = 0  # between steps, before anything has piled up
 

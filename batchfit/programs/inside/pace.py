@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from batchfit.programs import piles
 from batchfit.programs.inside.clock import Clock
+from batchfit.programs.inside.holders import largest_holder
 from batchfit.programs.inside.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
 from batchfit.programs.inside.named_numbers import NamedNumbers
 from batchfit.programs.inside.novelty import MEMORY, WIDTH, Novelty
@@ -59,6 +60,9 @@ class Pace:
         if self._recorder.trace and loop.full_turn_ends and not loop.traced_until:
             loop.traced_until, loop.traced_turns = self._recorder.trace.event_count(), loop.full_turns
         levels = PassLevels(len(loop.passes), length, self._recorder.kept_bytes(), is_whole=True)
+        for other in self.loops.values():
+            if other is not loop and other.passes and not loop.is_range:
+                other.passes[-1].see_beginning(loop.name, levels.before)
         loop.passes.append(levels)
         loop.current = run = Pass(loop, levels, length, work=self._recorder.work)
         return run
@@ -242,6 +246,8 @@ class Pace:
             ):
                 loop.proved_levels[kinds[0]], loop.level_proofs = level, loop.level_proofs + 1
                 self.novelty.note(MEMORY + loop.name, 2.0 ** min(loop.level_proofs, 500), self.is_full)
+        if self._order.scouts and loop.holder is None and piles.pile_so_far(run.levels):
+            loop.holder = largest_holder(self._recorder.device_kind)
         if loop.level_proofs and not loop.inner and not self._order.scouts and loop.name not in self.route.piles:
             # One that was lost in the noise at the scout's size, or that begins where the scout did not get.
             pile = piles.pile_so_far(run.levels)

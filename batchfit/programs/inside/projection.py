@@ -1,7 +1,7 @@
 """Add to a trial's peaks what its loops would have piled up, had they not been shortened."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchfit.memory.pile_run import PileShape
 from batchfit.programs import piles
@@ -29,7 +29,7 @@ def project(
         elif passes := _passes_in_run(loop, working, learned.reached_end):
             learned.passes[loop.name] = passes
         if not any(other.driver is loop for other in working) and (pile := piles.find_pile(loop.passes, noise_bytes)):
-            learned.piles[loop.name] = pile
+            learned.piles[loop.name] = replace(pile, holder=loop.holder or "")
     found = learned.piles
     projection = Projection(dict(phase_bytes))
     for loop in working:
@@ -64,8 +64,10 @@ def _add(projection: Projection, loop: Loop, pile: Pile, passes: int | None, rea
         )
         projection.largest = loop, shape
     projection.pile_bytes += int(rate * real_turns)
+    is_everywhere = pile.outlives_pass and (len(loop.passes) > 1 or not reached_end)
+    around = tuple(f" in {name}" for levels in loop.passes for name in (loop.name, *levels.held_in))
     for name in phases:
-        phases[name] += missing * (pile.outlives_pass or name.endswith(f" in {loop.name}"))
+        phases[name] += missing * (is_everywhere or name.endswith(around))
     if peak := max(levels.join_peak_bytes for levels in loop.passes):
         phases[f"joining the pile of {loop.name}"] = peak + int(missing * (1 + piles.join_factor(pile, loop.passes)))
     if missing:

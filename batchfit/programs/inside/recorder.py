@@ -83,6 +83,10 @@ class ProgramRecorder(Recorder):
     def is_in_model(self) -> bool:
         return self._running is not None or self._in_backward or self._in_optimizer
 
+    @property
+    def device_kind(self) -> str:
+        return self._device.spec.kind
+
     def attach(self, device: Device, traces: bool) -> None:
         self._device, self.recording, self._phase = device, Recording(device.growth_noise_bytes), Phase.SETUP
         if traces:

@@ -179,7 +179,7 @@ class Summary:
             memory_taken(device.spec.name, *device.taken_bytes()),
             has_batch_norm=recording.has_batch_norm,
             needs_two_samples=recording.needs_two_samples,
-            host_size_limit=self._loaders.queues.size_limit(request.size, request.margin),
+            host_size_limit=self._loaders.queues.size_limit(),
         )
 
     def _samples(self, loop: Loop) -> int:
