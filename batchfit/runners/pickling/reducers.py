@@ -20,11 +20,14 @@ from batchfit._compat.training import attributes_without_workers, install_step_h
 from batchfit.data.batches import Shape
 from batchfit.data.loaders import lightning_instance
 from batchfit.protection.patching import active_overlay
+from batchfit.runners.pickling.stand_ins import reduce_to_stand_in
 from batchfit.workloads.optimizers import stateless_attributes
 
 
 def reduce_special(obj: object) -> object:
     """A ``__reduce__`` value, or None where the object's own will do."""
+    if stand_in := reduce_to_stand_in(obj):
+        return stand_in
     if isinstance(obj, torch.Tensor):
         return _reduce_tensor(obj)
     if isinstance(obj, nn.Module):
@@ -40,6 +43,8 @@ def reduce_special(obj: object) -> object:
         return _reduce_memmap(obj)
     if isinstance(obj, getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", ())):
         return _disabled_wandb_run, ()  # a copy would attach to the user's run
+    if isinstance(obj, getattr(sys.modules.get("accelerate.utils.operations"), "ConvertOutputsToFp32", ())):
+        return _by_attributes(obj, vars(obj))  # around the forward of a model prepared with mixed precision
     if lightning_instance(obj, "Trainer"):
         # A whole Trainer would write into the user's folders. Trials attach their own.
         return type(None), ()

@@ -28,7 +28,7 @@ from batchfit._compat.tensors import storage_id, typed, untyped
 from batchfit.core.errors import CannotSendError
 from batchfit.data.loaders import lightning_instance
 from batchfit.runners.pickling.code import CodePickler, ModuleFiles
-from batchfit.runners.pickling.culprit import find_culprit
+from batchfit.runners.pickling.culprit import find_culprit, pickles
 from batchfit.runners.pickling.reducers import reduce_special
 
 _MAPPED_FROM_BYTES = 1 << 16
@@ -91,6 +91,10 @@ class WorkloadFile:
         self.device_tensors += pickler.device_tensors
         self._module_files |= pickler.module_files
         return Section(start, buffer_bytes, stream.tell())
+
+
+def can_send(value: object) -> bool:
+    return pickles(value, _Writer)
 
 
 class _Writer(CodePickler):
