@@ -77,9 +77,6 @@ FROZEN_AS_TRAINED = (
     "callback will release them ({count:,} values). If they stay frozen, pass include_frozen=False."
 )
 MANUAL_ACCUMULATION = "Lightning does not accumulate under manual optimization: step every {steps} batches yourself."
-PREDICTIONS_KEPT = (
-    "compute_metrics keeps all predictions on the device, unlike the trials. Set eval_accumulation_steps."
-)
 NO_SAFE_SIZE = "Some configurations fit at no batch size, so no size is safe everywhere; narrow the space."
 SAFE_FOR_THE_REST = " {size} is safe for the checked ones that do fit."
 HEAVIER_THAN_CORNERS = (

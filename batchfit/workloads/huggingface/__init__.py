@@ -1,0 +1,1 @@
+"""Trials through a copy of the user's ``transformers.Trainer``."""
