@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from batchfit._compat.transformers import set_evaluation_size, set_training_size
-from batchfit.core.errors import DoesNotFitError, InputError
+from batchfit.core.errors import InputError
 from batchfit.core.extras import require
 from batchfit.core.settings import Paths, Settings
 from batchfit.report import huggingface as prose
@@ -41,10 +40,9 @@ def tune(
         raise InputError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}.")
     from batchfit.data.loaders import length_of
     from batchfit.devices import resolve_device
-    from batchfit.finder import search
+    from batchfit.huggingface.both_sizes import search_both_sizes
     from batchfit.huggingface.sending import sendable
     from batchfit.runners.process.template import shared_template
-    from batchfit.workloads.huggingface.workload import HuggingFaceWorkload
 
     args = trainer.args
     _check_supported(trainer)
@@ -61,41 +59,18 @@ def tune(
         progress=progress,
         allow_writes=allow_writes,
     )
-    space, device_name = Space.of(settings), resolve_device(args.device)
     with shared_template(), sendable(trainer) as (duplicate, warnings):
-        evaluates = _size_evaluation(duplicate, settings, device_name, warnings)
-        result = search(HuggingFaceWorkload(duplicate, evaluates), space, device_name)
+        result = search_both_sizes(duplicate, Space.of(settings), resolve_device(args.device), warnings)
 
     set_training_size(trainer, result.batch_size)
     if (size := duplicate.args.per_device_eval_batch_size) != args.per_device_eval_batch_size:
+        warnings.append(prose.EVALUATION_LOWERED.format(asked=args.per_device_eval_batch_size, size=size))
         set_evaluation_size(trainer, size)
     args.gradient_accumulation_steps = result.plan.accumulation_steps
     args.auto_find_batch_size = False  # it would shrink the effective batch without a word
     for warning in warnings:
         Progress(progress and args.process_index == 0).say(f"warning: {warning}", "yellow")
     return replace(result, warnings=[*result.warnings, *warnings])
-
-
-def _size_evaluation(duplicate: Trainer, settings: Settings, device_name: str, warnings: list[str]) -> bool:
-    """Set the copy's evaluation size. Returns whether trials are to evaluate."""
-    from batchfit.huggingface.evaluation_size import EvaluationDoesNotFitError, find_evaluation_size
-
-    args, asked = duplicate.args, duplicate.args.per_device_eval_batch_size
-    in_training = args.eval_strategy != "no" or args.eval_on_start
-    if duplicate.eval_dataset is None:
-        return bool(in_training)  # a subclass may evaluate without one
-    try:
-        with Progress(settings.progress and os.environ.get("RANK", "0") == "0").doing(f"evaluating at size {asked}"):
-            size = find_evaluation_size(duplicate, settings, device_name)
-    except EvaluationDoesNotFitError as error:
-        if in_training:
-            raise DoesNotFitError(str(error), error.trials) from None
-        warnings.append(prose.EVALUATION_LEFT_OUT.format(error=error))
-        return False
-    if size != asked:
-        set_evaluation_size(duplicate, size)
-        warnings.append(prose.EVALUATION_LOWERED.format(asked=asked, size=size))
-    return True
 
 
 def _check_supported(trainer: Trainer) -> None:

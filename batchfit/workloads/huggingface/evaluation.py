@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from batchfit.core import host
 from batchfit.core.units import MIB
 from batchfit.data import batches
@@ -25,10 +27,10 @@ from batchfit.workloads.huggingface.loaders import evaluation_datasets, evaluati
 if TYPE_CHECKING:
     from transformers import Trainer
 
-_RUN_WHOLE_UP_TO = 8  # batches
+_FEW_BATCHES = 8  # an evaluation this short is run as it is
+_MOST_BATCHES = 128
 _LARGE_BYTES = 16 * MIB
-# A batch's logits can pin the block that the predictions have just left, and that takes a few batches to show.
-_BATCHES_WHEN_LARGE = 6
+_COPIES = 6  # the old and the new, those that are pinned, and slack for the memory of other processes
 
 
 class ShortEvaluation:
@@ -97,22 +99,24 @@ class ShortEvaluation:
         # On the CPU, moving the predictions to the host frees nothing.
         window = count if self._on_cpu else min(count, self._flush_steps or math.inf)
         self._trainer.args.eval_accumulation_steps = None if self._on_cpu else self._flush_steps
-        runs_whole = count <= _RUN_WHOLE_UP_TO and source.scan.length and self._trial.world_size == 1
-        # The worst first, since all that is gathered is padded to the longest.
-        order = iter(source.loader) if runs_whole else itertools.cycle([*taken[1:-1], taken[0], taken[-1]])
 
-        yield next(order)
-        window_bytes = round(gathered.added_bytes * max(1, window))
-        self._describe(source, round(window * per_batch), window_bytes, round(gathered.added_bytes * count))
-        if runs_whole:
-            yield from order
+        yield taken[0]
+        # All that is gathered is padded to the longest.
+        weights = [batches.extents(batch)[1] or 1 for batch in taken]
+        batch_bytes = gathered.added_bytes * max(weights) / weights[0]
+        window_bytes = round(batch_bytes * max(1, window))
+        self._describe(source, round(window * per_batch), window_bytes, round(batch_bytes * count))
+        served = max(3, len(taken))
+        if window_bytes > _LARGE_BYTES and _is_crowded(self._trial, window_bytes):
+            # Each join leaves a block that a batch's logits can pin. Only the real sequence shows if that happens.
+            served = max(served, min(math.ceil(min(count, 2 * window)), _MOST_BATCHES))
+        if count <= max(served, _FEW_BATCHES) and source.scan.length and self._trial.world_size == 1:
+            yield from itertools.islice(source.loader, 1, None)
             return
-        is_large = window_bytes > _LARGE_BYTES
-        served = max(len(taken), 3, _BATCHES_WHEN_LARGE * is_large)
         if window > served:
             gathered.grow(window - served)
-        yield from itertools.islice(order, served - 1)
-        if window > served and not (self._on_cpu and is_large):  # there, scoring them takes the device's memory too
+        yield from itertools.islice(itertools.chain(taken[1:], iter(source.ordinary, None)), served - 1)
+        if window > served and not (self._on_cpu and window_bytes > _LARGE_BYTES):  # scoring counts too, there
             gathered.keep(served / window)
 
     def _describe(self, source: BatchSource, samples: int, window_bytes: int, total_bytes: int) -> None:
@@ -124,3 +128,12 @@ class ShortEvaluation:
             notes.warnings.append(prose.UNKNOWN_LENGTH.format(samples=source.scan.samples_read))
         if not self._on_cpu and 2 * total_bytes > (available := host.available_bytes()):
             notes.warnings.append(prose.too_much_for_host(total_bytes, available))
+
+
+def _is_crowded(trial: TrialContext, gathered_bytes: int) -> bool:
+    """Whether the allocator's cache could run out of room for the copies that joining leaves behind."""
+    device = trial.device
+    if device.type != "cuda" or trial.world_size > 1:  # ranks must agree on the number of batches
+        return device.type != "cpu"
+    allowed = torch.cuda.get_per_process_memory_fraction(device) * torch.cuda.get_device_properties(device).total_memory
+    return _COPIES * gathered_bytes > allowed - torch.cuda.memory_allocated(device)
