@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from batchfit.core.coupling import Meetings
 from batchfit.core.records import MemoryUse
 
 STEPS_THAT_PROVE_A_TREND = 5
@@ -31,6 +32,7 @@ class Recording:
     output_bytes: int = 0
     has_batch_norm: bool = False
     needs_two_samples: bool = False
+    meetings: Meetings = field(default_factory=dict)
 
     def growing_steps(self) -> int:
         return _rising(self._levels(), self.noise_bytes)

@@ -1,8 +1,9 @@
 """What a runner is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from batchfit.core.coupling import Meetings
 from batchfit.core.records import MemoryUse, Outcome, Trial
 
 
@@ -64,6 +65,7 @@ class TrialReply:
     needs_two_samples: bool = False
     reusable: bool = True  # whether the process may run another trial
     held_back_writes: tuple[str, ...] = ()
+    meetings: Meetings = field(default_factory=dict)  # where the loss could couple samples
 
 
 class Runner(Protocol):

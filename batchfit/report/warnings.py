@@ -6,6 +6,7 @@ from batchfit.core.records import Limit, Outcome, Plan
 from batchfit.core.requests import Failure, TrialReply
 from batchfit.core.units import format_bytes
 from batchfit.report import messages
+from batchfit.report.coupling import coupling_warnings
 from batchfit.report.text import first_line
 from batchfit.search.bracket import Bracket
 from batchfit.search.space import Space
@@ -59,5 +60,6 @@ def search_warnings(
             f"BatchNorm sees the micro-batch of {plan.micro_batch_size}, not the effective batch of "
             f"{plan.effective_batch_size}, so its statistics differ from those of one large batch."
         )
+    yield from coupling_warnings(replies, plan)
     if space.leaves_lone_sample(plan.micro_batch_size):
         yield "Each epoch's last batch would hold one sample, which BatchNorm1d refuses. Set drop_last=True."

@@ -92,6 +92,7 @@ class TrialExecution:
             clean_up_error,
             recording.has_batch_norm,
             recording.needs_two_samples,
+            meetings=recording.meetings,
             reusable=is_clean and not (failure and failure.ruins_process) and self._device.is_reusable(),
         )
 

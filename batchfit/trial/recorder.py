@@ -19,6 +19,7 @@ from batchfit.core.records import Phase
 from batchfit.data import batches
 from batchfit.devices.base import AllocationTrace, Device
 from batchfit.memory.trace import Event, NotTracedError, StepKind
+from batchfit.trial.loss_graph import note_meetings
 from batchfit.trial.model_sizes import ModelSizes
 from batchfit.trial.wrapping import wrapped
 
@@ -56,6 +57,7 @@ class Recorder:
             hooks.enter_context(register_optimizer_step_pre_hook(_eager(partial(self._on_optimizer, True))))
             hooks.enter_context(register_optimizer_step_post_hook(_eager(partial(self._on_optimizer, False))))
             hooks.enter_context(wrapped(torch.autograd, "backward", self._before_backward, self._after_backward))
+            hooks.enter_context(wrapped(torch.autograd, "backward", self._see_loss))
             # Before the first step, so that their sizes are known even if memory runs out at once.
             hooks.enter_context(wrapped(nn.Module, "to", self._see_model))
             hooks.enter_context(wrapped(nn.Module, "cuda", self._see_model))
@@ -156,6 +158,9 @@ class Recorder:
         self._in_optimizer = begins
         if self._has_run:
             self._enter(Phase.OPTIMIZER if begins else Phase.LOADING)
+
+    def _see_loss(self, *arguments: object) -> None:
+        note_meetings(self.recording.meetings, self.recording.backward_passes, *arguments)
 
     def _on_compilation(self) -> None:
         self.compilations += 1

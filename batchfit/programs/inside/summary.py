@@ -177,6 +177,7 @@ class Summary:
             memory_taken(device.spec.name, *device.taken_bytes()),
             has_batch_norm=recording.has_batch_norm,
             needs_two_samples=recording.needs_two_samples,
+            meetings=recording.meetings,
         )
 
     def _samples(self, loop: Loop) -> int:
