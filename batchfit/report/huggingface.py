@@ -13,9 +13,7 @@ FAILED_AFTER_BATCHES = (
 EVALUATION_LOWERED = "Evaluation does not fit at per_device_eval_batch_size={asked}, so that is now {size}."
 EVALUATION_DOES_NOT_FIT = "Evaluation fits at no size. {error}"
 EVALUATION_LEFT_OUT = "{error} Training does not evaluate, so it was sized alone; trainer.evaluate() would fail."
-UNKNOWN_LENGTH = (
-    "The length of eval_dataset is unknown, so gathered predictions were counted for its first {samples:,} samples only."
-)
+UNKNOWN_LENGTH = "The length of eval_dataset is unknown, so the predictions of only {samples:,} samples were counted."
 _REDUCE_PREDICTIONS = "Reduce them in preprocess_logits_for_metrics, with argmax for one, or set batch_eval_metrics."
 LIGHTER_EVALUATION = (
     "It is evaluation that runs out. If it generates, lower generation_max_length or generation_num_beams; "

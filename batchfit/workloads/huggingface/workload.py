@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import Trainer, TrainerControl
 
-from batchfit._compat.transformers import set_training_size
+from batchfit._compat.transformers import set_evaluation_size, set_training_size
 from batchfit.core.requests import DataFacts
 from batchfit.core.settings import Settings
 from batchfit.data import batches
@@ -77,6 +77,13 @@ class _TrainerWorkload(Workload):
         with contextlib.suppress(StopTrainer):
             trainer.train()
 
+    def _train_to_end(self, size: int, accumulation_steps: int, evaluation_size: int) -> None:
+        trainer = self._completed()
+        set_training_size(trainer, size)
+        set_evaluation_size(trainer, evaluation_size)
+        trainer.args.gradient_accumulation_steps = accumulation_steps
+        trainer.train()
+
     def _completed(self) -> Trainer:
         """What the Trainer's constructor does for the process. The rest, a subclass's part too, has been sent."""
         trainer = self.trainer
@@ -101,10 +108,7 @@ class HuggingFaceWorkload(_TrainerWorkload):
 
     def run_whole(self, size: int, accumulation_steps: int) -> None:
         """The user's own ``train()``, to its end."""
-        trainer = self._completed()
-        set_training_size(trainer, size)
-        trainer.args.gradient_accumulation_steps = accumulation_steps
-        trainer.train()
+        self._train_to_end(size, accumulation_steps, self.trainer.args.per_device_eval_batch_size)
 
     def user_code(self) -> list[object]:
         """The objects whose code runs in training."""
@@ -128,6 +132,12 @@ class EvaluationWorkload(_TrainerWorkload):
     def run(self, trial: TrialContext) -> None:
         size = min(self.training_size, trial.profile.scans["train_dataset"][0].length or self.training_size)
         self._run(trial, size, trial.request.size, max(0, self.samples_per_step / size - 1))
+
+    def run_whole(self, size: int, accumulation_steps: int) -> None:
+        self._train_to_end(self.training_size, accumulation_steps, size)
+
+    def user_code(self) -> list[object]:
+        return []  # what changes as training goes is for training's own search to follow
 
 
 def _carry_on(args: object, state: object, control: TrainerControl, **_: object) -> None:
