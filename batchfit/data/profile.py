@@ -15,6 +15,7 @@ from batchfit.data.one_shot import batches_of
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import messages
+from batchfit.report.lightning import IGNORED_SIZE
 
 LoadersAt = Callable[[int], Sequence[Loader]]
 
@@ -30,7 +31,7 @@ class DataProfile:
 
 
 def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool = True) -> DataProfile:
-    """The first of the data is that whose size is searched. Unless ``exact``, its size need only follow the request."""
+    """The first of the data is that whose size is searched. Unless ``exact``, its loader need not take that size."""
     small = max(settings.smallest_size, 2, 1 if exact else settings.world_size)
     large = 3 * small
     scans: dict[str, list[Scan]] = {}
@@ -108,6 +109,8 @@ def _check_size_is_followed(
             return []
         else:
             complaint = f"asked for {small} and {large}, it made the same batch shapes"
+    if not exact:
+        return [IGNORED_SIZE]
     raise InputError(f"The {name} loader does not follow the batch size: {complaint}.")
 
 

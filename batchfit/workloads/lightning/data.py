@@ -26,6 +26,14 @@ def has_size(module: LightningModule, datamodule: LightningDataModule | None, na
     return bool(_holders(module, datamodule, name))
 
 
+def current_size(module: LightningModule, datamodule: LightningDataModule | None, name: str) -> object:
+    """The datamodule's before the module's, as Lightning reads it."""
+    holders = _holders(module, datamodule, name)
+    found = [holder for holder in holders if holder is datamodule or holder is getattr(datamodule, "hparams", None)]
+    holder = (found or holders or [{}])[0]
+    return holder.get(name) if isinstance(holder, dict) else getattr(holder, name)
+
+
 def set_size(module: LightningModule, datamodule: LightningDataModule | None, name: str, size: int) -> None:
     """Everywhere that Lightning's own Tuner sets it."""
     for holder in _holders(module, datamodule, name):
@@ -77,3 +85,11 @@ def resized_loaders(given: object, package: str, size: int) -> object:
     tree = LoaderTree.of(given, package, training=False)
     rebuilt = tree.replaced(lambda loader: loaders.resized(loader, size) if loaders.is_resizable(loader) else loader)
     return rebuilt if tree.combined is given else rebuilt.iterables
+
+
+def within_length(loader: Loader, length: int | None) -> Loader:
+    """A loader whose one batch is all of the data, as one of just that size: the batch then counts as full."""
+    sampler = loaders.batch_sampler_of(loader)
+    if loaders.is_resizable(loader) and sampler is not None and length and sampler.batch_size > length:
+        return loader if sampler.drop_last else loaders.resized(loader, length)
+    return loader

@@ -15,8 +15,9 @@ from batchfit.core.settings import Settings
 from batchfit.data.loaders import Loader
 from batchfit.data.profile import DataProfile, longest, profile_data
 from batchfit.data.source import BatchSource
+from batchfit.report.lightning import IGNORED_SIZE
 from batchfit.trial.workload import StopTrainer, TrialContext, Workload
-from batchfit.workloads.lightning.data import LoaderTree, resized_loaders, set_size, skip_set_up
+from batchfit.workloads.lightning.data import LoaderTree, resized_loaders, set_size, skip_set_up, within_length
 from batchfit.workloads.lightning.run import TrainerRun
 from batchfit.workloads.lightning.session import run_trainer
 from batchfit.workloads.lightning.trainer_options import TrainerOptions
@@ -70,10 +71,12 @@ class TrainerWorkload(Workload):
             tree = self._tree(trainer, stage, size)
             searched = longest(scans) if stage == self.stage else None
             return tree, [
-                BatchSource(loader, scan, size, must_fill=index == searched)
+                BatchSource(within_length(loader, scan.length), scan, size, must_fill=index == searched)
                 for index, (loader, scan) in enumerate(zip(tree.loaders, scans, strict=True))
             ]
 
+        if IGNORED_SIZE in trial.profile.facts.warnings and self.datamodule is not None:
+            vars(self.datamodule).pop(_PREPARED, None)  # its ``setup`` may read the size, and ``fit`` calls that again
         set_size(self.model, self.datamodule, self.batch_arg_name, size)
         TrainerRun(self.trainer, self.model, trial, sources_for, self.include_frozen).run(self.stage, self._data())
 
