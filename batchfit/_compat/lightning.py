@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,12 @@ def rebuild_loaders(trainer: Trainer, stage: str) -> None:
         loop.setup_data()
         if stage != "fit":
             loop.reset()
+
+
+def show_loaders(trainer: Trainer, combined: Mapping[str, object]) -> None:
+    """What ``trainer.train_dataloader`` and its kin return, by stage, until the next run drops it."""
+    for stage in ("fit", "val", "validate", "test", "predict"):
+        _loop(trainer, stage)._combined_loader = combined.get(stage)
 
 
 def data_connector(trainer: Trainer) -> Any:

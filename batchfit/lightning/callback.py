@@ -33,7 +33,7 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
         mode: ``"power"`` and ``"binsearch"`` as in Lightning, or ``"auto"``, which needs the fewest trials.
         steps_per_trial: Optimizer steps in each trial; at least 3 run.
         init_val: The first size to try.
-        max_trials: The most sizes to try.
+        max_trials: The most sizes to try. With 0, as with 1, only ``init_val`` is.
         batch_arg_name: The attribute that holds the size, on the module, the datamodule or their ``hparams``.
         margin: The share to leave unused.
         max_val: The largest size to try.

@@ -6,6 +6,7 @@ import importlib
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from batchfit.core.errors import InputError
@@ -14,10 +15,11 @@ from batchfit.core.settings import MODES, Paths, Settings, positive_int
 from batchfit.data import loaders
 from batchfit.devices import resolve_device
 from batchfit.finder import search
+from batchfit.lightning.doubling import DoublingSpace, doubled_past
 from batchfit.report import messages
 from batchfit.report.result import Result
 from batchfit.search.space import Space
-from batchfit.workloads.lightning.data import LoaderTree, has_size, set_size
+from batchfit.workloads.lightning.data import LoaderTree, current_size, has_size, set_size
 from batchfit.workloads.lightning.trainer_options import TrainerOptions, callbacks_of, check_strategy
 from batchfit.workloads.lightning.workload import TrainerWorkload
 
@@ -57,8 +59,10 @@ class TunerOptions:
             raise InputError(f"`mode` should be either of {MODES}")
         if not 0.0 <= self.margin < 1.0:
             raise AssertionError(f"`margin` should be between 0 and 1. Found margin={self.margin}")
-        for name in ("steps_per_trial", "init_val", "max_trials", "max_val"):
+        for name in ("steps_per_trial", "init_val", "max_val"):
             positive_int(getattr(self, name), name)
+        if isinstance(self.max_trials, bool) or not isinstance(self.max_trials, Integral) or self.max_trials < 0:
+            raise InputError(f"max_trials must be a whole number of at least 0, not {self.max_trials!r}.")
         self._settings()
 
     def check(
@@ -117,7 +121,9 @@ class TunerOptions:
         )
         space = replace(Space.of(settings), first=self.init_val, stored_size=stored_size)
         if settings.mode != "auto":
-            space = replace(space, max_fits=self.max_trials)
+            space = replace(space, max_fits=self._trial_count)
+        if settings.mode != "auto" and settings.target_batch_size is None and settings.world_size == 1:
+            space = DoublingSpace.like(space, current_size(module, datamodule, self.batch_arg_name))
         if settings.mode == "binsearch":
             space = replace(space, recommend_at_most=partial(_lightning_margin, self))
         options = TrainerOptions.of(trainer, package_of(trainer))
@@ -148,6 +154,11 @@ class TunerOptions:
                 warnings.warn(f"batchfit: {warning}", stacklevel=2)
         return result
 
+    @property
+    def _trial_count(self) -> int:
+        """With none, Lightning returns ``init_val`` untried. Here it is tried."""
+        return max(1, self.max_trials)
+
     def _settings(self) -> Settings:
         mode = self.mode.lower()
         return Settings(
@@ -160,7 +171,7 @@ class TunerOptions:
             max_size=self.max_val,
             steps=self.steps_per_trial,
             # Lightning's binsearch counts only the trials that fit.
-            max_trials=self.max_trials if mode == "auto" else None,
+            max_trials=self._trial_count if mode == "auto" else None,
         )
 
 
@@ -170,10 +181,7 @@ def _lightning_margin(options: TunerOptions, largest: int, space: Space) -> int:
         return largest
     if largest == space.ceiling and space.ceiling_reason is Limit.DATASET:
         # It doubles past the end of the data before it takes the margin off.
-        doubled = options.init_val
-        while doubled < largest:
-            doubled *= 2
-        largest = min(doubled, options.max_val)
+        largest = min(doubled_past(largest, space.first), options.max_val)
     return max(1, int(largest * (1 - options.margin)))
 
 

@@ -14,6 +14,7 @@ from batchfit._compat.lightning import SCRIPT_LAUNCHER, data_connector, tuner_ar
 from batchfit.core.errors import InputError
 from batchfit.data.loaders import lightning_instance
 from batchfit.lightning.options import TunerOptions, package_of, skips_search
+from batchfit.lightning.tuned_loaders import TunedLoaders
 from batchfit.report.result import Result
 from batchfit.workloads.lightning.data import LoaderTree, resized_loaders
 from batchfit.workloads.lightning.trainer_options import callbacks_of, is_a
@@ -83,6 +84,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
             earlier = getattr(connector.attach_dataloaders, "sizes", [])
             sizes = [*((value, self.result.batch_size) for value in passed.values()), *earlier]
             connector.attach_dataloaders = _Resizing(connector, self._package, sizes)
+        TunedLoaders(trainer, uncompiled(model), datamodule, passed, method, self.result.batch_size).show()
         return self.result.batch_size
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:

@@ -22,7 +22,10 @@ def power(trials: Sequence[Trial], space: Space) -> int | None:
 def binsearch(trials: Sequence[Trial], space: Space) -> int | None:
     """As ``power``, then bisect until the fit and the failure are neighbours."""
     bracket = Bracket.of(trials)
-    if bracket.fit is None or bracket.failure is None:
+    if bracket.failure is None:
         return power(trials, space)
+    if bracket.fit is None:
+        failed = bracket.failure.batch_size
+        return space.clip((failed + 1) // 2) if failed > space.floor else None  # rounded up, as Lightning's is
     middle = space.clip((bracket.fit.batch_size + bracket.failure.batch_size) // 2)
     return middle if bracket.fit.batch_size < middle < bracket.failure.batch_size else None

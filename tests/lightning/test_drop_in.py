@@ -38,6 +38,90 @@ def test_it_returns_what_lightning_returns(mode, fits, options):
     assert Tuner(trainer()).scale_batch_size(ours, mode=mode, **options) == ours.batch_size == expected
 
 
+@pytest.mark.parametrize("mode", ["power", "binsearch"])
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [
+        ({"count": 20}, {}),
+        ({"count": 20, "batch_size": 25}, {}),
+        ({"count": 20}, {"init_val": 50}),
+        ({}, {"max_trials": 0, "init_val": 6}),
+    ],
+)
+def test_it_returns_what_lightning_returns_past_the_data_and_with_no_trials(mode, module, options):
+    theirs = Module(**module, local=False)
+    expected = pl.tuner.Tuner(trainer()).scale_batch_size(theirs, mode=mode, **options)
+    tuner = Tuner(trainer())
+    assert tuner.scale_batch_size(Module(**module), mode=mode, **options) == expected
+    assert any(trial.validation and trial.fits and trial.batch_size == expected for trial in tuner.result.trials)
+
+
+def test_bisection_from_above_goes_through_lightnings_sizes():
+    options = {"mode": "binsearch", "init_val": 45, "max_trials": 1, "margin": 0}
+    expected = pl.tuner.Tuner(trainer()).scale_batch_size(Module(45, fits=30, local=False), **options)
+    assert Tuner(trainer()).scale_batch_size(Module(fits=30), **options) == expected == 23
+
+
+class DropsLast(Module):
+    def train_dataloader(self):
+        return DataLoader(self.data, self.batch_size, drop_last=True)
+
+
+class MoreToValidate(Module):
+    def val_dataloader(self):
+        return DataLoader(labelled(64), self.batch_size)
+
+
+def test_it_stays_below_what_lightning_would_return_where_that_is_unsafe():
+    assert Tuner(trainer()).scale_batch_size(DropsLast(count=20)) == 20  # 32 would make no batch
+    assert Tuner(trainer()).scale_batch_size(MoreToValidate(count=20, fits=24)) == 16
+    assert Tuner(trainer()).scale_batch_size(Module(fits=5), init_val=8, max_trials=0) == 4
+    assert Tuner(trainer()).scale_batch_size(Module(), mode="auto", max_trials=0) == 2
+
+
+class IgnoresTheSize(Module):
+    def run(self, stage, batch):
+        return super().run(stage, [field[:1].expand(self.batch_size, *field.shape[1:]) for field in batch])
+
+    def train_dataloader(self):
+        return DataLoader(self.data, 100)
+
+
+def test_a_loader_that_ignores_the_size_is_searched_with_a_warning():
+    with pytest.warns(UserWarning, match="does not follow the batch size attribute"):
+        assert Tuner(trainer()).scale_batch_size(IgnoresTheSize(fits=20, count=64)) == 16
+    with pytest.raises(ValueError, match="does not follow the batch size"):  # no plan could reach it
+        Tuner(trainer()).scale_batch_size(IgnoresTheSize(), target_batch_size=64)
+
+
+class BuildsInSetup(pl.LightningDataModule):
+    batch_size = 2
+
+    def setup(self, stage):
+        self.loader = DataLoader(labelled(256), self.batch_size)
+
+    def train_dataloader(self):
+        return self.loader
+
+
+def test_a_size_that_is_read_in_setup_survives():
+    model, data, fitting = Module(fits=20, local=False), BuildsInSetup(), trainer(limit_val_batches=0)
+    assert Tuner(fitting).scale_batch_size(model, datamodule=data) == 16
+    fitting.fit(model, datamodule=data)
+    assert model.sizes("train") == {16}
+
+
+def test_the_trainer_has_its_loaders_afterwards():
+    model, tuned = Module(fits=20), trainer()
+    Tuner(tuned).scale_batch_size(model)
+    assert (tuned.train_dataloader.batch_size, tuned.val_dataloaders.batch_size) == (16, 16)
+    Tuner(tuned).scale_batch_size(model, method="test", max_val=8)
+    assert (tuned.train_dataloader, tuned.test_dataloaders.batch_size) == (None, 8)
+    given = DataLoader(model.data, 2)
+    Tuner(tuned).scale_batch_size(model, given, max_val=4)
+    assert (tuned.train_dataloader.batch_size, given.batch_size) == (4, 2)
+
+
 @pytest.mark.parametrize(("mode", "size"), [("power", 16), ("binsearch", 19)])
 def test_a_first_size_that_does_not_fit_is_halved(mode, size):
     assert Tuner(trainer()).scale_batch_size(Module(fits=20), mode=mode, init_val=64) == size
@@ -72,6 +156,13 @@ def test_the_size_is_found_on_a_datamodules_hparams():
     assert data.hparams.per_device == 32
 
 
+def test_a_datamodule_is_set_up_only_when_its_loader_is_read():
+    data, tuned = Data(), trainer(limit_val_batches=0)
+    Tuner(tuned).scale_batch_size(Module(local=False), datamodule=data, batch_arg_name="per_device", max_val=4)
+    assert (tuned.datamodule, data.setups, tuned.val_dataloaders) == (data, [], None)
+    assert (tuned.train_dataloader.batch_size, len(tuned.train_dataloader), data.setups) == (4, 64, ["fit"])
+
+
 def test_the_exceptions_are_lightnings():
     tune = Tuner(trainer()).scale_batch_size
     for error, text, options in [
@@ -80,6 +171,7 @@ def test_the_exceptions_are_lightnings():
         (ValueError, "`mode` should be either of", {"mode": "linear"}),
         (ValueError, "method 'train' is invalid", {"method": "train"}),
         (AssertionError, "`margin` should be between", {"margin": 1.5}),
+        (ValueError, "max_trials must be a whole number of at least 0", {"max_trials": -1}),
         (ValueError, "memory_limit", {"memory_limit": "lots"}),
     ]:
         with pytest.raises(error, match=text):
