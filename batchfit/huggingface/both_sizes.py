@@ -20,7 +20,7 @@ _LOWERED_SHARE = 0.9
 
 def search_both_sizes(trainer: Trainer, space: Space, device_name: str, warnings: list[str]) -> Result:
     """Training's result. ``trainer`` is the copy for workers, and its evaluation size is lowered in place."""
-    args = trainer.args
+    args, asked = trainer.args, trainer.args.per_device_eval_batch_size
     evaluates_in_training = args.eval_strategy != "no" or bool(args.eval_on_start)
     if trainer.eval_dataset is None:  # a subclass may evaluate without one
         return search(HuggingFaceWorkload(trainer, evaluates_in_training), space, device_name)
@@ -31,9 +31,10 @@ def search_both_sizes(trainer: Trainer, space: Space, device_name: str, warnings
     except DoesNotFitError as error:
         if not _is_from_evaluation(error):
             raise
-        message = prose.EVALUATION_DOES_NOT_FIT.format(error=error)
+        message = prose.evaluation_does_not_fit(str(error), trainer.compute_metrics is not None)
         if evaluates_in_training:
             raise DoesNotFitError(message, error.trials) from None
+    set_evaluation_size(trainer, asked)
     warnings.append(prose.EVALUATION_LEFT_OUT.format(error=message))
     return search(HuggingFaceWorkload(trainer, False), space, device_name)
 

@@ -84,7 +84,8 @@ class Tuner(lightning.pytorch.tuner.Tuner):
             earlier = getattr(connector.attach_dataloaders, "sizes", [])
             sizes = [*((value, self.result.batch_size) for value in passed.values()), *earlier]
             connector.attach_dataloaders = _Resizing(connector, self._package, sizes)
-        TunedLoaders(trainer, uncompiled(model), datamodule, passed, method, self.result.batch_size).show()
+        module = cast("LightningModule", uncompiled(model))
+        TunedLoaders(trainer, module, datamodule, passed, method, self.result.batch_size).show()
         return self.result.batch_size
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,6 @@ FAILED_AFTER_BATCHES = (
     "takes was not counted."
 )
 EVALUATION_LOWERED = "Evaluation does not fit at per_device_eval_batch_size={asked}, so that is now {size}."
-EVALUATION_DOES_NOT_FIT = "Evaluation fits at no size. {error}"
 EVALUATION_LEFT_OUT = "{error} Training does not evaluate, so it was sized alone; trainer.evaluate() would fail."
 UNKNOWN_LENGTH = "The length of eval_dataset is unknown, so the predictions of only {samples:,} samples were counted."
 _REDUCE_PREDICTIONS = "Reduce them in preprocess_logits_for_metrics, with argmax for one, or set batch_eval_metrics."
@@ -24,6 +23,12 @@ LIGHTER_EVALUATION = (
 def describe_evaluation(size: int, samples: int, gathered_bytes: int) -> str:
     gathered = f"; predictions of {samples:,} samples ({format_bytes(gathered_bytes)}) gathered on the device"
     return f"evaluation: batches of {size}{gathered if gathered_bytes else ''}"
+
+
+def evaluation_does_not_fit(error: str, has_metrics: bool) -> str:
+    """The error has the figures, unless the trial was ended from outside or failed only in its replays."""
+    hint = f" It gathers logits, which eval_accumulation_steps moves to the host. {_REDUCE_PREDICTIONS}"
+    return f"Evaluation fits at no size. {error}{hint if has_metrics and _REDUCE_PREDICTIONS not in error else ''}"
 
 
 def gathered_remedy(samples: int, gathered_bytes: int, on_cpu: bool) -> str:

@@ -47,7 +47,6 @@ class _TrainerWorkload(Workload):
         trial.notes.assumptions.append(messages.HUGGING_FACE_STEP.format(precision=precision))
         steps = {"gradient_accumulation_steps": trial.request.accumulation_steps, "max_steps": _NEVER}
         vars(trainer.args).update(steps, eval_on_start=False)
-        _generate_to_full_length(trainer)
         evaluation = self.evaluates and ShortEvaluation(trainer, trial, scans["eval_dataset"], evaluation_size)
         source = BatchSource(training_loaders(trainer, size)[0], scans["train_dataset"][0], size)
         batch_bytes = 0
@@ -68,6 +67,7 @@ class _TrainerWorkload(Workload):
             _carry_on(args, state, control)
 
         last = transformers.TrainerCallback()
+        last.on_train_begin = _generate_to_full_length  # by then, ``model_init`` has made the model
         last.on_step_begin = last.on_substep_end = _carry_on
         last.on_step_end = end_step
         trainer.add_callback(last)
@@ -145,7 +145,7 @@ def _carry_on(args: object, state: object, control: TrainerControl, **_: object)
     control.should_training_stop = control.should_epoch_stop = control.should_evaluate = control.should_save = False
 
 
-def _generate_to_full_length(trainer: Trainer) -> None:
+def _generate_to_full_length(*_: object, model: torch.nn.Module, **__: object) -> None:
     """Where generation ends depends on the weights, and those will change."""
-    if (config := getattr(trainer.model, "generation_config", None)) is not None:
+    if (config := getattr(model, "generation_config", None)) is not None:
         config.min_new_tokens = _NEVER
