@@ -1,8 +1,9 @@
 """What a runner is asked, and what it answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
+from batchfit.core.coupling import Meetings
 from batchfit.core.records import MemoryUse, Outcome, Trial
 
 
@@ -33,7 +34,8 @@ class DataFacts:
     keeps_last_batch: bool = False
     warnings: tuple[str, ...] = ()
     heaviest_sample: str = ""
-    in_true_order: tuple[str, ...] = ()  # the names of data that is sized for the very batches that it makes
+    has_true_order: bool = False  # some of the data is sized for the very batches that it makes
+    ordered_data: str = ""  # the name of the searched data, if it is
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class TrialReply:
     growth_warning: str = ""  # it holds unless the whole run is then followed
     host_size_limit: int | None = None  # above it, the loader's queues would not fit in the host's memory
     kept_output_bytes: int = 0  # by an ordinary loop, from one step to the next
+    meetings: Meetings = field(default_factory=dict)  # where the loss could couple samples
 
 
 class Runner(Protocol):

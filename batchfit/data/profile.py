@@ -15,6 +15,7 @@ from batchfit.data.one_shot import batches_of
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import messages
+from batchfit.report.lightning import IGNORED_SIZE
 
 LoadersAt = Callable[[int], Sequence[Loader]]
 
@@ -30,7 +31,7 @@ class DataProfile:
 
 
 def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool = True) -> DataProfile:
-    """The first of the data is that whose size is searched. Unless ``exact``, its size need only follow the request."""
+    """The first of the data is that whose size is searched. Unless ``exact``, its loader need not take that size."""
     small = max(settings.smallest_size, 2, 1 if exact else settings.world_size)
     large = 3 * small
     scans: dict[str, list[Scan]] = {}
@@ -53,7 +54,8 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
         keeps_last_batch=(sampler := loaders.batch_sampler_of(loader)) is not None and not sampler.drop_last,
         warnings=tuple(warnings),
         heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
-        in_true_order=tuple(name for name, found in scans.items() if any(one.true_order for one in found)),
+        has_true_order=any(one.true_order for found in scans.values() for one in found),
+        ordered_data=main if scan.true_order else "",
     )
     others = [one for name, found in scans.items() if name != main for one in found]
     training = shapes_of(scans[main], facts.length if facts.keeps_last_batch else None)
@@ -114,6 +116,8 @@ def _check_size_is_followed(
             return []
         else:
             complaint = f"asked for {small} and {large}, it made the same batch shapes"
+    if not exact:
+        return [IGNORED_SIZE]
     raise InputError(f"The {name} loader does not follow the batch size: {complaint}.")
 
 

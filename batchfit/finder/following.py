@@ -35,6 +35,8 @@ def followed(
     progress: Progress,
 ) -> Result:
     """``short`` is the result of the short trials. The whole run can only lower its size."""
+    if not workload.may_be_followed:
+        return short
     final = next(r for r in reversed(replies) if r.trial.fits and r.trial.batch_size == short.batch_size)
     code = UserCode([*workload.user_code(), *workload.data_code()])
     if not (reason := final.change or workload.known_change() or code.change()):
@@ -50,7 +52,7 @@ def followed(
         program = ProgramRunner(command, space.settings, runner.device_name, None, sent.caller, code.lines())
         try:
             scout(program, space, whole_replies, progress)
-            own_facts = replace(facts, warnings=(), heaviest_sample="", in_true_order=())
+            own_facts = replace(facts, warnings=(), heaviest_sample="", ordered_data="", has_true_order=False)
             # Mostly the size stands, and one run proves it. Beside a large pile it cannot, and a probe comes first.
             scouted = whole_replies[-1].trial
             has_pile = max(scouted.piled_bytes.values(), default=0) > _LARGE_PILE * (scouted.cap_bytes or 0)

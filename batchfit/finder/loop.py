@@ -79,7 +79,7 @@ def run_trials(
 
 
 def _within_data(space: Space, facts: DataFacts) -> Space:
-    space = replace(space, has_lucky_sizes=bool(facts.in_true_order))
+    space = replace(space, has_lucky_sizes=facts.has_true_order)
     if facts.length is None:
         return space
     if facts.length < space.floor:
@@ -119,7 +119,7 @@ def _conclude(
     limit = Limit.ERROR if fatal else limited_by(trials, space)
     own_warnings = search_warnings(replies, final, plan, limit, space, runner.isolated, fatal)
     heaviest = [messages.WORST_BATCH.format(sample=facts.heaviest_sample)] if facts.heaviest_sample else []
-    heaviest += [messages.TRUE_ORDER.format(name=name) for name in facts.in_true_order]
+    heaviest += [messages.TRUE_ORDER.format(name=facts.ordered_data)] * bool(facts.ordered_data)
     return Result(
         batch_size=validated.batch_size,
         max_batch_size=max(trial.batch_size for trial in trials if trial.fits),

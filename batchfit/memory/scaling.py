@@ -7,12 +7,14 @@ import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
 from functools import cache
+from typing import Any
 
 from batchfit.memory.batch_shapes import Batch
 
 Event = tuple[int, int]
 Powers = tuple[int, ...]  # of the samples, and of each length
-_LOOKAHEAD, _RUN = 32, 4  # allocations to look past, and those that must then agree
+_BEHIND = 60  # allocations
+_LEAST_MATCHED = 0.85
 _TIE = 0.002  # in the logarithm of a size
 
 
@@ -21,13 +23,16 @@ class Scaling:
         """``parts`` are one loop's micro-batches. ``fixed_counts`` are the weights' sizes, which follow nothing."""
         self._batches = {id(events): batch for events, batch in parts}
         self._powers: dict[int, list[Powers]] = {}  # by block: all that explain it equally well
+        self.is_sound = True  # not so where sizes follow the data's values, as in a mixture of experts
         allocations = [([event for event in events if event[1]], batch) for events, batch in parts]
         heaviest, its_batch = max(reversed(allocations), key=lambda one: one[1].samples * sum(one[1].lengths))
         # Each of the heaviest part's allocations, with the same one in the other parts; then those that it lacks.
         same: list[list[tuple[Event, Batch]]] = [[] for _ in heaviest]
         for events, batch in allocations:
             factors = {_factor(powers, its_batch, batch) for powers in _all_powers(len(batch.lengths), (0, 1))}
-            for event, index in zip(events, _aligned(events, heaviest, factors), strict=True):
+            places = _aligned(events, heaviest, factors)
+            self.is_sound &= len(places) - places.count(None) >= _LEAST_MATCHED * min(len(events), len(heaviest))
+            for event, index in zip(events, places, strict=True):
                 if index is None:
                     same.append([])
                 same[-1 if index is None else index].append((event, batch))
@@ -54,20 +59,32 @@ class Scaling:
         return [(block, count and scale(block, count)) for block, count in part]
 
 
-def _aligned(events: list[Event], others: list[Event], factors: set[float]) -> Iterator[int | None]:
-    """Where each allocation stands among the others. Kernels take scratch space at some shapes and not at others."""
+def _aligned(events: list[Event], others: list[Event], factors: set[float]) -> list[int | None]:
+    """Where each allocation stands among the others. Kernels take scratch space at some shapes and not at others.
+
+    As in a diff, it leaves out as few as it can. Paths that have fallen far behind are given up.
+    """
     is_scaled = cache(lambda count, other: any(abs(other * factor / count - 1) < _TIE for factor in factors))
-
-    def agree(position: int, index: int, length: int) -> bool:
-        pairs = zip(events[position : position + length], others[index : index + length], strict=False)
-        return index < len(others) and all(is_scaled(count, other) for (_, count), (_, other) in pairs)
-
-    index = 0
-    for position in range(len(events)):
-        ahead = (at for at in range(index + 1, index + _LOOKAHEAD) if agree(position, at, _RUN))
-        if (found := index if agree(position, index, 1) else next(ahead, None)) is not None:
-            index = found + 1
-        yield found
+    # By its shift, each path's place in ``events``, and its runs of matches as a chain, the latest first.
+    paths: dict[int, tuple[int, Any]] = {0: (0, None)}
+    while True:
+        for shift, (start, runs) in paths.items():
+            end, last = start, min(len(events), len(others) - shift)
+            while end < last and is_scaled(events[end][1], others[end + shift][1]):
+                end += 1
+            paths[shift] = end, (runs := (start, end, shift, runs))
+            if end >= last:
+                found: list[int | None] = [None] * len(events)
+                while runs:
+                    start, end, shift, runs = runs
+                    found[start:end] = range(start + shift, end + shift)
+                return found
+        furthest = max(2 * end + shift for shift, (end, _) in paths.items())
+        kept, paths = [(shift, *path) for shift, path in paths.items() if 2 * path[0] + shift > furthest - _BEHIND], {}
+        for shift, end, runs in kept:
+            for new_shift, start in ((shift - 1, end + 1), (shift + 1, end)):
+                if start > paths.get(new_shift, (-1,))[0]:
+                    paths[new_shift] = start, runs
 
 
 def _all_powers(fields: int, of_samples: Sequence[int]) -> Iterator[Powers]:

@@ -68,8 +68,8 @@ class Trace:
                 if not taken or (batch := shapes.read(*extents[positions[taken - 1]])) is None:
                     return
                 parts.append((part, batch))
-        if parts:
-            self.scalings[evaluates] = Scaling(parts, self._weight_sizes)
+        if parts and (scaling := Scaling(parts, self._weight_sizes)).is_sound:
+            self.scalings[evaluates] = scaling
 
     def is_whole(self) -> bool:
         """False if some steps allocated nothing, and so cannot be told apart."""

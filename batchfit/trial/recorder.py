@@ -18,6 +18,7 @@ from batchfit.core.records import Phase
 from batchfit.data import batches
 from batchfit.devices.base import AllocationTrace, Device
 from batchfit.memory.trace import BatchExtents, Event, NotTracedError, StepKind
+from batchfit.trial.loss_graph import note_meetings
 from batchfit.trial.model_sizes import ModelSizes
 from batchfit.trial.wrapping import eager, traceless, wrapped
 
@@ -56,6 +57,7 @@ class Recorder:
             hooks.enter_context(register_optimizer_step_pre_hook(eager(partial(self._on_optimizer, True))))
             hooks.enter_context(register_optimizer_step_post_hook(eager(partial(self._on_optimizer, False))))
             hooks.enter_context(wrapped(torch.autograd, "backward", self._before_backward, self._after_backward))
+            hooks.enter_context(wrapped(torch.autograd, "backward", self._see_loss))
             # Before the first step, so that their sizes are known even if memory runs out at once.
             hooks.enter_context(wrapped(nn.Module, "to", self._see_model))
             hooks.enter_context(wrapped(nn.Module, "cuda", self._see_model))
@@ -92,8 +94,8 @@ class Recorder:
             self._mark("micro-batch")
         if self.trace:
             # Batches that are taken ahead cannot be matched with their allocations.
-            extents = {} if self._waiting else batches.extents(batch[0])[0]
-            self.batch_extents[self.trace.event_count()] = in_first, extents
+            is_ahead = (position := self.trace.event_count()) in self.batch_extents or self._waiting
+            self.batch_extents[position] = in_first, {} if is_ahead else batches.extents(batch[0])[0]
         self._batch_bytes = batches.bytes_of(batches.tensors(batch)) + (self._batch_bytes if self._waiting else 0)
         self._waiting += 1
         self.recording.samples += samples
@@ -161,6 +163,9 @@ class Recorder:
         self._in_optimizer = begins
         if self._has_run:
             self._enter(Phase.OPTIMIZER if begins else Phase.LOADING)
+
+    def _see_loss(self, *arguments: object) -> None:
+        note_meetings(self.recording.meetings, self.recording.backward_passes, *arguments)
 
     def _on_compilation(self) -> None:
         self.compilations += 1

@@ -48,6 +48,8 @@ class RealRun:
 class Workload(ABC):
     """Something that runs at a size. Each trial gets its own copy, or the original is restored afterwards."""
 
+    may_be_followed = True
+
     @abstractmethod
     def profile(self, settings: Settings, device: torch.device) -> DataProfile: ...
 

@@ -180,6 +180,7 @@ class Summary:
             has_batch_norm=recording.has_batch_norm,
             needs_two_samples=recording.needs_two_samples,
             host_size_limit=self._loaders.queues.size_limit(),
+            meetings=recording.meetings,
         )
 
     def _samples(self, loop: Loop) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from batchfit._compat.transformers import set_batch_size
+from batchfit._compat.transformers import set_evaluation_size, set_training_size
 from batchfit.core.errors import InputError
 from batchfit.core.extras import require
 from batchfit.core.settings import Paths, Settings
-from batchfit.report import messages
+from batchfit.report import huggingface as prose
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.search.space import Space
@@ -33,14 +33,16 @@ def tune(
     """Set the Trainer's per-device sizes and accumulation so that its effective batch fits, and stays the same.
 
     ``target_batch_size`` is by default the one that the Trainer's arguments ask for: per-device size × accumulation
-    steps × ranks. The other options are those of ``find_batch_size``.
+    steps × ranks. The evaluation size is lowered if it does not fit, and never raised. The other options are those
+    of ``find_batch_size``.
     """
     if not isinstance(trainer, require("transformers", "huggingface").Trainer):
         raise InputError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}.")
     from batchfit.data.loaders import length_of
     from batchfit.devices import resolve_device
-    from batchfit.finder import search
-    from batchfit.workloads.huggingface import HuggingFaceWorkload
+    from batchfit.huggingface.both_sizes import search_both_sizes
+    from batchfit.huggingface.sending import sendable
+    from batchfit.runners.process.template import shared_template
 
     args = trainer.args
     _check_supported(trainer)
@@ -53,20 +55,22 @@ def tune(
         margin=margin,
         target_batch_size=asked if target_batch_size is None else target_batch_size,
         world_size=args.world_size,
-        isolation="process",  # a second Trainer in this process would reset the first one's accelerator
+        isolation="process",  # a second accelerator in this process would reset the Trainer's own
         progress=progress,
         allow_writes=allow_writes,
     )
-    result = search(HuggingFaceWorkload.of(trainer), Space.of(settings), resolve_device(args.device))
+    with shared_template(), sendable(trainer) as (duplicate, warnings):
+        result = search_both_sizes(duplicate, Space.of(settings), resolve_device(args.device), warnings)
 
-    set_batch_size(trainer, result.batch_size)
+    set_training_size(trainer, result.batch_size)
+    if (size := duplicate.args.per_device_eval_batch_size) != args.per_device_eval_batch_size:
+        warnings.append(prose.EVALUATION_LOWERED.format(asked=args.per_device_eval_batch_size, size=size))
+        set_evaluation_size(trainer, size)
     args.gradient_accumulation_steps = result.plan.accumulation_steps
     args.auto_find_batch_size = False  # it would shrink the effective batch without a word
-    keeps_predictions = trainer.compute_metrics and not (args.eval_accumulation_steps or args.batch_eval_metrics)
-    if keeps_predictions and trainer.eval_dataset is not None and args.device.type != "cpu":
-        Progress(progress).say(f"warning: {messages.PREDICTIONS_KEPT}", "yellow")
-        result = replace(result, warnings=[*result.warnings, messages.PREDICTIONS_KEPT])
-    return result
+    for warning in warnings:
+        Progress(progress and args.process_index == 0).say(f"warning: {warning}", "yellow")
+    return replace(result, warnings=[*result.warnings, *warnings])
 
 
 def _check_supported(trainer: Trainer) -> None:
