@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from batchfit.memory.batch_shapes import BatchShapes, TrueOrder
+from batchfit.memory.batch_shapes import Batch, BatchShapes, TrueOrder
 from batchfit.memory.trace import Event, Scaled, Trace, TracedStep
 
 _EPOCHS, _REPEATED_EPOCHS = 8, 3
@@ -45,8 +45,8 @@ class LongerRun:
             if steps and (true_order := self._true_order(shapes)):
                 first, second = true_order.first(self.size, 2)
                 batches = [first] * (shapes is self.evaluation) + [*true_order.heaviest(self.size), second]
-                usual = self._usual(shapes)
-                order += [(usual, [*[first] * (len(usual.parts) - 1), batch]) for batch in batches]
+                earlier = [first] * (len(steps[0].parts) - 1)
+                order += [self._nearest(shapes, [*earlier, batch]) for batch in batches]
             else:
                 order += [(step, [[self.size]] * len(step.parts)) for step in steps]
         return trace.spliced(order)
@@ -57,11 +57,13 @@ class LongerRun:
     def _is_scaled(self, shapes: BatchShapes) -> bool:
         return (shapes is self.evaluation) in self.trace.scalings
 
-    def _usual(self, shapes: BatchShapes) -> TracedStep:
-        """A step that follows one of its own loop, and that none of another loop follows."""
+    def _nearest(self, shapes: BatchShapes, batches: list[Batch]) -> Scaled:
+        """The traced step that takes the least scaling, as kernels change with the shape."""
+        trace = self.trace
         if shapes is self.evaluation:
-            return (self.trace.later("evaluation") * 2)[1]
-        return self.trace.later("worst")[0]
+            return (trace.later("evaluation") * 2)[1], batches  # it follows one of its own loop
+        steps = (step for step in trace.later("worst") + trace.later("ordinary") if len(step.parts) == len(batches))
+        return min(steps, key=lambda step: trace.scalings[False].distance(step.parts[-1], batches[-1])), batches
 
     def _openings(self) -> list[Scaled]:
         if not (true_order := self._true_order(self.training)):
@@ -73,13 +75,13 @@ class LongerRun:
             for step in self.trace.opening
         ]
 
-    def _true_epoch(self, true_order: TrueOrder, usual: TracedStep) -> list[Scaled]:
+    def _true_epoch(self, true_order: TrueOrder, shapes: BatchShapes, usual: TracedStep) -> list[Scaled]:
         """Under accumulation a trace leaves micro-batches out, so the seed decides which of them open a step."""
         parts, events = len(usual.parts), max(map(len, usual.parts))
         batches = true_order.epoch(self.size, max(_LEAST_BATCHES, _EVENTS_IN_EPOCH // max(1, events)), self._chance)
         batches = batches[:1] * (self.seed % parts) + batches
         batches += batches[-1:] * (-len(batches) % parts)
-        return [(usual, batches[start : start + parts]) for start in range(0, len(batches), parts)]
+        return [self._nearest(shapes, batches[start : start + parts]) for start in range(0, len(batches), parts)]
 
     def _opening(self, step: TracedStep) -> Scaled:
         """The first batches decide where the optimizer's state lies. In a fixed order, they are those that ran."""
@@ -92,7 +94,7 @@ class LongerRun:
         if not steps:
             return []
         if true_order := self._true_order(shapes):
-            return self._true_epoch(true_order, self._usual(shapes))
+            return self._true_epoch(true_order, shapes, steps[0])
         chance, trace = self._chance, self.trace
         heaviest = max(steps, key=trace.bulk)
         usual = heaviest if shapes.shapes_vary or heaviest.kind == "evaluation" else trace.later("ordinary")[-1]

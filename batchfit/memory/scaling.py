@@ -36,15 +36,21 @@ class Scaling:
                 if index is None:
                     same.append([])
                 same[-1 if index is None else index].append((event, batch))
+        all_lengths = {batch.lengths for _, batch in parts}
         explain = cache(lambda counts, batches: _explanations(counts, batches, fixed_counts))
         for seen in same:
             options = explain(tuple(count for (_, count), _ in seen), tuple(batch for _, batch in seen))
-            if len(seen) == 1 < len(parts):  # scratch space, or what is made once
+            # Scratch space, or what is made once.
+            if len(seen) == 1 < len(parts) or len({batch.lengths for _, batch in seen}) == 1 < len(all_lengths):
                 options = [(options[0][0], *[0] * len(its_batch.lengths))]
             self._powers |= {block: options for (block, _), _ in seen}
 
     def batches(self) -> list[Batch]:
         return list(self._batches.values())
+
+    def distance(self, part: list[Event], batch: Batch) -> float:
+        traced = self._batches[id(part)]
+        return sum(abs(math.log(new / old)) for new, old in zip(batch.lengths, traced.lengths, strict=True))
 
     def scaled(self, part: list[Event], batch: Batch, seed: int) -> list[Event]:
         """The seed decides between explanations."""
