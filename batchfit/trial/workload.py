@@ -57,13 +57,13 @@ class Workload(ABC):
     def run(self, trial: TrialContext) -> None:
         """Run on the batches of the trial's schedule, until there are no more."""
 
-    @abstractmethod
     def run_whole(self, run: RealRun) -> None:
-        """Run as the user would, on their own loaders, to the end."""
+        """Run as the user would, on their own loaders, to the end. Without it, a run that changes gets a warning."""
+        raise NotImplementedError(f"{type(self).__name__} cannot run to its end")
 
-    @abstractmethod
     def user_code(self) -> list[object]:
         """The objects whose code runs in the steps and between them."""
+        return []
 
     def data_code(self) -> list[object]:
         """Those whose code makes the batches."""

@@ -135,9 +135,6 @@ class EvaluationWorkload(_TrainerWorkload):
         size = min(self.training_size, trial.profile.scans["train_dataset"][0].length or self.training_size)
         self._run(trial, size, trial.request.size, max(0, self.samples_per_step / size - 1))
 
-    def user_code(self) -> list[object]:
-        return []
-
 
 def _carry_on(args: object, state: object, control: TrainerControl, **_: object) -> None:
     """Whatever earlier callbacks asked for: the schedule decides when a trial evaluates and ends."""
