@@ -33,10 +33,16 @@ class BatchSource:
         self.loader, self.scan, self.must_fill = loader, scan, must_fill
         self.size = size if must_fill and scan.size_axis is not None else loaders.batch_size_of(loader) or size
         self.scan_was_partial = False
-        self.fills_worst = True  # a short last batch among the worst, so that probes draw straight lines
+        self._fills_worst = True
         self.last_samples = 0  # in the batch that was served last
         self.worst: list[Callable[[], object]] = self._worst()
         self._ordinary = self._full_batches()
+
+    def keep_last_batch_short(self) -> None:
+        """In a true order. Otherwise it is filled like any worst batch, so that memory is a line in the size."""
+        if self.scan.true_order and self._fills_worst:
+            self._fills_worst = False
+            self.worst = self._worst()
 
     def ordinary(self) -> object:
         """Raises StopIteration if the data is empty."""
@@ -88,7 +94,7 @@ class BatchSource:
         assert isinstance(loader, DataLoader)  # only those have their samples scanned
         if loaders.batch_sampler_of(loader) is None:
             return [partial(_collate_keys, loader, keys) for keys in self._heaviest_index_batches(loader)]
-        if scan.true_order and (numbers := scan.true_order.heaviest_numbers(size)):
+        if scan.true_order and (numbers := scan.true_order.heaviest_numbers(size, self._fills_worst)):
             return [partial(self._real_batch, loader, number) for number in numbers]
         if scan.length is not None:
             size = min(size, scan.length)
@@ -97,7 +103,7 @@ class BatchSource:
 
     def _real_batch(self, loader: DataLoader, number: int) -> object:
         end = min((number + 1) * self.size, self.scan.length or 0)
-        keys = range(max(0, end - self.size) if self.fills_worst else number * self.size, end)
+        keys = range(max(0, end - self.size) if self._fills_worst else number * self.size, end)
         self.last_samples = len(keys)
         # Through the loader's workers, if it has any: a read here could open files that they would then share.
         workers = {"num_workers": min(1, loader.num_workers), "persistent_workers": False}

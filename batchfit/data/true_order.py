@@ -35,21 +35,21 @@ class OrderedLengths:
             return [Batch(size, tuple(map(int, self.lengths.max(axis=0))))]
         return self._batches(size, longest, numbers)
 
-    def heaviest_numbers(self, size: int) -> list[int] | None:
+    def heaviest_numbers(self, size: int, fills_last: bool = False) -> list[int] | None:
         """Of the batches that no other outdoes in every field, and of the one with the most in all."""
         totals = np.add.reduceat(self.weights.astype(np.float64), np.arange(0, len(self.weights), size))
-        numbers = sorted({*self._front(size), int(totals[: len(self._longest(size))].argmax())})
+        numbers = sorted({*self._front(size, fills_last), int(totals[: len(self._longest(size))].argmax())})
         return numbers if len(numbers) <= _MOST_HEAVIEST else None
 
     def _longest(self, size: int) -> np.ndarray:
         longest = np.maximum.reduceat(self.lengths, np.arange(0, len(self.lengths), size))
         return longest[: max(1, len(self.lengths) // size)] if self.drops_last else longest
 
-    def _front(self, size: int) -> list[int]:
+    def _front(self, size: int, fills_last: bool = False) -> list[int]:
         longest = self._longest(size)
         samples = np.minimum(size, len(self.lengths) - size * np.arange(len(longest)))
         left, front = np.arange(len(longest)), list[int]()
-        shapes = np.column_stack([longest, samples])
+        shapes = np.column_stack([longest, samples * (not fills_last)])
         while len(left) and len(front) <= 8 * _MOST_HEAVIEST:
             front.append(int(left[shapes[left].sum(axis=1).argmax()]))
             left = left[(shapes[left] > shapes[front[-1]]).any(axis=1)]

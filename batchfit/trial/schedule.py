@@ -28,6 +28,7 @@ class Schedule:
         self._sources: set[BatchSource] = set()
 
     def most_batches(self, sources: Sequence[BatchSource]) -> int:
+        self._prepare(sources)
         return (self._steps_for(sources) + MOST_EXTRA_STEPS + 2) * self._request.accumulation_steps
 
     def evaluation_is_due(self) -> bool:
@@ -36,6 +37,7 @@ class Schedule:
 
     def steps(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
         """A batch from each source for every micro-batch, for as long as the control wants steps."""
+        self._prepare(sources)
         request, recorder, period = self._request, self._recorder, _period(sources)
         self._planned, self.trains = self._steps_for(sources), trains
         for step in itertools.count():
@@ -53,6 +55,7 @@ class Schedule:
     def evaluation(self, sources: Sequence[BatchSource], brief: bool = False) -> Iterator[list[object]]:
         """A short pass: the worst batches between ordinary ones. Empty data gives none."""
         self.end_step()
+        self._prepare(sources)
         worst = 0 if brief else max(len(source.worst) for source in sources)
         with contextlib.suppress(StopIteration):
             # A second batch meets what the first has left alive.
@@ -76,10 +79,13 @@ class Schedule:
             self.scan_was_partial |= source.scan_was_partial
             source.close()
 
+    def _prepare(self, sources: Sequence[BatchSource]) -> None:
+        """Only replays can find a size that a short last batch allows."""
+        for source in sources if self._request.validation and self._recorder.trace else ():
+            source.keep_last_batch_short()
+
     def _taken(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
         self._sources.update(sources)
-        for source in sources:
-            source.fills_worst = not self._request.validation
         taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
         for source, batch in zip(sources, taken, strict=True) if worst is None else ():
             self._queues.see(id(source.scan), source.loader, batch, source.size)

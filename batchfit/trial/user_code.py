@@ -7,8 +7,9 @@ import dis
 import itertools
 import os
 import re
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 
 import torch
@@ -80,10 +81,14 @@ def _objects(roots: Iterable[object]) -> Iterator[object]:
     return itertools.islice(reachable(itertools.chain.from_iterable(parts)), _MOST_OBJECTS)
 
 
-def _whole_numbers(objects: Iterable[object]) -> Iterator[int]:
+def _whole_numbers(objects: Sequence[object]) -> Iterator[int]:
     """Libraries count for their own ends, as a metric does its updates, so their objects are left out."""
+    installed = (
+        item for item in objects if str(type(item).__module__).partition(".")[0] not in sys.stdlib_module_names
+    )
+    theirs = {id(held) for item in installed if not is_users(item) for held in held_by(item) if type(held) is dict}
     for item in objects:
-        if isinstance(item, FunctionType) or type(item) in (list, dict) or is_users(item):
+        if isinstance(item, FunctionType) or (type(item) in (list, dict) and id(item) not in theirs) or is_users(item):
             yield from (value for value in held_by(item) if type(value) is int)
 
 

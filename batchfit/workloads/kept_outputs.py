@@ -28,20 +28,9 @@ class KeptOutputs:
     def bytes_kept(self) -> int:
         return batches.bytes_of(batches.tensors(list(self._kept.values())))
 
-    def run(self, step: Callable[[nn.Module, object], object], model: nn.Module, batch: object) -> object:
-        try:
-            with self._keeping():
-                return step(model, batch)
-        except Exception as error:
-            if not self._has_upcast or not classify(error, on_cpu=True).is_fatal:
-                raise
-        # A step that cannot take float32 runs under no such wrapper.
-        self._upcasts = self._has_upcast = False
-        return self.run(step, model, batch)
-
     @contextlib.contextmanager
-    def _keeping(self) -> Iterator[None]:
-        self._running, self._calls = None, 0
+    def watching(self) -> Iterator[None]:
+        """For the whole loop: hooks that came and went would make compiled code compile again."""
         with contextlib.ExitStack() as hooks:
             if (model := self._model) is not None:
                 hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(traceless(self._before)))
@@ -50,6 +39,26 @@ class KeptOutputs:
                     vars(model)[IN_PLACE_ATTRIBUTE] = lambda *a, **named: self._keep(model, compiled(*a, **named))
                     hooks.callback(vars(model).__setitem__, IN_PLACE_ATTRIBUTE, compiled)
             yield
+
+    @contextlib.contextmanager
+    def in_own_variables(self) -> Iterator[None]:
+        """As in a function that evaluates: training's outputs stay, and its own go when it returns."""
+        earlier, self._kept = self._kept, {}
+        try:
+            yield
+        finally:
+            self._kept = earlier
+
+    def run(self, step: Callable[[nn.Module, object], object], model: nn.Module, batch: object) -> object:
+        self._running, self._calls = None, 0
+        try:
+            return step(model, batch)
+        except Exception as error:
+            if not self._has_upcast or not classify(error, on_cpu=True).is_fatal:
+                raise
+        # A step that cannot take float32 runs under no such wrapper.
+        self._upcasts = self._has_upcast = False
+        return self.run(step, model, batch)
 
     def _before(self, module: nn.Module, _: object) -> None:
         if self._running is None and id(module) in self._parts:
@@ -62,7 +71,8 @@ class KeptOutputs:
         return self._keep(module, output)
 
     def _keep(self, module: nn.Module, output: object) -> object:
-        if self._upcasts and module is self._model and batches.bytes_of(batches.tensors(output)) >= _WORTH_UPCASTING:
+        is_whole = module is self._model or module is getattr(self._model, "module", None)  # DDP's, in evaluation
+        if self._upcasts and is_whole and batches.bytes_of(batches.tensors(output)) >= _WORTH_UPCASTING:
             output, self._has_upcast = _in_float32(output), True
         self._calls += 1
         self._kept[min(self._calls, _MOST_CALLS)] = output

@@ -62,16 +62,20 @@ class PlainLoop:
         self.notes.lean_loop = self.is_lean
         self._assume(messages.LEAN_LOOP if self.is_lean else messages.ORDINARY_LOOP)
         model = self._distributed(self._placed().train())
+        with (outputs := self._outputs(model)).watching():
+            self._train(model, outputs, served, accumulation_steps)
+
+    def _train(self, model: nn.Module, outputs: KeptOutputs, served: Iterable[object], accumulation_steps: int) -> None:
         optimizer = self._optimizer()
         scaler = torch.amp.GradScaler(self.device.type, enabled=self.autocast_dtype is torch.float16)
         step = self.step_function or InferredStep(self.notes, training=True)
-        outputs, index, batch = self._outputs(model), 0, None
+        index, batch = 0, None
 
         for item in served:
             if isinstance(item, Evaluation):
                 # The last step's batch, output and gradients are still alive, as they are in a real loop.
                 model.eval()
-                self._evaluate(step, item.batches)
+                self._evaluate(step, outputs, item.batches)
                 model.train()
                 continue
             is_first, is_last, index = index % accumulation_steps == 0, (index + 1) % accumulation_steps == 0, index + 1
@@ -97,20 +101,20 @@ class PlainLoop:
     def evaluate(self, passes: Iterable[Iterable[object]]) -> None:
         self._placed().eval()
         step = self.step_function or InferredStep(self.notes, training=False)
-        for served in passes:
-            self._evaluate(step, served)
+        with (outputs := self._outputs(self.model)).watching():
+            for served in passes:
+                self._evaluate(step, outputs, served)
 
-    def _evaluate(self, step: StepFunction, served: Iterable[object]) -> None:
+    def _evaluate(self, step: StepFunction, outputs: KeptOutputs, served: Iterable[object]) -> None:
         # What the step returns lives until the next batch is asked for, so that a lazy backend really computes it.
-        outputs, returned, batch = self._outputs(self.model), None, None
-        for item in served:
-            if self.is_lean:
-                returned = None
-            batch = batches.move(item, self.device, self.weight_dtype)
-            with torch.no_grad(), self._autocast():
-                returned = outputs.run(step, self.model, batch)  # noqa: F841
-            if self.is_lean:
-                batch = None
+        alive: dict[str, object] = {}
+        with outputs.in_own_variables():
+            for item in served:
+                if self.is_lean:
+                    alive.clear()
+                alive["batch"] = batches.move(item, self.device, self.weight_dtype)
+                with torch.no_grad(), self._autocast():
+                    alive["returned"] = outputs.run(step, self.model, alive["batch"])
 
     def _outputs(self, model: nn.Module) -> KeptOutputs:
         return KeptOutputs(None if self.is_lean else model, upcasts=self.autocast_dtype is not None)

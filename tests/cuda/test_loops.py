@@ -114,3 +114,13 @@ def test_a_long_sample_that_falls_into_the_short_last_batch_is_sized_there(gpu):
     sizes = [gpu.run(2048, search, workload, isolation="none").batch_size for workload in (early, last)]
     assert sizes[1] > 2 * sizes[0]
     assert gpu.survives(2048, full_run, last, sizes[1])
+
+
+def size_compiled_in_place():
+    model = language_model()
+    model.compile(backend="eager")
+    return batchfit.find_batch_size(model, TOKENS, whole_model, steps=12, isolation="none", progress=False)
+
+
+def test_a_model_that_is_compiled_in_place_keeps_its_output_too(gpu):
+    assert gpu.survives(2048, usual_loop, gpu.run(2048, size_compiled_in_place).batch_size, False)

@@ -45,16 +45,16 @@ def test_the_size_survives_and_is_close_to_the_largest(gpu, name, memory_mib):
 
 
 def test_a_pile_over_the_whole_run_is_counted_at_its_real_length(gpu, tmp_path):
-    Path(script := str(tmp_path / "train.py")).write_text(PILING.format(samples=25_000))
+    Path(script := str(tmp_path / "train.py")).write_text(PILING.format(samples=40_000))
     result = gpu.run(2048, size, script)
-    assert result.coverage.full_size_steps < 0.7 * 4 * 25_000 / result.batch_size
+    assert result.coverage.full_size_steps < 0.7 * 4 * 40_000 / result.batch_size
     assert gpu.survives(2048, run, script, result.batch_size)
     assert not gpu.survives(2048, run, script, int(result.batch_size / 0.6))
 
 
 def test_a_pile_that_leaves_no_room_is_named(gpu, tmp_path):
     Path(script := str(tmp_path / "train.py")).write_text(PILING.format(samples=500_000))
-    with pytest.raises(batchfit.DoesNotFitError, match=r"every batch of \S*train.py:6\. Move them off the device"):
+    with pytest.raises(batchfit.DoesNotFitError, match=r"batch of \S*train.py:6, in kept\. Move them off the device"):
         gpu.run(2048, size, script)
 
 

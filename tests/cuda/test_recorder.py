@@ -30,7 +30,7 @@ def two_networks(is_watched, is_compiled):
             tokens = torch.ones(6, 8, dtype=torch.long)
             if is_watched:
                 recorder.start_step("ordinary", trains=True)
-                recorder.batch_taken(tokens, 6)
+                recorder.batch_taken([tokens], 6, 6)
             for optimizer in optimizers:
                 optimizer.zero_grad()
                 score(tokens.cuda()).backward()

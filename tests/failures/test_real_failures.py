@@ -10,7 +10,8 @@ import pytest
 from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
-from batchfit import WorkloadError, finder
+from batchfit import WorkloadError
+from batchfit.finder import loop
 from batchfit.search.space import Attempt
 from tests.support.small import classifier, failing_above, in_process, in_workers, labelled, raising
 
@@ -93,7 +94,7 @@ def test_an_error_at_a_larger_size_keeps_the_size_that_was_validated(monkeypatch
     def validate_4_then_8(trials, space):
         return Attempt.validating(4 + 4 * len(trials))
 
-    monkeypatch.setattr(finder, "next_attempt", validate_4_then_8)
+    monkeypatch.setattr(loop, "next_attempt", validate_4_then_8)
     result = in_workers(step=failing_above(4, raising(KeyError("bad sample"))))
     assert (result.batch_size, result.validated, result.limited_by) == (4, True, "error")
     assert any("KeyError: 'bad sample'" in warning for warning in result.warnings)
@@ -110,7 +111,7 @@ def test_a_worker_that_cannot_start_keeps_the_size_that_was_validated(monkeypatc
         return Attempt.validating(4 + 4 * len(trials))
 
     (tmp_path / "there").touch()
-    monkeypatch.setattr(finder, "next_attempt", validate_4_then_8)
+    monkeypatch.setattr(loop, "next_attempt", validate_4_then_8)
     result = in_workers(data=OpensOnce(labelled()))
     assert (result.batch_size, result.limited_by) == (4, "error")
     assert any("gone" in warning for warning in result.warnings)

@@ -12,6 +12,7 @@ import batchfit
 from batchfit.huggingface import tune
 from batchfit.huggingface.sending import sendable
 from batchfit.runners.pickling.workload_file import WorkloadFile, WorkloadReader
+from batchfit.trial.workload import RealRun
 from batchfit.workloads.huggingface.workload import HuggingFaceWorkload
 from tests.huggingface.trainers import Pairs, Preference, Tagger, arguments, rows, run_out_above
 
@@ -112,7 +113,7 @@ def test_the_whole_run_is_the_users_own():
     workload = WorkloadReader(file.handle, layout, torch.device("cpu")).load()
     file.close()
 
-    workload.run_whole(4, 2)
+    workload.run_whole(RealRun(4, 2, torch.device("cpu"), 0))
 
     code = workload.user_code()
     assert next(item for item in code if isinstance(item, Counter)).events == [(3, 2, 10), (6, 2, 10)]

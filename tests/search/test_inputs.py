@@ -195,7 +195,7 @@ class Lit(lightning.LightningModule):
 def test_a_lightning_module_runs_its_own_steps_and_optimizer(in_tmp_path):
     model = Lit()
     in_process(model, labelled(), val_data=labelled(), target_batch_size=16)
-    assert model.calls == [("train", 16, "RMSprop")] * 3 + [("val", 16, False)]
+    assert model.calls == [("train", 16, "RMSprop")] * 3 + [("val", 16, False)] * 2
     assert not list(in_tmp_path.iterdir())
     model.calls.clear()
     in_process(model, labelled(), task="eval", target_batch_size=16)

@@ -40,8 +40,10 @@ def sequences(*lengths):
 def test_the_longest_of_each_field_runs_between_ordinary_batches():
     source, target = [5] * 3000, [4] * 3000
     source[2900], target[1500] = 50, 40
-    train, _, result = shapes_seen(DataLoader(sequences(source, target), collate_fn=pad), 8)
+    train, _, result = shapes_seen(DataLoader(sequences(source, target), shuffle=True, collate_fn=pad), 8)
     assert train[:3] == [[(8, 5), (8, 4)], [(8, 50), (8, 40)], [(8, 5), (8, 4)]]
+    in_order, _, _ = shapes_seen(DataLoader(sequences(source, target), collate_fn=pad), 8)
+    assert in_order[:4] == [[(8, 5), (8, 4)], [(8, 5), (8, 40)], [(8, 50), (8, 4)], [(8, 5), (8, 4)]]
     assert any("sample 2900" in text for text in result.assumptions)
 
 

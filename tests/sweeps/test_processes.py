@@ -45,7 +45,8 @@ def test_the_command_checks_each_configuration_on_its_own(gpu):
 
 def attention_job(config):
     model = nn.TransformerEncoderLayer(config["width"], 8, 64, batch_first=True)
-    return {"model": model, "data": [torch.ones(256, config["width"])] * 999, "step": lambda model, x: model(x).sum()}
+    data = [torch.ones(256, config["width"])] * 999
+    return {"model": model, "data": data, "step": lambda model, x: model(x).sum(), "loop": "lean"}
 
 
 def safe_size_for_attention():

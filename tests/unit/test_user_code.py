@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from types import SimpleNamespace
 
 import lightning
 import pytest
@@ -92,6 +93,8 @@ def updating(metric):
     [
         (closure_counter(), True),
         ((lambda counter: lambda: next(counter))(itertools.count()), True),
+        ((lambda state: lambda: setattr(state, "n", state.n + 1))(SimpleNamespace(n=0)), True),
+        ((lambda timer: lambda: vars(timer).update(n=vars(timer).get("n", 0) + 1))(lightning.Callback()), False),
         (updating(BinaryAUROC()), True),
         (updating(BinaryAccuracy()), False),
         ((lambda cache: lambda: cache.setdefault("made once", 1))({}), False),

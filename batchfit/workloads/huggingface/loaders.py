@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from batchfit._compat.transformers import forget_evaluation_loaders, set_evaluation_size, set_training_size
 from batchfit.data import loaders
@@ -67,7 +67,8 @@ def _with_plain_sampler(loader: Loader) -> Loader:
     if not isinstance(batches, BatchSampler):
         return loader
     if type(batches).__iter__ is BatchSampler.__iter__:
-        sampler = batches.sampler
+        # A subclass may change the order from one epoch to the next, so that it is not taken as fixed.
+        sampler = list(batches.sampler) if isinstance(batches.sampler, SequentialSampler) else batches.sampler
     elif type(batches).__name__ in _RESHUFFLING_SAMPLERS:
         sampler = RandomSampler(range(loaders.length_of(loader.dataset) or 0))
     else:
