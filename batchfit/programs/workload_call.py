@@ -38,5 +38,8 @@ def _call(sent: SentWorkload, least_steps: int, arguments: list[str], cells: dic
     size, accumulation_steps = map(int, sys.argv[2:])
     sys.argv[:] = arguments
     linecache.cache.update(cells)
+    tracer = sys.gettrace()
+    sys.settrace(None)  # it would only slow the imports
     with sent.loaded() as workload:
+        sys.settrace(tracer)
         workload.run_whole(RealRun(size, accumulation_steps, torch.device(sent.device_name), least_steps))
