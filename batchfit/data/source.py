@@ -16,6 +16,7 @@ from batchfit.data.scan import Scan
 
 _RANDOM_COLLATE_DRAWS = 64
 _RANDOM_COLLATE_SECONDS = 5.0
+_SAMPLER_DRAWS, _SAMPLER_SECONDS = 20_000, 1.0
 
 
 class ShortBatchError(Exception):
@@ -88,12 +89,13 @@ class BatchSource:
         scan = self.scan
         if scan.heaviest is None:
             return [partial(_same, batch) for batch in self._heaviest_batches()]
-        if not len(scan.weights):
-            return []
         size, loader = self.size, self.loader
         assert isinstance(loader, DataLoader)  # only those have their samples scanned
         if loaders.batch_sampler_of(loader) is None:
-            return [partial(_collate_keys, loader, keys) for keys in self._heaviest_index_batches(loader)]
+            found = self._heaviest_index_batches(loader) if len(scan.weights) else _fullest_index_batch(loader)
+            return [partial(_collate_keys, loader, keys) for keys in found]
+        if not len(scan.weights):
+            return []
         if scan.true_order and (numbers := scan.true_order.heaviest_numbers(size, self._fills_worst)):
             return [partial(self._real_batch, loader, number) for number in numbers]
         if scan.length is not None:
@@ -156,6 +158,21 @@ class BatchSource:
                 break
         heavier = [batch for axis, (length, batch) in best.items() if first and length > first.get(axis, 0)]
         return list({id(batch): batch for batch in heavier}.values())
+
+
+def _fullest_index_batch(loader: DataLoader) -> list[list[object]]:
+    """Of samples that are all alike, under a sampler whose batches vary in size, as Poisson sampling's do."""
+    deadline, fullest, counts = time.monotonic() + _SAMPLER_SECONDS, list[object](), list[int]()
+    while True:
+        drawn = len(counts)
+        for keys in itertools.islice(loader.batch_sampler or (), _SAMPLER_DRAWS):
+            counts.append(len(keys := list(keys)))
+            fullest = max(fullest, keys, key=len)
+            if time.monotonic() > deadline:
+                break
+        varies = len(set(counts[:-1])) > 1  # a short last batch is no variation
+        if not varies or not drawn < len(counts) < _SAMPLER_DRAWS or time.monotonic() > deadline:
+            return [fullest] * varies
 
 
 def _collate_keys(loader: DataLoader, keys: list[object]) -> object:

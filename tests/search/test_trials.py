@@ -247,3 +247,11 @@ def test_a_collate_function_that_fails_on_one_sample_is_reported():
 
     with pytest.raises(WorkloadError, match="ZeroDivisionError"):
         shapes_seen(DataLoader([5] * 25 + [0] + [5] * 50, collate_fn=fragile), 4)
+
+
+def test_batches_of_a_random_size_get_their_fullest():
+    def loader(size):
+        groups = [list(range(size + (index == 150) * 7 + index % 2)) for index in range(200)]
+        return DataLoader(sequences([5] * 200), batch_sampler=groups, collate_fn=pad)
+
+    assert [(11, 5)] in shapes_seen(loader, 4)[0]

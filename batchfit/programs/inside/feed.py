@@ -44,8 +44,6 @@ class Feed:
                 if self.scan is None or self._has_changed(plain):
                     self.scan = self._scanned(plain)
                     self._dataset_id, self._heaviest_weight = id(plain.dataset), self._reread_heaviest(plain)
-                if not len(self.scan.weights):
-                    return []
                 return BatchSource(plain, self.scan, batch_size_of(loader) or 1, must_fill=False).worst
         except (MemoryError, torch.OutOfMemoryError):
             raise
