@@ -130,6 +130,11 @@ def batch_sampler_of(loader: object) -> BatchSampler | None:
     return sampler if type(sampler) is BatchSampler else None
 
 
+def index_batches(loader: DataLoader) -> Iterable[Any]:
+    """Asking whether a batch sampler is true would ask for its length, which it may not have."""
+    return () if loader.batch_sampler is None else loader.batch_sampler
+
+
 def batch_size_of(loader: object) -> int | None:
     return None if (sampler := batch_sampler_of(loader)) is None else sampler.batch_size
 
@@ -153,7 +158,7 @@ def collate(loader: DataLoader, samples: list[object]) -> object:
     one_batch = altered(
         loader,
         collate_fn=lambda _: collate_fn(samples),
-        batch_sampler=[next(iter(loader.batch_sampler or ()))[:1]],
+        batch_sampler=[next(iter(index_batches(loader)))[:1]],
         num_workers=0,
         persistent_workers=False,
         timeout=0,

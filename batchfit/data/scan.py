@@ -239,11 +239,11 @@ def _keys(loader: DataLoader) -> Sequence[object]:
         return sampler.indices
     if type(sampler) in _WHOLE_DATASET_SAMPLERS and length is not None:
         return range(length)
-    drawn = itertools.chain.from_iterable(loader.batch_sampler or ())
+    drawn = itertools.chain.from_iterable(loaders.index_batches(loader))
     keys = list(itertools.islice(drawn, 2 * length if length else 1_000_000))
     if length and all(isinstance(key, (int, np.integer)) for key in keys[:_BLOCK]):
         # A sampler that draws anew, or drops a last batch, will reach the other samples in later epochs.
-        again = itertools.islice(itertools.chain.from_iterable(loader.batch_sampler or ()), len(keys))
+        again = itertools.islice(itertools.chain.from_iterable(loaders.index_batches(loader)), len(keys))
         if sampler is None or set(again) != set(keys) or len(set(keys)) + (loaders.batch_size_of(loader) or 0) > length:
             return range(length)
     return keys

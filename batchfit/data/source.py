@@ -135,7 +135,7 @@ class BatchSource:
         champions = {saved.key for saved in self.scan.heaviest.distinct_champions()}
         by_index = self.scan.complete and len(weights) >= (self.scan.length or 0) > 0
         best: dict[object, tuple[float, list[object]]] = {}
-        for keys in itertools.islice(loader.batch_sampler or (), 1_000_000):
+        for keys in itertools.islice(loaders.index_batches(loader), 1_000_000):
             keys = list(keys)
             scores: dict[object, float] = dict.fromkeys(champions.intersection(keys), float(len(keys)))
             if by_index and isinstance(keys[0], int):
@@ -165,7 +165,7 @@ def _fullest_index_batch(loader: DataLoader) -> list[list[object]]:
     deadline, fullest, counts = time.monotonic() + _SAMPLER_SECONDS, list[object](), list[int]()
     while True:
         drawn = len(counts)
-        for keys in itertools.islice(loader.batch_sampler or (), _SAMPLER_DRAWS):
+        for keys in itertools.islice(loaders.index_batches(loader), _SAMPLER_DRAWS):
             counts.append(len(keys := list(keys)))
             fullest = max(fullest, keys, key=len)
             if time.monotonic() > deadline:

@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -189,6 +190,19 @@ def _scandir(overlay: Overlay, original: Function, path: Path | int | None = Non
     return _Entries(map(partial(_Entry, _folder(overlay, path), path), _listdir(overlay, original, path)))
 
 
+def _save_vocabulary(
+    overlay: Overlay,
+    original: Callable[..., list[str]],
+    model: object,
+    folder: str,
+    *arguments: object,
+    **named: object,
+) -> list[str]:
+    """It chooses its own files' names, so they are written elsewhere and then copied."""
+    with tempfile.TemporaryDirectory() as elsewhere:
+        return [shutil.copy(file, folder) for file in original(model, elsewhere, *arguments, **named)]
+
+
 def _with_path(position: int, name: str, writes: bool) -> Handler:
     """For a library's function that takes a path, or else an open file."""
 
@@ -234,6 +248,11 @@ HANDLERS: Handlers = {
         "serialize_file": _with_path(1, "filename", writes=True),
         "safe_open": _with_path(0, "filename", writes=False),
     },
+    "tokenizers": {
+        "Tokenizer:save": _with_path(1, "path", writes=True),
+        "Tokenizer:from_file": _with_path(0, "path", writes=False),
+    },
+    "tokenizers.models": {"Model:save": _save_vocabulary},
     "numpy": {"memmap:__new__": large_files.memmap, "memmap:flush": large_files.flush_memmap},
     "sqlite3": {"connect": large_files.connect},
 }

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from batchfit.protection.overlay import Overlay
@@ -49,7 +49,7 @@ class Patched:
         return self._handler(overlay, self._original, *arguments, **named)
 
     def __get__(self, instance: object, owner: object = None) -> object:
-        binds = instance is not None and isinstance(self._original, FunctionType)
+        binds = instance is not None and isinstance(self._original, (FunctionType, MethodDescriptorType))
         return MethodType(self, instance) if binds else self
 
     def __getattr__(self, name: str) -> object:

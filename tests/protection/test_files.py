@@ -96,6 +96,15 @@ def through_safetensors(path):
     return safetensors.load_file(path)["x"].item()
 
 
+def through_tokenizers(path):
+    tokenizers = pytest.importorskip("tokenizers")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"word": 7}, "word"))
+    tokenizer.save(str(path))
+    (vocabulary,) = tokenizer.model.save(os.path.dirname(os.path.abspath(path)), "beside")
+    assert "word" in Path(vocabulary).read_text()
+    return tokenizers.Tokenizer.from_file(str(path)).token_to_id("word")
+
+
 def through_numpy(path):
     np.save(path, np.zeros(3))
     np.load(path, mmap_mode="r+")[1] = 7

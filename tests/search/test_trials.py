@@ -255,3 +255,13 @@ def test_batches_of_a_random_size_get_their_fullest():
         return DataLoader(sequences([5] * 200), batch_sampler=groups, collate_fn=pad)
 
     assert [(11, 5)] in shapes_seen(loader, 4)[0]
+
+
+class WithoutLength(torch.utils.data.Sampler):
+    def __iter__(self):
+        return iter(range(200))
+
+
+def test_a_sampler_with_no_length_is_scanned():
+    loader = DataLoader(sequences([5] * 150 + [60] + [5] * 49), sampler=WithoutLength(), collate_fn=pad)
+    assert [(4, 60)] in shapes_seen(loader, 4)[0]
