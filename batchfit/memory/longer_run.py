@@ -8,6 +8,7 @@ from batchfit.memory.batch_shapes import Batch, BatchShapes, TrueOrder
 from batchfit.memory.trace import Event, Scaled, Trace, TracedStep
 
 _EPOCHS, _REPEATED_EPOCHS = 8, 3
+_TRUE_RUNS = 4
 _EVENTS_IN_EPOCH, _LEAST_BATCHES = 40_000, 12  # of data in its true order; a longer epoch is sampled
 # Lengths suggest lighter batches than there are when samples are packed, or padded to a fixed length. So a batch is
 # never drawn lighter than this share of the lightest one that ran.
@@ -79,6 +80,12 @@ class LongerRun:
         """Under accumulation a trace leaves micro-batches out, so the seed decides which of them open a step."""
         parts, events = len(usual.parts), max(map(len, usual.parts))
         batches = true_order.epoch(self.size, max(_LEAST_BATCHES, _EVENTS_IN_EPOCH // max(1, events)), self._chance)
+        if self.seed >= _TRUE_RUNS:
+            # Kernels' scratch space is not scaled exactly, and a small change can decide what is pinned.
+            # Swapping neighbours keeps the shapes, and shows whether the size lasts by chance.
+            for index in range(1, len(batches) - 2):
+                if self._chance.random() < 0.5:
+                    batches[index], batches[index + 1] = batches[index + 1], batches[index]
         batches = batches[:1] * (self.seed % parts) + batches
         batches += batches[-1:] * (-len(batches) % parts)
         return [self._nearest(shapes, batches[start : start + parts]) for start in range(0, len(batches), parts)]

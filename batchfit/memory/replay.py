@@ -14,7 +14,7 @@ from batchfit.report import messages
 
 _MOST_RUNS = 24
 _LOOP_FORMS = 4  # the runs that are replayed however long they take
-_ORDERED_RUNS = 6
+_ORDERED_RUNS = 18
 _MOST_LUCK, _LUCK_TOLERANCE = 4, 1.15
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same

@@ -85,6 +85,7 @@ def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(emulated_gpu):
     [
         pytest.param(50, 657, 3391, 53, id="the longest target meets sources of 127, not 128"),
         pytest.param(275, 3822, 6046, 358, id="the loop moves its batch before zero_grad"),
+        pytest.param(2030, 327, 3914, 26, id="a true order that is replayed a little off"),
     ],
 )
 def test_a_size_that_lasts_only_through_the_trials_own_packing_is_refused(emulated_gpu, seed, samples, mib, size):
