@@ -18,7 +18,7 @@ _SEARCH = ("batchfit.finder.following", "batchfit.runners.choose", "batchfit.lig
 
 def named(arguments):
     processes = Processes(*_LIBRARIES)
-    for workload in named_workloads().values():
+    for workload in _lean_workloads().values():
         if workload.device == "cuda" and (not arguments.only or workload.name in arguments.only):
             yield from _compare(processes, workload, arguments.finders or FINDERS, precision=0.005)
 
@@ -39,7 +39,7 @@ def long(arguments):
 
 def luck(arguments):
     """How often each size survives a shuffled run, on the workload where that is most a matter of chance."""
-    processes, workload = Processes(), replace(named_workloads()["encoder-decoder"], epochs=8)
+    processes, workload = Processes(), replace(_lean_workloads()["encoder-decoder"], epochs=8)
     device, runs = _value(processes.call(_device_name)), 10
     with processes.device_left_with(workload):
         for size in range(290, 400, 20):
@@ -49,7 +49,7 @@ def luck(arguments):
 
 def startup(arguments):
     """With arithmetic free, a search's time is what it spends on processes, imports and replays."""
-    processes, workload = Processes(*_LIBRARIES), named_workloads()["resnet50"]
+    processes, workload = Processes(*_LIBRARIES), _lean_workloads()["resnet50"]
     device = _value(processes.call(_device_name))
     with processes.device_left_with(workload):
         for number, name in itertools.product(range(5), ["batchfit auto", "Lightning binsearch"]):
@@ -59,7 +59,7 @@ def startup(arguments):
 
 def cpu(arguments):
     finders = ["batchfit auto", "Lightning binsearch"]
-    yield from _compare(Processes(), named_workloads()["cpu-mlp"], finders, precision=0.02)
+    yield from _compare(Processes(), _lean_workloads()["cpu-mlp"], finders, precision=0.02)
 
 
 def scripts(arguments):
@@ -84,6 +84,11 @@ def scaling(arguments):
 def accumulator(arguments):
     for size in (64, 4):
         yield _value(Processes().call(overheads.time_accumulator, size, 400))
+
+
+def _lean_workloads():
+    """Lightning's own loop keeps no output, so its Tuner is judged fairly only by one that keeps none."""
+    return {name: replace(workload, loop="lean") for name, workload in named_workloads().items()}
 
 
 def _judge_search(processes, workload, precision):

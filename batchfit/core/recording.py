@@ -34,10 +34,11 @@ class Recording:
     needs_two_samples: bool = False
     meetings: Meetings = field(default_factory=dict)
 
-    def add_to_peaks(self, count: int) -> None:
-        """Memory that other processes hold for this one."""
-        self.phase_bytes = {phase: used + count for phase, used in self.phase_bytes.items()}
-        self.peak_bytes = self.peak_bytes and self.peak_bytes + count
+    def add_queues(self, queued_bytes: int, unused_bytes: int) -> None:
+        """On the CPU. They add to the memory that is really used, not to what the process has merely mapped."""
+        if queued_bytes and self.peak_bytes:
+            self.phase_bytes["full queues"] = self.peak_bytes - unused_bytes + queued_bytes
+            self.peak_bytes = max(self.peak_bytes, self.phase_bytes["full queues"])
 
     def growing_steps(self) -> int:
         return _rising(self._levels(), self.noise_bytes)

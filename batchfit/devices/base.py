@@ -81,6 +81,10 @@ class Device(ABC):
         """As ``tensor_bytes``, with the rounding that makes many tiny tensors add up."""
         return self.tensor_bytes()
 
+    def unused_bytes(self) -> int:
+        """The part of ``reserved_bytes`` that takes no real memory."""
+        return 0
+
     def release(self) -> None:
         gc.collect()
 

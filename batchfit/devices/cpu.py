@@ -124,6 +124,9 @@ class LinuxCpuDevice(CpuDevice):
     def reserved_bytes(self) -> int:
         return _status()["VmData"] - self._uncharged_bytes
 
+    def unused_bytes(self) -> int:
+        return max(0, self.reserved_bytes() - _status().get("RssAnon", sys.maxsize))
+
     def take_peak(self) -> Peak:
         status = _status()
         try:
@@ -136,7 +139,8 @@ class LinuxCpuDevice(CpuDevice):
 
 
 def _status() -> dict[str, int]:
-    fields = (line.split() for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("Vm"))
+    lines = Path("/proc/self/status").read_text().splitlines()
+    fields = (line.split() for line in lines if line.startswith(("Vm", "RssAnon")))
     status = {name.rstrip(":"): int(kib) * 1024 for name, kib, _ in fields}
     status.setdefault("VmHWM", status["VmRSS"])
     return status

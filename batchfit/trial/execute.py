@@ -59,7 +59,7 @@ class TrialExecution:
             unclean = self._clean_up()  # also after Ctrl-C
         self._queues.fill_together = self._notes.evaluates_mid_epoch
         if self._device.spec.kind == "cpu":
-            recording.add_to_peaks(self._queues.total().all_bytes)
+            recording.add_queues(self._queues.total().all_bytes, self._device.unused_bytes())
         is_clean = not unclean and not self._leaked_bytes
         clean_up_error = unclean.message if failure and unclean and not failure.ruins_process else ""
         failure, forecast = failure or unclean or self._rejection(), None

@@ -2,22 +2,25 @@
 
 import contextlib
 import shutil
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 from torch.utils.data import DataLoader
 
 from batchfit.core import host
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure, TrialRequest
-from batchfit.core.units import format_bytes
+from batchfit.core.units import MIB, format_bytes
 from batchfit.data import batches
 from batchfit.report import messages
+
+_WORKER_BYTES = 32 * MIB  # what a forked worker soon has to itself
 
 
 @dataclass(frozen=True)
 class Queued:
     shared_bytes: int = 0
-    all_bytes: int = 0  # with pinned copies, and the samples that workers are collating
+    all_bytes: int = 0  # with pinned copies, the samples that are being collated, and the workers themselves
+    workers: int = 0
 
 
 class HostQueues:
@@ -42,15 +45,22 @@ class HostQueues:
             queued = Queued(waiting * sum(counts), pinned + (2 * loader.num_workers + 1) * sum(counts))
         else:
             queued = Queued(waiting * sum(counts), (waiting + loader.num_workers) * sum(counts))
+        queued = replace(
+            queued, all_bytes=queued.all_bytes + loader.num_workers * _WORKER_BYTES, workers=loader.num_workers
+        )
         self._by_loader[name] = max(queued, self._by_loader.get(name, queued), key=lambda one: one.all_bytes)
 
     def total(self) -> Queued:
-        join, found = sum if self.fill_together else max, [Queued(), *self._by_loader.values()]
-        return Queued(join(one.shared_bytes for one in found), join(one.all_bytes for one in found))
+        columns = zip(*map(astuple, [Queued(), *self._by_loader.values()]), strict=True)
+        return Queued(*(sum(column) if self.fill_together else max(column) for column in columns))
 
     def size_limit(self) -> int | None:
         """None also where a loader has a size of its own. Then only ``failure`` can tell."""
-        shares = [(1 - self._request.margin) * room / queued for _, room, queued in self._claims()]
+        fixed = {"the host": self.total().workers * _WORKER_BYTES, "/dev/shm": 0}
+        shares = [
+            ((1 - self._request.margin) * room - fixed[place]) / max(1, queued - fixed[place])
+            for place, room, queued in self._claims()
+        ]
         return int(self._request.size * min(shares)) if shares and self._all_follow_size else None
 
     def failure(self) -> Failure | None:

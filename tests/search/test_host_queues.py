@@ -1,5 +1,9 @@
 """Batches that wait in a loader's queues."""
 
+import subprocess
+import sys
+
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
@@ -22,10 +26,23 @@ def size(prefetch_factor, **options):
     return batchfit.find_batch_size(nn.Linear(4, 1), loader, first_values, progress=False, **options)
 
 
+def used_with_full_queues(batch_size, prefetch_factor):
+    """A run's measured private memory, and the batches that it and its worker then hold."""
+    code = f"""
+import os, re, time, psutil, torch, torch._dynamo
+data = torch.utils.data.TensorDataset(torch.zeros(1, {MIB // 16}).expand(5000, -1))
+batches = iter(torch.utils.data.DataLoader(data, {batch_size}, num_workers=1, prefetch_factor={prefetch_factor}))
+batch = next(batches)
+private = re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]
+print(1024 * int(private) + batch[0].nbytes * ({prefetch_factor} + 1))
+"""
+    return int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_on_the_cpu_full_queues_count_towards_the_limit():
     result = size(40, device="cpu", memory_limit="1GiB")
-    queued = 40 * result.batch_size * MIB // 4
-    assert 0.7 * GIB < queued + result.memory.runtime_bytes < GIB
+    assert 0.75 * GIB < used_with_full_queues(result.batch_size, 40) < GIB
 
 
 def size_on_a_small_host():
@@ -45,4 +62,4 @@ def test_pinned_batches_are_rounded_up_as_their_allocator_does():
     queues.see(
         "train", DataLoader([0], num_workers=1, prefetch_factor=8, pin_memory=True), torch.empty(MIB + 1).byte(), 1
     )
-    assert queues.total().all_bytes > 8 * 2 * MIB
+    assert queues.total().all_bytes > (32 + 8 * 2) * MIB

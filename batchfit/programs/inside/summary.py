@@ -137,7 +137,7 @@ class Summary:
         if failure is None or not failure.ruins_process:
             recorder.finish()
             if device.spec.kind == "cpu":
-                recorder.recording.add_to_peaks(self._loaders.queues.total().all_bytes)
+                recorder.recording.add_queues(self._loaders.queues.total().all_bytes, device.unused_bytes())
             noise = _CPU_NOISE_BYTES if device.spec.kind == "cpu" else 0
             projection = project(
                 self._pace.loops.values(), recorder.recording.phase_bytes, self._order, self._learned, noise
