@@ -71,3 +71,9 @@ def as_new(monkeypatch):
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def short_trials_only(monkeypatch):
+    """For a test whose own bookkeeping looks like a run that changes. Following that would take half a minute."""
+    monkeypatch.setattr("batchfit.trial.workload.Workload.may_be_followed", False)

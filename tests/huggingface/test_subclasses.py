@@ -36,6 +36,7 @@ class Locked(transformers.TrainerCallback):
         self.lock = threading.Lock()
 
 
+@pytest.mark.usefixtures("short_trials_only")
 def test_a_subclass_keeps_its_reference_model_its_attributes_and_its_callbacks():
     args = arguments(per_device_train_batch_size=8, per_device_eval_batch_size=4, bf16=True, use_cpu=True)
     trainer = Preference(Tagger(), args, ["a b c"] * 40, [Locked()])

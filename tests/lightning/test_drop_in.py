@@ -104,6 +104,7 @@ class BuildsInSetup(pl.LightningDataModule):
         return self.loader
 
 
+@pytest.mark.usefixtures("short_trials_only")
 def test_a_size_that_is_read_in_setup_survives():
     model, data, fitting = Module(fits=20, local=False), BuildsInSetup(), trainer(limit_val_batches=0)
     assert Tuner(fitting).scale_batch_size(model, datamodule=data) == 16
@@ -156,6 +157,7 @@ def test_the_size_is_found_on_a_datamodules_hparams():
     assert data.hparams.per_device == 32
 
 
+@pytest.mark.usefixtures("short_trials_only")
 def test_a_datamodule_is_set_up_only_when_its_loader_is_read():
     data, tuned = Data(), trainer(limit_val_batches=0)
     Tuner(tuned).scale_batch_size(Module(local=False), datamodule=data, batch_arg_name="per_device", max_val=4)

@@ -41,6 +41,7 @@ def test_the_tuner_leaves_the_trainer_and_the_folder_as_they_were(in_tmp_path):
     assert (tuned.callbacks, tuned.global_step, tuned.limit_train_batches, tuned.logger.version) == (callbacks, 0, 5, 0)
 
 
+@pytest.mark.usefixtures("short_trials_only")
 def test_a_seeded_fit_ends_with_the_same_weights_as_one_given_the_plan_by_hand():
     def fit(size, *callbacks, **options):
         pl.seed_everything(1, verbose=False)
