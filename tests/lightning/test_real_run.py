@@ -32,6 +32,7 @@ class Saving(Module):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+@pytest.mark.usefixtures("short_trials_only")
 def test_the_tuner_leaves_the_trainer_and_the_folder_as_they_were(in_tmp_path):
     tuned = trainer(logger=pl.loggers.CSVLogger("logs"), enable_checkpointing=True, limit_train_batches=5)
     callbacks, tuner = list(tuned.callbacks), Tuner(tuned)

@@ -31,6 +31,7 @@ def state(model, optimizer, loader):
 
 
 @pytest.mark.parametrize(("isolation", "fails"), [("process", False), ("none", False), ("none", True)])
+@pytest.mark.usefixtures("short_trials_only")
 def test_the_callers_state_is_as_before(isolation, fails):
     model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(), classifier())
     optimizer = torch.optim.Adam(model.parameters())
