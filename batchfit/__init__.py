@@ -11,7 +11,10 @@ from batchfit.report.result import Result
 
 if TYPE_CHECKING:
     from batchfit.accumulator import Accumulator
+    from batchfit.advice.api import advise
     from batchfit.api import size_program
+    from batchfit.estimates.api import estimate_batch_size
+    from batchfit.report.advice import Advice
     from batchfit.report.preflight import Preflight
     from batchfit.runners.isolated_call import run_isolated
     from batchfit.sweeps.api import preflight
@@ -19,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Accumulator",
+    "Advice",
     "BatchFitError",
     "DoesNotFitError",
     "ModelLeftOnHostError",
@@ -27,6 +31,8 @@ __all__ = [
     "Result",
     "Trial",
     "WorkloadError",
+    "advise",
+    "estimate_batch_size",
     "find_batch_size",
     "plan_batches",
     "preflight",
@@ -37,7 +43,10 @@ __all__ = [
 # Imported on first use, so that ``import batchfit`` stays quick and free of torch.
 _LAZY = {
     "Accumulator": "batchfit.accumulator",
+    "Advice": "batchfit.report.advice",
     "Preflight": "batchfit.report.preflight",
+    "advise": "batchfit.advice.api",
+    "estimate_batch_size": "batchfit.estimates.api",
     "preflight": "batchfit.sweeps.api",
     "run_isolated": "batchfit.runners.isolated_call",
     "size_program": "batchfit.api",

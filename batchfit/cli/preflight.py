@@ -8,6 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
+from batchfit.cli.flags import FACTORY, Commands, add_shared
 from batchfit.cli.output import deliver
 from batchfit.core.errors import InputError
 from batchfit.core.files import check_writable
@@ -45,3 +46,20 @@ def _cached_journal(arguments: argparse.Namespace) -> Path | None:
         return None
     name = hashlib.sha256(os.fsencode(f"{Path(arguments.file).resolve()} {arguments.factory}")).hexdigest()[:16]
     return folder / f"preflight-{name}.json" if os.access(folder, os.W_OK) else None
+
+
+def add_command(commands: Commands) -> None:
+    sweep = commands.add_parser("preflight", help="check a sweep before it is launched")
+    sweep.set_defaults(run=run_preflight)
+    sweep.add_argument("file", metavar="FILE", help="a W&B sweep, or a Hydra config with hydra.sweeper.params")
+    sweep.add_argument("--factory", required=True, help=f"{FACTORY}; takes the configuration as a dict")
+    add_shared(sweep)
+    sweep.add_argument("--html", metavar="FILE", help="also write a page with plots")
+    sweep.add_argument("--batch-key", metavar="NAME", help="the parameter that holds the batch size")
+    sweep.add_argument("--batch-size", type=int, metavar="N", help="for a space without one (default: the loader's)")
+    sweep.add_argument("--max-configs", type=int, default=30, metavar="N", help="the most to check (default: 30)")
+    sweep.add_argument("--seed", type=int, default=0, help="of the random sample (default: 0)")
+    sweep.add_argument("--ray", nargs="?", const=True, default=False, metavar="ADDRESS", help="run on a Ray cluster")
+    sweep.add_argument(
+        "--resume", action=argparse.BooleanOptionalAction, default=True, help="carry on from an interrupted check"
+    )

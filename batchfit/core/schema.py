@@ -51,7 +51,7 @@ _COVERAGE = Schema(Coverage, "epochs steps full_size_steps reached_end unreached
 RESULT = Schema(
     dict,
     "batch_size max_batch_size limited_by validated plan trials warnings assumptions device peak_bytes budget_bytes "
-    "memory held_back_writes coverage",
+    "memory held_back_writes coverage estimated_for",
     readers={"limited_by": Limit},
     nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE},
 )

@@ -25,6 +25,7 @@ class Result:
     memory: MemoryUse = field(default_factory=MemoryUse, repr=False)
     held_back_writes: list[str] = field(default_factory=list, repr=False)
     coverage: Coverage | None = field(default=None, repr=False)  # of a whole program
+    estimated_for: str | None = field(default=None, repr=False)  # the GPU, if no trial ran on it
 
     def __str__(self) -> str:
         return describe_result(self)

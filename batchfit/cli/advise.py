@@ -1,0 +1,7 @@
+"""``batchfit advise``."""
+
+from batchfit.cli.flags import Commands
+
+
+def add_command(commands: Commands) -> None:
+    pass

@@ -1,0 +1,1 @@
+"""Size a workload for a GPU that is not there."""
