@@ -26,9 +26,18 @@ _LIMITS = {
 
 
 def describe_result(result: Result) -> str:
+    lines = [*table([_TRIAL_HEADER, *map(_trial_row, result.trials)]), "", headline(result)]
+    return "\n".join([*lines, *table(summary_rows(result)), *(f"Warning: {warning}" for warning in result.warnings)])
+
+
+def headline(result: Result) -> str:
     check = "validated in a fresh process" if result.validated else "NOT validated in a fresh process"
     if (coverage := result.coverage) and (coverage.unreached or not coverage.reached_end):
         check += " for PART of the program"
+    return f"Batch size {result.batch_size} per device on {result.device}, {check}."
+
+
+def summary_rows(result: Result) -> list[tuple[str, str]]:
     peak = f"{format_bytes(result.peak_bytes)} of {format_bytes(result.budget_bytes)}"
     if result.peak_bytes and result.budget_bytes:
         peak += f" ({result.peak_bytes / result.budget_bytes:.0%})"
@@ -41,12 +50,10 @@ def describe_result(result: Result) -> str:
     if final and len(final.rank_peak_bytes) > 1:
         peaks = (f"rank {rank} {format_bytes(peak)}" for rank, peak in enumerate(final.rank_peak_bytes))
         rows.append(("Each rank", ", ".join(peaks)))
-    rows += [("Covered", describe_coverage(coverage))] if coverage else []
+    rows += [("Covered", describe_coverage(result.coverage))] if result.coverage else []
     rows.append(("Memory", describe_memory(result.memory)))
     rows += [("" if index else "Assumed", text) for index, text in enumerate(result.assumptions)]
-    lines = [*table([_TRIAL_HEADER, *map(_trial_row, result.trials)]), ""]
-    lines += [f"Batch size {result.batch_size} per device on {result.device}, {check}.", *table(rows)]
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in result.warnings)])
+    return rows
 
 
 def describe_coverage(coverage: Coverage) -> str:
