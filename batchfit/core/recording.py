@@ -33,6 +33,10 @@ class Recording:
     has_batch_norm: bool = False
     needs_two_samples: bool = False
     meetings: Meetings = field(default_factory=dict)
+    sample_seconds: list[float] = field(default_factory=list)  # for each ordinary step after the first
+
+    def seconds_per_sample(self) -> float | None:
+        return statistics.median(self.sample_seconds) if self.sample_seconds else None
 
     def add_queues(self, queued_bytes: int, unused_bytes: int) -> None:
         """On the CPU. They add to the memory that is really used, not to what the process has merely mapped."""

@@ -62,6 +62,47 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Moment:
+    """One reading of the memory in use. ``phase`` and ``module`` say what the step does from here to the next."""
+
+    phase: str
+    module: str
+    used_bytes: int
+    gradients_bytes: int
+
+
+@dataclass(frozen=True)
+class ModuleMemory:
+    """What one part of a model holds. Its activations are what it had added by the time the next part began."""
+
+    name: str
+    class_name: str
+    weights_bytes: int
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int | None  # None if no call of it was seen, as in compiled code
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weights_bytes + self.gradients_bytes + self.optimizer_bytes + (self.activations_bytes or 0)
+
+
+@dataclass(frozen=True)
+class StepMemory:
+    """Memory through the fullest step that a trial watched. Weights and optimizer state are level throughout."""
+
+    moments: list[Moment]
+    modules: list[ModuleMemory]
+    weights_bytes: int
+    optimizer_bytes: int
+    passes_left_out: int = 0  # of a step with many forward and backward passes
+
+    @property
+    def peak_bytes(self) -> int:
+        return max((moment.used_bytes for moment in self.moments), default=0)
+
+
+@dataclass(frozen=True)
 class MemoryUse:
     """What fills one device at the peak."""
 
@@ -70,6 +111,7 @@ class MemoryUse:
     optimizer_bytes: int | None = None
     activations_bytes: int | None = None
     runtime_bytes: int | None = None  # held before the model was built; on the CPU, the libraries and the data
+    step: StepMemory | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -108,6 +150,7 @@ class Trial:
     forecast_size: int | None = None  # the size that a replay of this trial's allocations expects to validate
     message: str = ""
     piled_bytes: dict[str, int] = field(default_factory=dict)  # of each phase, what no smaller batch would save
+    seconds_per_sample: float | None = None  # in ordinary steps after the first, without the reading of the data
 
     @property
     def fits(self) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from batchfit.core.errors import InputError
-from batchfit.core.records import Coverage, Limit, MemoryUse, Outcome, Plan, Trial
+from batchfit.core.records import Coverage, Limit, MemoryUse, ModuleMemory, Moment, Outcome, Plan, StepMemory, Trial
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict
 
 Record = TypeVar("Record")
@@ -43,10 +43,24 @@ _TRIAL = Schema(
     Trial,
     "batch_size outcome steps peak_bytes baseline_restored pid seconds validation accumulation_steps samples "
     "budget_bytes cap_bytes extra_context_bytes leaked_bytes phase_bytes rank_peak_bytes ambiguous available_size "
-    "forecast_size message piled_bytes",
+    "forecast_size message piled_bytes seconds_per_sample",
     readers={"outcome": Outcome, "rank_peak_bytes": tuple},
 )
-_MEMORY = Schema(MemoryUse, "weights_bytes gradients_bytes optimizer_bytes activations_bytes runtime_bytes")
+_STEP = Schema(
+    StepMemory,
+    "moments modules weights_bytes optimizer_bytes passes_left_out",
+    nested={
+        "moments": Schema(Moment, "phase module used_bytes gradients_bytes"),
+        "modules": Schema(
+            ModuleMemory, "name class_name weights_bytes gradients_bytes optimizer_bytes activations_bytes"
+        ),
+    },
+)
+_MEMORY = Schema(
+    MemoryUse,
+    "weights_bytes gradients_bytes optimizer_bytes activations_bytes runtime_bytes step",
+    nested={"step": _STEP},
+)
 _COVERAGE = Schema(Coverage, "epochs steps full_size_steps reached_end unreached", readers={"unreached": tuple})
 RESULT = Schema(
     dict,

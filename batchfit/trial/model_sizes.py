@@ -1,15 +1,19 @@
 """The models and optimizers that a run has shown, and the memory that they take at any batch size."""
 
+import heapq
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from batchfit._compat.training import BatchNorm
-from batchfit.core.records import MemoryUse
+from batchfit.core.records import MemoryUse, ModuleMemory
 from batchfit.data import batches
+from batchfit.trial.model_parts import parts_of
+
+_MOST_PARTS = 200  # that a result stores
 
 
 class ModelSizes:
@@ -40,6 +44,22 @@ class ModelSizes:
         elif optimizers and all(isinstance(one, (torch.optim.Adam, torch.optim.AdamW)) for one in optimizers):
             state = 2 * gradients
         return MemoryUse(batches.bytes_of(weights.values()), gradients, state)
+
+    def measure_parts(self, activations: Mapping[int, int], trains: bool) -> list[ModuleMemory]:
+        """The parts that hold anything, the largest first. ``activations`` is by the ids of their modules."""
+        optimizers = list(self.optimizers.values())
+        held = set(map(id, held_parameters(optimizers)))
+        states = {id(tensor): state for optimizer in optimizers for tensor, state in optimizer.state.items()}
+        found: list[ModuleMemory] = []
+        counted: set[int] = set()  # tied weights belong to the first part that has them
+        for part in parts_of(self.models.values()):
+            own = [tensor for tensor in part.tensors() if id(tensor) not in counted]
+            counted.update(map(id, own))
+            trained = [tensor for tensor in own if trains and tensor.requires_grad and (id(tensor) in held or not held)]
+            state = batches.tensors([states.get(id(tensor)) for tensor in own])
+            sizes = batches.bytes_of(own), batches.bytes_of(trained), batches.bytes_of(state)
+            found.append(ModuleMemory(part.name, type(part.module).__name__, *sizes, activations.get(id(part.module))))
+        return heapq.nlargest(_MOST_PARTS, (part for part in found if part.total_bytes), lambda part: part.total_bytes)
 
 
 def held_parameters(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:

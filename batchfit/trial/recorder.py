@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,10 +21,12 @@ from batchfit.devices.base import AllocationTrace, Device
 from batchfit.memory.trace import BatchExtents, Event, NotTracedError, StepKind
 from batchfit.trial.loss_graph import note_meetings
 from batchfit.trial.model_sizes import ModelSizes
+from batchfit.trial.step_watch import StepWatch
 from batchfit.trial.wrapping import eager, traceless, wrapped
 
 # Activations are freed as gradients appear, so backward is not one line in the size, but each slice of it is.
 _BACKWARD_SLICES = 8
+_MOST_WATCHED_STEPS = 8  # of a run that does not say which steps have the worst batches
 
 
 class Recorder:
@@ -45,6 +48,9 @@ class Recorder:
         self._called_model = 0
         self._resident_bytes: int | None = None
         self._gradient_hooks: list[RemovableHandle] = []
+        self._step_watch = StepWatch(lambda: self._device, self._sizes)
+        self._is_timed = False
+        self._timed_from: tuple[float, int] | None = None  # the clock and the samples so far, at a step's first batch
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -52,17 +58,29 @@ class Recorder:
             hooks.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
             hooks.enter_context(dynamo.on_compilation(self._on_compilation))
-            hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(traceless(self._before_module)))
-            hooks.enter_context(nn.modules.module.register_module_forward_hook(traceless(self._after_module)))
-            hooks.enter_context(register_optimizer_step_pre_hook(eager(partial(self._on_optimizer, True))))
-            hooks.enter_context(register_optimizer_step_post_hook(eager(partial(self._on_optimizer, False))))
-            hooks.enter_context(wrapped(torch.autograd, "backward", self._before_backward, self._after_backward))
+            watch = self._step_watch
+            before, after = (
+                _both(self._before_module, watch.before_module),
+                _both(watch.after_module, self._after_module),
+            )
+            hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(traceless(before)))
+            hooks.enter_context(nn.modules.module.register_module_forward_hook(traceless(after)))
+            # The watch reads first where a phase ends, so that the phase's peak finds its readings there.
+            on_optimizer = _both(watch.on_optimizer, self._on_optimizer)
+            hooks.enter_context(register_optimizer_step_pre_hook(eager(partial(on_optimizer, True))))
+            hooks.enter_context(register_optimizer_step_post_hook(eager(partial(on_optimizer, False))))
+            before, after = (
+                _both(watch.before_backward, self._before_backward),
+                _both(watch.after_backward, self._after_backward),
+            )
+            hooks.enter_context(wrapped(torch.autograd, "backward", before, after))
             hooks.enter_context(wrapped(torch.autograd, "backward", self._see_loss))
             # Before the first step, so that their sizes are known even if memory runs out at once.
             hooks.enter_context(wrapped(nn.Module, "to", self._see_model))
             hooks.enter_context(wrapped(nn.Module, "cuda", self._see_model))
             hooks.enter_context(wrapped(Optimizer, "__init__", self._see_optimizer))
             hooks.callback(self._unhook_gradients)
+            hooks.callback(watch.stop)
             self._device.take_peak()
             yield
 
@@ -87,6 +105,8 @@ class Recorder:
         self._close_forward()
         self._mark(kind)
         self._trains, self._has_run, self._waiting = trains, False, 0
+        (self._step_watch.start if kind == "worst" else self._step_watch.stop)()
+        self._is_timed, self._timed_from = kind == "ordinary" and bool(self.recording.steps), None
 
     def batch_taken(self, batch: list[object], samples: int, in_first: int) -> None:
         """``batch`` has one from each loader, and the first of them holds ``in_first`` samples."""
@@ -98,6 +118,8 @@ class Recorder:
             self.batch_extents[position] = in_first, {} if is_ahead else batches.extents(batch[0])[0]
         self._batch_bytes = batches.bytes_of(batches.tensors(batch)) + (self._batch_bytes if self._waiting else 0)
         self._waiting += 1
+        if self._is_timed and not self._timed_from:
+            self._timed_from = time.perf_counter(), self.recording.samples
         self.recording.samples += samples
         if self._trains and not self.recording.steps:
             self._measure_models()
@@ -106,7 +128,11 @@ class Recorder:
     def end_step(self) -> None:
         device, recording = self._device, self.recording
         device.finish_step()
+        self._note_time()
         self._enter(Phase.LOADING)
+        self._step_watch.finish()
+        if len(recording.steps) < _MOST_WATCHED_STEPS:
+            self._step_watch.start()
         figures = (device.tensor_bytes() or 0, self._batch_bytes, recording.peak_bytes or 0, device.retry_count())
         recording.steps.append(StepEnd(*figures, self.compilations))
         self._measure_models()
@@ -118,7 +144,14 @@ class Recorder:
         if recording.steps and recording.phase_bytes:
             fixed = memory.weights_bytes + memory.gradients_bytes + (memory.optimizer_bytes or 0) + (runtime or 0)
             activations = max(0, max(recording.phase_bytes.values()) - fixed)
-        recording.memory = replace(memory, activations_bytes=activations, runtime_bytes=runtime)
+        step = self._step_watch.fullest
+        recording.memory = replace(memory, activations_bytes=activations, runtime_bytes=runtime, step=step)
+
+    def _note_time(self) -> None:
+        steps, timed_from, self._timed_from = self.recording.steps, self._timed_from, None
+        if timed_from and steps[-1].compilations == self.compilations:
+            seconds, samples = time.perf_counter() - timed_from[0], self.recording.samples - timed_from[1]
+            self.recording.sample_seconds.append(seconds / max(1, samples))
 
     def _expect_forward(self) -> None:
         # A compiled function hides the model's call; then the forward pass counts from here.
@@ -221,3 +254,13 @@ class Recorder:
     def _note(self, phase: str, count: int | None) -> None:
         if count is not None:
             self.recording.phase_bytes[str(phase)] = max(self.recording.phase_bytes.get(phase, 0), count)
+            if phase != Phase.RESIDENT:  # which is a level, not a peak
+                self._step_watch.on_peak(count)
+
+
+def _both(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
+    def call(*arguments: object) -> None:
+        first(*arguments)
+        second(*arguments)
+
+    return call
