@@ -87,6 +87,7 @@ class TrialExecution:
             available_size=self._available_size,
             forecast_size=forecast,
             message=failure.message if failure else "",
+            seconds_per_sample=recording.seconds_per_sample(),
         )
         return TrialReply(
             trial,
