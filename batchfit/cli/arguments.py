@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import batchfit
 from batchfit.cli import advise, estimate, find, preflight, program
-from batchfit.cli.flags import FACTORY, add_shared
+from batchfit.cli.flags import FACTORY, add_html, add_shared
 from batchfit.core.settings import MODES
 
 _EXAMPLE = "batchfit {} -- python train.py --batch-size {{batch_size}}"
@@ -70,6 +70,7 @@ def build_parser() -> argparse.ArgumentParser:
     real.add_argument("--search-again", action="store_true", help="ignore the remembered answer")
     for command in (demo, single, real):
         add_shared(command)
+        add_html(command)
         command.add_argument("--mode", choices=MODES, help="how to search (default: auto)")
         command.add_argument("--target-batch-size", type=int, metavar="N", help="the global batch to plan for")
         command.add_argument("--max-size", type=int, metavar="N", help="the largest per-device size to try")

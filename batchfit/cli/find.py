@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from batchfit.api import find_batch_size
-from batchfit.cli.output import deliver
+from batchfit.cli.output import check_outputs, deliver
 from batchfit.core.errors import ModelLeftOnHostError
-from batchfit.core.files import check_writable
 from batchfit.core.settings import Settings, allowed_paths
 from batchfit.factory import call_factory, load_factory, merged
 from batchfit.protection.guard import guarded
@@ -44,7 +43,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, checked before the slow imports."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     Settings(**{name: given[name] for name in SETTINGS if name in given})
-    check_writable(arguments.json, "--json")
+    check_outputs(arguments)
     options = {name: given[name] for name in (*SETTINGS, "device", "precision") if name in given}
     return options | ({"progress": False} if arguments.quiet else {})
 
@@ -60,5 +59,5 @@ def _find(arguments: argparse.Namespace, build: Callable[[], dict[str, Any]]) ->
         if not isinstance(result := error.result, Result):  # type: ignore[assignment]
             raise
     assert result is not None
-    deliver(result, {arguments.json: result.to_json})
+    deliver(result, {arguments.json: result.to_json, arguments.html: result.to_html})
     return True

@@ -14,3 +14,7 @@ def add_shared(command: argparse.ArgumentParser) -> None:
     command.add_argument("--margin", type=float, metavar="SHARE", help="of the memory to leave unused (default: 0.05)")
     command.add_argument("--allow-writes", action="append", metavar="PATH", help="where trials may really write")
     command.add_argument("--quiet", action="store_true", help="show no progress")
+
+
+def add_html(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--html", metavar="FILE", help="also write a page with plots of the memory")

@@ -1,10 +1,20 @@
 """Hand over finished work, so that one way failing does not cost the others."""
 
+import argparse
 import sys
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 from batchfit.core.errors import InputError
-from batchfit.core.files import write_whole
+from batchfit.core.files import check_writable, write_whole
+
+
+def check_outputs(arguments: argparse.Namespace) -> None:
+    """Before the work, whose result would otherwise be lost."""
+    check_writable(arguments.json, "--json")
+    check_writable(arguments.html, "--html")
+    if arguments.json and arguments.html and Path(arguments.json).resolve() == Path(arguments.html).resolve():
+        raise InputError(f"--json and --html both name {arguments.html}.")
 
 
 def deliver(report: object, files: Mapping[str | None, Callable[[], str]]) -> None:

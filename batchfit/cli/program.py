@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import batchfit
 from batchfit.cli.find import SETTINGS
-from batchfit.cli.output import deliver
+from batchfit.cli.output import check_outputs, deliver
 from batchfit.core.errors import DoesNotFitError, InputError
-from batchfit.core.files import check_writable, write_whole
+from batchfit.core.files import write_whole
 from batchfit.core.settings import Settings
 from batchfit.programs.command import Command
 from batchfit.report import programs as prose
@@ -22,7 +22,7 @@ def find_for_program(arguments: argparse.Namespace) -> bool:
 
     command, settings = _checked(arguments)
     result, _ = search_command(command, settings, arguments.device, arguments.time_budget)
-    deliver(result, {arguments.json: result.to_json})
+    deliver(result, {arguments.json: result.to_json, arguments.html: result.to_html})
     return True
 
 
@@ -42,8 +42,9 @@ def run_program(arguments: argparse.Namespace) -> NoReturn:
         result, inputs = search_command(command, settings, arguments.device, arguments.time_budget)
         if reason := answer.keep(result, inputs):
             progress.say(prose.NOT_REMEMBERED.format(reason=reason), "yellow")
-    if arguments.json:
-        write_whole(arguments.json, result.to_json() + "\n")
+    for path, text in ((arguments.json, result.to_json), (arguments.html, result.to_html)):
+        if path:
+            write_whole(path, text() + "\n")
     if result.plan.accumulation_steps > 1 and not command.takes_accumulation:
         raise DoesNotFitError(prose.accumulation_not_taken(result.plan), result.trials)
     _become(command.filled(result.batch_size, result.plan.accumulation_steps))
@@ -52,7 +53,7 @@ def run_program(arguments: argparse.Namespace) -> NoReturn:
 def _checked(arguments: argparse.Namespace) -> tuple[Command, Settings]:
     given = {name: value for name in SETTINGS if (value := getattr(arguments, name, None)) is not None}
     settings = Settings(**given, progress=not arguments.quiet)
-    check_writable(arguments.json, "--json")
+    check_outputs(arguments)
     return Command.checked(arguments.command, arguments.repeat_script), settings
 
 

@@ -1,0 +1,74 @@
+"""A result as HTML, with no script and nothing to fetch: a whole page, or a part of a notebook's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import jinja2
+
+from batchfit.core.records import Phase, StepMemory
+from batchfit.core.units import MIB, format_bytes
+from batchfit.report.module_rows import module_rows
+from batchfit.report.result_plots import LAYERS, describe_place, final_trial, size_plot, step_plot
+from batchfit.report.text import first_line, headline, printable, summary_rows
+
+if TYPE_CHECKING:
+    from batchfit.report.result import Result
+
+_NO_STEP = (
+    "This result has no record of a step, so memory through it and by module cannot be shown. It was stored by an "
+    "earlier batchfit, or its device gives no figures, or the run called no module after its first step."
+)
+_NO_PEAKS = "No trial has a figure for its peak, since the device reports none."
+_NO_CALLS = "No call of a module was seen inside the model, as under torch.compile, so activations are not split."
+_LEFT_OUT = "The step has {count:,} more forward and backward passes, none of them fuller."
+_PEAK_ELSEWHERE = "The run's highest use, {used}, came outside this step ({phase})."
+_CACHE = "The peak of {peak} in the other plot is what the allocator reserved, which includes its cache."
+_RUNTIME = "Libraries and data take {runtime} besides."
+_NOTABLY = 1.05
+
+
+def render_page(result: Result, is_whole: bool = True) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("batchfit.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    pages.filters |= {"bytes": format_bytes, "first_line": first_line, "place": describe_place}
+    step, runtime = result.memory.step, result.memory.runtime_bytes or 0
+    runtime *= runtime >= MIB
+    plot = step and step_plot(step, runtime)
+    page = pages.get_template("result.html").render(
+        is_whole=is_whole,
+        result=result,
+        headline=headline(result),
+        summary=summary_rows(result),
+        sizes=size_plot(result),
+        no_peaks=_NO_PEAKS,
+        step=plot,
+        step_notes=list(_step_notes(result, step, runtime)) if step and plot else [_NO_STEP],
+        modules=module_rows(step, runtime) if step else [],
+        module_note=_NO_CALLS * bool(step and not _shows_calls(step)),
+        layers=LAYERS,
+    )
+    # A file's name may hold bytes that are no text, and UTF-8 could not store them.
+    return "\n".join(map(printable, page.split("\n")))
+
+
+def _step_notes(result: Result, step: StepMemory, runtime_bytes: int) -> Iterator[str]:
+    if runtime_bytes:
+        yield _RUNTIME.format(runtime=format_bytes(runtime_bytes))
+    if step.passes_left_out:
+        yield _LEFT_OUT.format(count=step.passes_left_out)
+    final = final_trial(result)
+    most = max(step.peak_bytes, (final and final.tensor_peak_bytes) or 0)
+    if final and most > _NOTABLY * step.peak_bytes:
+        phase = max(final.phase_bytes, key=final.phase_bytes.__getitem__)
+        yield _PEAK_ELSEWHERE.format(
+            used=format_bytes(most), phase="evaluation" if phase == Phase.EVALUATION else phase
+        )
+    if result.peak_bytes and result.peak_bytes > _NOTABLY * most:
+        yield _CACHE.format(peak=format_bytes(result.peak_bytes))
+
+
+def _shows_calls(step: StepMemory) -> bool:
+    return any(module.activations_bytes is not None for module in step.modules)
