@@ -1,7 +1,38 @@
 """``batchfit advise``."""
 
-from batchfit.cli.flags import Commands
+import argparse
+
+from batchfit.cli.find import from_factory, given_options
+from batchfit.cli.flags import FACTORY, Commands, add_shared
+from batchfit.cli.output import deliver
+from batchfit.factory import call_factory, load_factory
+
+
+def run_advise(arguments: argparse.Namespace) -> bool:
+    from batchfit.advice.api import advise
+    from batchfit.estimates.gpus import find_gpu
+
+    options = given_options(arguments) | {
+        name: value for name in ("gpu", "sharding") if (value := getattr(arguments, name))
+    }
+    if arguments.gpu is not None:
+        find_gpu(arguments.gpu)  # before the factory, which may be slow
+    advice = from_factory(advise, lambda: call_factory(load_factory(arguments.factory)), options)
+    deliver(advice, {arguments.json: advice.to_json})
+    return bool(advice.batch_size) or any(option.batch_size for option in advice.options)
 
 
 def add_command(commands: Commands) -> None:
-    pass
+    command = commands.add_parser("advise", help="try the changes that would make a larger batch fit")
+    command.set_defaults(run=run_advise, html=None)
+    command.add_argument("factory", metavar="FACTORY", help=f"{FACTORY}; returns (model, data) or a dict of arguments")
+    command.add_argument("--gpu", metavar="NAME", help='estimate for a GPU that is not there, such as "RTX 3090"')
+    add_shared(command)
+    command.add_argument("--precision", help="today's: 32-true, 16-mixed, bf16-mixed or bf16-true")
+    command.add_argument("--target-batch-size", type=int, metavar="N", help="the global batch to plan for")
+    command.add_argument("--max-size", type=int, metavar="N", help="the largest per-device size to try")
+    command.add_argument("--multiple-of", type=int, metavar="N", help="try only multiples of N")
+    command.add_argument("--world-size", type=int, metavar="N", help="the number of ranks")
+    command.add_argument("--sharding", choices=("ddp", "fsdp"), help="with --gpu, how ranks share the model")
+    command.add_argument("--timeout", type=float, metavar="SECONDS", help="a longer trial counts as failed")
+    command.add_argument("--scan-seconds", type=float, metavar="SECONDS", help="for each dataset (default: 20)")

@@ -4,7 +4,7 @@ import argparse
 import gc
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from batchfit.api import find_batch_size
 from batchfit.cli.output import check_outputs, deliver
@@ -15,6 +15,7 @@ from batchfit.protection.guard import guarded
 from batchfit.report.result import Result
 from batchfit.runners.process.template import shared_template
 
+Found = TypeVar("Found")
 SETTINGS = (
     "memory_limit",
     "margin",
@@ -39,7 +40,7 @@ def run_demo(arguments: argparse.Namespace) -> bool:
     return _find(arguments, lambda: importlib.import_module("batchfit.cli.demo").demo_arguments(arguments.device))
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, checked before the slow imports."""
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     Settings(**{name: given[name] for name in SETTINGS if name in given})
@@ -48,16 +49,20 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     return options | ({"progress": False} if arguments.quiet else {})
 
 
+def from_factory(search: Callable[..., Found], build: Callable[[], dict[str, Any]], options: dict[str, Any]) -> Found:
+    # The template imports while this process does. The factory runs only for the search, so it is guarded too.
+    with shared_template(), guarded(allowed_paths(options.get("allow_writes"))):
+        found = search(**merged(build(), options))
+        gc.collect()  # what the factory made may remove files as it goes
+    return found
+
+
 def _find(arguments: argparse.Namespace, build: Callable[[], dict[str, Any]]) -> bool:
-    options, result = _options(arguments), None
     try:
-        # The template imports while this process does. The factory runs only for the search, so it is guarded too.
-        with shared_template(), guarded(allowed_paths(arguments.allow_writes)):
-            result = find_batch_size(**merged(build(), options))
-            gc.collect()  # what the factory made may remove files as it goes
+        result = from_factory(find_batch_size, build, given_options(arguments))
     except ModelLeftOnHostError as error:
-        if not isinstance(result := error.result, Result):  # type: ignore[assignment]
+        if not isinstance(error.result, Result):
             raise
-    assert result is not None
+        result = error.result
     deliver(result, {arguments.json: result.to_json, arguments.html: result.to_html})
     return True

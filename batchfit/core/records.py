@@ -48,6 +48,18 @@ class Phase(TextEnum):
     EVALUATION = "validation"  # as stored results spell it
 
 
+class ChangeName(TextEnum):
+    """What ``Option.changes`` holds."""
+
+    MIXED_PRECISION = "mixed precision"
+    CHECKPOINTING = "activation checkpointing"
+    FUSED_OPTIMIZER = "fused optimizer"
+    LIGHTER_OPTIMIZER = "lighter optimizer"
+    LEAN_LOOP = "lean loop"
+    EXPANDABLE_SEGMENTS = "expandable segments"
+    CUTTING = "cutting the longest 1%"
+
+
 @dataclass(frozen=True)
 class Plan:
     """How a global batch is split. ``micro_batch_size`` is per device."""
@@ -159,3 +171,18 @@ class Trial:
     @property
     def tensor_peak_bytes(self) -> int | None:
         return max(self.phase_bytes.values(), default=None)
+
+
+@dataclass(frozen=True)
+class Option:
+    """One change to a run, or several together, and the per-device size that it gives."""
+
+    changes: tuple[str, ...]
+    batch_size: int | None  # None if it could not be checked, or if nothing fits; ``note`` says which
+    code: str = field(repr=False)
+    cost: str = field(default="", repr=False)
+    limited_by: Limit | None = None
+    validated: bool = False
+    seconds_per_sample: float | None = field(default=None, repr=False)
+    note: str = ""
+    warnings: tuple[str, ...] = field(default=(), repr=False)  # beyond those of the unchanged run

@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from batchfit.core.errors import InputError
-from batchfit.core.records import Coverage, Limit, MemoryUse, ModuleMemory, Moment, Outcome, Plan, StepMemory, Trial
+from batchfit.core.records import (
+    Coverage,
+    Limit,
+    MemoryUse,
+    ModuleMemory,
+    Moment,
+    Option,
+    Outcome,
+    Plan,
+    StepMemory,
+    Trial,
+)
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict
 
 Record = TypeVar("Record")
@@ -68,6 +79,18 @@ RESULT = Schema(
     "memory held_back_writes coverage estimated_for",
     readers={"limited_by": Limit},
     nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE},
+)
+_LIMIT_IF_ANY = {"limited_by": lambda stored: stored and Limit(stored)}
+_OPTION = Schema(
+    Option,
+    "changes batch_size code cost limited_by validated seconds_per_sample note warnings",
+    readers={"changes": tuple, "warnings": tuple, **_LIMIT_IF_ANY},
+)
+ADVICE = Schema(
+    dict,
+    "batch_size options device limited_by validated seconds_per_sample note warnings estimated_for",
+    readers=_LIMIT_IF_ANY,
+    nested={"options": _OPTION},
 )
 _CHECKED = Schema(
     Checked,

@@ -9,6 +9,10 @@ from batchfit.core.units import format_bytes
 from batchfit.report import messages
 from batchfit.report.text import describe_memory, first_line
 
+ASK_FOR_ADVICE = (
+    "batchfit.advise(model, data), or batchfit advise FACTORY, tries changes to the run, and gives the size of each."
+)
+
 
 def error_for(failure: Failure, trials: Sequence[Trial]) -> BatchFitError:
     """For a failure that ends the search at once: in the user's code, or before any trial."""
@@ -48,7 +52,7 @@ def nothing_fits(replies: Sequence[TrialReply], device_name: str, margin: float)
     if reply.memory_taken:
         sentences = [reply.memory_taken, *sentences, "Free that memory before changing the model or its settings."]
     else:
-        sentences.append(failure.remedy or _remedy(trial, memory or MemoryUse(), trials, margin))
+        sentences += [failure.remedy or _remedy(trial, memory or MemoryUse(), trials, margin), ASK_FOR_ADVICE]
     return DoesNotFitError(" ".join(sentences), trials)
 
 

@@ -1,0 +1,69 @@
+"""Which changes to try: each alone, and then together, the cheapest first."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from batchfit.advice.change import Change
+from batchfit.core.records import ChangeName, Limit
+
+# From those that change no result to those that change what is learnt. Expandable segments come last, since under
+# them no fragmentation is checked.
+_ORDER = (
+    ChangeName.LEAN_LOOP,
+    ChangeName.FUSED_OPTIMIZER,
+    ChangeName.CHECKPOINTING,
+    ChangeName.MIXED_PRECISION,
+    ChangeName.CUTTING,
+    ChangeName.LIGHTER_OPTIMIZER,
+    ChangeName.EXPANDABLE_SEGMENTS,
+)
+_FREE = (ChangeName.LEAN_LOOP, ChangeName.FUSED_OPTIMIZER)
+_GAIN = 1.03  # less is the search's own noise
+_COARSE = 16  # below this size, a whole sample is too large a step to show a small gain
+
+
+@dataclass(frozen=True)
+class Answer:
+    size: int  # 0 if nothing fits
+    limit: Limit = Limit.MEMORY
+
+
+Attempt = Callable[[Sequence[Change]], Answer | None]  # None if the changes could not be checked
+
+
+def explore(changes: Sequence[Change], today: Answer, attempt: Attempt) -> Iterator[tuple[Change, ...]]:
+    """Yields what is worth showing, once it has been attempted. A combination is shown if its last change gained."""
+    alone: dict[ChangeName, Answer | None] = {}
+    ordered = sorted(changes, key=lambda change: _ORDER.index(change.name))
+    for change in ordered:
+        alone[change.name] = attempt([change])
+        yield (change,)
+
+    kept: list[Change] = []
+    best = today
+    for change in ordered:
+        if best.limit is not Limit.MEMORY:
+            return
+        if (single := alone[change.name]) is None or not _may_help(change, single, today):
+            continue
+        together = [*(other for other in kept if not (other.optimizer_code and change.optimizer_code)), change]
+        if (answer := attempt(together) if len(together) > 1 else single) is None:
+            continue
+        gains = gains_on(answer.size, best.size)
+        beats_its_parts = all(gains_on(answer.size, one.size) for part in together if (one := alone[part.name]))
+        if gains and beats_its_parts:
+            yield tuple(together)
+        # While nothing fits, every change may be needed.
+        if gains or not best.size or (change.name in _FREE and answer.size >= best.size):
+            kept, best = together, answer
+
+
+def gains_on(size: int, other: int) -> bool:
+    return size > _GAIN * other
+
+
+def _may_help(change: Change, single: Answer, today: Answer) -> bool:
+    """The lean loop saves the same bytes for each sample, which count for more once other changes have saved theirs."""
+    if today.size < _COARSE or change.name is ChangeName.LEAN_LOOP:
+        return not gains_on(today.size, single.size)
+    return gains_on(single.size, today.size)
