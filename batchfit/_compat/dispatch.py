@@ -1,0 +1,85 @@
+"""Private parts of PyTorch's dispatcher, for running operators on tensors that have no values."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+Operator = Any  # torch._ops.OpOverload
+TensorBase: Any = torch._C.TensorBase
+_KEYS = torch._C.DispatchKey
+_AUTOCAST = torch._C.DispatchKeySet(_KEYS.AutocastCUDA)
+
+
+def schema_of(operator: Operator) -> torch.FunctionSchema:
+    return operator._schema
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def operator_names() -> list[str]:
+    return torch._C._dispatch_get_all_op_names()
+
+
+def run_kernel(operator: Operator, key: str, *arguments: object, **named: object) -> Any:
+    return operator._op_dk(getattr(_KEYS, key), *arguments, **named)
+
+
+def include_cuda_autocast() -> None:
+    """On this thread, for tensors of any device. ``torch.autocast`` still turns it on and off."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_KEYS.AutocastCUDA, True)
+
+
+def below_autocast() -> contextlib.AbstractContextManager[None]:
+    return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    with torch._C._DisableTorchDispatch():
+        yield
+
+
+def handles_operators(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Unlike ``torch.utils.swap_tensors``, each keeps its class and its attributes."""
+    torch._C._swap_tensor_impl(tensor, other)
+
+
+def parse_to(*arguments: Any, **named: Any) -> tuple[torch.device | None, torch.dtype | None, Any]:
+    """The device, the dtype and the memory format that ``Tensor.to`` is asked for."""
+    device, dtype, _, memory_format = torch._C._nn._parse_to(*arguments, **named)
+    return device, dtype, memory_format
+
+
+def private_replacements(nothing: Callable[..., None]) -> list[tuple[object, str, object]]:
+    """What must be replaced so that CUDA never starts, and so that ``Module.to`` keeps its Parameter objects."""
+    return [
+        (torch.cuda, "_lazy_init", nothing),
+        (torch.cuda, "_exchange_device", lambda _: 0),
+        (torch.cuda, "_maybe_exchange_device", lambda _: 0),
+        (torch._C, "_cuda_clearCublasWorkspaces", nothing),
+        (torch, "_has_compatible_shallow_copy_type", lambda *_: True),
+    ]
+
+
+def move_new_tensors_by_operator() -> None:
+    """``torch.tensor(..., device=...)`` otherwise moves its data where no dispatch mode sees it."""
+    torch._C._set_only_lift_cpu_tensors(True)

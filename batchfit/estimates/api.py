@@ -1,0 +1,121 @@
+"""``estimate_batch_size``."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING, Any
+
+from batchfit.core.errors import DoesNotFitError, InputError
+from batchfit.core.requests import TrialReply
+from batchfit.core.settings import Paths, Settings, one_of
+from batchfit.estimates.gpus import Gpu, find_gpu
+from batchfit.finder.loop import reporting, run_trials
+from batchfit.report import estimates as prose
+from batchfit.report import messages
+from batchfit.report.progress import Progress
+from batchfit.report.result import Result
+from batchfit.search.space import Space
+
+if TYPE_CHECKING:
+    import torch
+
+    from batchfit.workloads.plain import OptimizerSource, StepFunction
+    from batchfit.workloads.user import UserWorkload
+
+
+def estimate_batch_size(
+    model: torch.nn.Module | Callable[[], torch.nn.Module],
+    data: object,
+    step: StepFunction | None = None,
+    optimizer: OptimizerSource = None,
+    val_data: object = None,
+    task: str = "train",
+    *,
+    gpu: str | int,
+    sharding: str | None = None,
+    device: object = None,
+    precision: str | int | None = None,
+    memory_limit: int | str | None = None,
+    mode: str = "auto",
+    margin: float = 0.05,
+    target_batch_size: int | None = None,
+    world_size: int = 1,
+    min_size: int = 1,
+    max_size: int | None = None,
+    multiple_of: int = 1,
+    steps: int = 3,
+    max_trials: int | None = None,
+    timeout: float | None = None,
+    isolation: str = "auto",
+    progress: bool = True,
+    validation_steps: int | None = None,
+    scan_seconds: float = 20.0,
+    allow_writes: Paths | None = None,
+    loop: str | None = None,
+) -> Result:
+    """Estimate the per-device batch size for a GPU that is not there, by tracing the run on tensors without values.
+
+    Args:
+        model: As for ``find_batch_size``. A function ``() -> model`` is run without making any weights.
+        gpu: A name such as ``"RTX 3090"`` or ``"A100-80GB"``, or an amount of memory such as ``"24GiB"``.
+        sharding: With several ranks, ``"fsdp"`` shards the model as FSDP does. By default it is replicated, as by DDP.
+        device, isolation: They change nothing, since an estimate uses no device and always runs in a worker.
+
+    The other arguments, and the errors, are those of ``find_batch_size``. The result's ``validated`` is False.
+    """
+    return estimate_arguments(dict(locals()), gpu, sharding)
+
+
+def estimate_arguments(arguments: Mapping[str, Any], gpu: object, sharding: str | None = None) -> Result:
+    """``arguments`` are those of ``find_batch_size``, as a factory gives them."""
+
+    def taken_by(kind: type) -> dict[str, Any]:
+        return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}
+
+    settings, card = Settings(**taken_by(Settings)), find_gpu(gpu)
+    from batchfit.workloads.user import UserWorkload
+
+    return estimate_user_workload(UserWorkload(**taken_by(UserWorkload)), settings, card, sharding)
+
+
+def estimate_user_workload(
+    workload: UserWorkload,
+    settings: Settings,
+    gpu: object,
+    sharding: str | None = None,
+    stored_size: int | None = None,
+    needs_slope: bool = False,
+) -> Result:
+    """As ``search_user_workload``, with a GPU's name in place of a device."""
+    card = gpu if isinstance(gpu, Gpu) else find_gpu(gpu)
+    if sharding is not None:
+        one_of(sharding, ("ddp", "fsdp"), "sharding")
+    if sharding == "fsdp" and settings.world_size == 1:
+        raise InputError(prose.NOTHING_TO_SHARD)
+    space = replace(Space.of(settings), stored_size=stored_size, needs_slope=needs_slope)
+    try:
+        return _search(workload, space, card, sharding)
+    except DoesNotFitError as error:
+        if workload.loop is not None or not workload.has_plain_loop() or not any(t.samples for t in error.trials):
+            raise
+        earlier = list(error.trials)
+    result = _search(replace(workload, loop="lean"), space, card, sharding, [messages.ONLY_LEAN_FITS])
+    return replace(result, trials=[*earlier, *result.trials])
+
+
+def _search(
+    workload: UserWorkload, space: Space, gpu: Gpu, sharding: str | None, warnings: Sequence[str] = ()
+) -> Result:
+    from batchfit.estimates.runner import TracingRunner
+
+    def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
+        with progress.doing("starting a worker and scanning the data"):
+            runner = TracingRunner(workload, space.settings, gpu, sharding, exits)
+            facts = runner.profile()
+        runner.warnings += warnings
+        result = run_trials(runner, facts, space, replies, progress)
+        return replace(result, validated=False, estimated_for=gpu.name)
+
+    return reporting(find, space.settings.progress)

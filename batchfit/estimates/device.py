@@ -1,0 +1,71 @@
+"""The traced GPU, as trials measure, cap and release it."""
+
+import math
+
+from batchfit.devices.base import Device, DeviceSpec, Peak
+from batchfit.estimates.tracing.tracer import Tracer
+from batchfit.memory.trace import EARLIER_BLOCK, Event
+
+
+class TracedDevice(Device):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(DeviceSpec("cuda:0"))
+        self._reads, self._memory = tracer.reads, tracer.memory
+        self._budget_bytes = tracer.memory.allocator.capacity_bytes
+
+    @classmethod
+    def count(cls) -> int:
+        return 1
+
+    def budget_bytes(self) -> int:
+        return self._budget_bytes
+
+    def cap(self, limit_bytes: int | None) -> None:
+        self._memory.allocator.capacity_bytes = self._budget_bytes if limit_bytes is None else limit_bytes
+
+    def reserved_bytes(self) -> int:
+        return self._memory.allocator.reserved_bytes
+
+    def tensor_bytes(self) -> int:
+        self._memory.settle()
+        return self._memory.tensor_bytes
+
+    def take_peak(self) -> Peak:
+        memory, allocator, now = self._memory, self._memory.allocator, self.tensor_bytes()
+        peak = Peak(allocator.peak_bytes, memory.peak_tensor_bytes)
+        allocator.peak_bytes, memory.peak_tensor_bytes = allocator.reserved_bytes, now
+        return peak
+
+    def release(self) -> None:
+        super().release()
+        self._memory.start_anew()
+
+    def finish_step(self) -> None:
+        self._reads.next_batch()
+
+    def retry_count(self) -> int:
+        return self._memory.allocator.retries
+
+    def start_trace(self) -> "_Trace":
+        return _Trace(self)
+
+    def events(self) -> list[Event]:
+        """Since the last release."""
+        self._memory.settle()
+        return self._memory.events
+
+
+class _Trace:
+    max_split_bytes = math.inf
+
+    def __init__(self, device: TracedDevice) -> None:
+        self._device, self._start = device, len(device.events())
+
+    def event_count(self) -> int:
+        return len(self._device.events()) - self._start
+
+    def stop(self) -> list[Event]:
+        """Replays know a block by the position of its allocation."""
+        events = self._device.events()[self._start :]
+        positions = {block: position for position, (block, count) in enumerate(events) if count}
+        return [(positions.get(block, EARLIER_BLOCK), count) for block, count in events]

@@ -1,0 +1,128 @@
+"""The GPUs that can be named. docs/estimates.md gives the sources of the figures."""
+
+import difflib
+import re
+from dataclasses import dataclass
+
+from batchfit.core.errors import InputError
+from batchfit.core.units import GIB, KIB, MIB, format_bytes, parse_bytes
+from batchfit.report import estimates as prose
+
+# With the context, these are the margin's absolute part. They shrink for amounts far below a real card's.
+_WORKSPACE_BYTES, _MOST_WORKSPACE_SHARE = 128 * MIB, 1 / 16  # cuDNN's, which no trace shows
+_NCCL_BYTES, _MOST_NCCL_SHARE = GIB, 1 / 40
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    usable_bytes: int  # the total that PyTorch reports
+    context_bytes: int
+    capability: tuple[int, int]
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.capability >= (8, 0)
+
+    @property
+    def has_flash_attention(self) -> bool:
+        return self.capability >= (8, 0)
+
+    @property
+    def cublas_bytes(self) -> int:
+        """PyTorch's default workspace."""
+        return 32 * MIB if self.capability >= (9, 0) else 8 * MIB + 128 * KIB
+
+    def nccl_bytes(self, world_size: int) -> int:
+        return min(_NCCL_BYTES, int(_MOST_NCCL_SHARE * self.usable_bytes)) if world_size > 1 else 0
+
+    def room_bytes(self, memory_limit: int | None, world_size: int) -> int:
+        """What PyTorch's allocator may reserve."""
+        room = self.usable_bytes - self.context_bytes - self.nccl_bytes(world_size)
+        return min(room, memory_limit or room)
+
+    def budget_bytes(self, memory_limit: int | None, world_size: int) -> int:
+        """What the traced allocations may reserve."""
+        room = self.room_bytes(memory_limit, world_size)
+        return room - min(_WORKSPACE_BYTES, int(_MOST_WORKSPACE_SHARE * room))
+
+
+_SMALL, _LARGE, _HOPPER = 320, 512, 704  # contexts in MiB. They grow with the number of multiprocessors.
+# The model, its memory as it is sold, the MiB that PyTorch reports, the context, and the compute capability.
+_TABLE = [
+    ("T4", 16, 14930, _SMALL, (7, 5)),
+    ("V100", 16, 16130, _LARGE, (7, 0)),
+    ("V100", 32, 32510, _LARGE, (7, 0)),
+    ("A10G", 24, 22587, _LARGE, (8, 6)),
+    ("A30", 24, 24094, _LARGE, (8, 0)),
+    ("A40", 48, 45416, _LARGE, (8, 6)),
+    ("A100", 40, 40326, _LARGE, (8, 0)),
+    ("A100", 80, 81039, _LARGE, (8, 0)),
+    ("L4", 24, 22559, _SMALL, (8, 9)),
+    ("L40", 48, 45465, _LARGE, (8, 9)),
+    ("L40S", 48, 45589, _LARGE, (8, 9)),
+    ("H100", 80, 81008, _HOPPER, (9, 0)),
+    ("H100 NVL", 94, 95232, _HOPPER, (9, 0)),
+    ("H200", 141, 143156, _HOPPER, (9, 0)),
+    ("B200", 180, 182631, _HOPPER, (10, 0)),
+    ("RTX 2080 Ti", 11, 11019, _SMALL, (7, 5)),
+    ("RTX 3060", 12, 11931, _SMALL, (8, 6)),
+    ("RTX 3090", 24, 24259, _LARGE, (8, 6)),
+    ("RTX 4080", 16, 16049, _LARGE, (8, 9)),
+    ("RTX 4090", 24, 24084, _LARGE, (8, 9)),
+    ("RTX 5090", 32, 32199, _HOPPER, (12, 0)),
+    ("RTX A4000", 16, 15984, _SMALL, (8, 6)),
+    ("RTX A5000", 24, 24138, _LARGE, (8, 6)),
+    ("RTX A6000", 48, 48676, _LARGE, (8, 6)),
+    ("RTX 6000 Ada", 48, 48622, _LARGE, (8, 9)),
+    ("RTX PRO 6000", 96, 97250, _HOPPER, (12, 0)),
+]
+# Makers, brands and sockets, which change no figure.
+_IGNORED = re.compile(
+    r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\de?|generation|blackwell|(server|workstation).?edition"
+)
+_SOLD_MEMORY = re.compile(r"(?<![a-z\d])(\d+)\s*g(?:i?b)?(?![a-z])")
+_AMOUNT = re.compile(r"[\d.]+\s*([kmgt](i?b|i)?|b|bytes)")
+_SMALL_CARD_BYTES = 16 * GIB
+
+
+def known_gpus() -> list[Gpu]:
+    return [gpu for _, _, gpu in _cards()]
+
+
+def find_gpu(given: object) -> Gpu:
+    """By its name, however it is spelt, or as an Ampere card with that amount of memory."""
+    if not isinstance(given, (str, int, float)) or isinstance(given, bool):
+        raise InputError(prose.NOT_A_GPU.format(given=given))
+    text = str(given).strip().lower()
+    if not isinstance(given, str) or _AMOUNT.fullmatch(text) or re.fullmatch(r"\d{7,}", text):
+        return _of_amount(given)
+    model, sold = _key(_SOLD_MEMORY.sub("", text)), {int(amount) for amount in _SOLD_MEMORY.findall(text)}
+    same_model = [(amount, gpu) for key, amount, gpu in _cards() if key == model]
+    matches = [gpu for amount, gpu in same_model if sold <= {amount}]
+    if len(matches) == 1:
+        return matches[0]
+    close = difflib.get_close_matches(model, {key for key, _, _ in _cards()}, n=3, cutoff=0.4)
+    nearest = [gpu for _, gpu in same_model] or [gpu for near in close for key, _, gpu in _cards() if key == near]
+    names = ", ".join(repr(gpu.name) for gpu in nearest or known_gpus())
+    raise InputError((prose.AMBIGUOUS_GPU if matches else prose.UNKNOWN_GPU).format(given=given, names=names))
+
+
+def _of_amount(given: str | float) -> Gpu:
+    total = parse_bytes(given, "gpu")
+    context = (_SMALL if total <= _SMALL_CARD_BYTES else _LARGE) * MIB
+    if total <= context + 32 * MIB:
+        raise InputError(prose.NO_ROOM.format(given=given, context=format_bytes(context)))
+    return Gpu(given.strip() if isinstance(given, str) else format_bytes(total), total, context, (8, 0))
+
+
+def _cards() -> list[tuple[str, int, Gpu]]:
+    models = [row[0] for row in _TABLE]
+    return [
+        (_key(model), sold, Gpu(model + f"-{sold}GB" * (models.count(model) > 1), total * MIB, context * MIB, level))
+        for model, sold, total, context, level in _TABLE
+    ]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", _IGNORED.sub("", name.lower()))

@@ -1,0 +1,99 @@
+"""Run traced trials in a worker, since tracing changes PyTorch for its whole process."""
+
+import contextlib
+import os
+import time
+
+import torch
+
+from batchfit.core import interrupts
+from batchfit.core.errors import CannotSendError
+from batchfit.core.records import Trial
+from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialRequest
+from batchfit.core.settings import Settings, allowed_paths
+from batchfit.data.profile import DataProfile
+from batchfit.estimates import worker
+from batchfit.estimates.gpus import Gpu
+from batchfit.protection import guard
+from batchfit.report import messages
+from batchfit.runners.pickling.workload_file import WorkloadFile
+from batchfit.runners.process.parent import Process
+from batchfit.runners.process.template import shared_template
+from batchfit.runners.torch_settings import TorchSettings
+from batchfit.runners.watch import Timeouts, wait_for
+from batchfit.trial.workload import Workload
+
+
+class TracingRunner:
+    """One worker stands for every rank. It serves validations too, as each trial starts from an empty allocator."""
+
+    isolated = True
+
+    def __init__(
+        self, workload: Workload, settings: Settings, gpu: Gpu, sharding: str | None, exits: contextlib.ExitStack
+    ) -> None:
+        self.device_name, self._settings, self._gpu, self._sharding = gpu.name, settings, gpu, sharding
+        self._timeouts = Timeouts(settings.timeout)
+        self._worker: Process | None = None
+        self._profile: DataProfile | None = None
+        self._template = exits.enter_context(shared_template())
+        self._file = exits.enter_context(contextlib.closing(WorkloadFile()))
+        exits.callback(self._end_worker)
+        try:
+            with interrupts.allowed():
+                self._layout = self._file.write(workload, vars(workload))
+        except CannotSendError as error:
+            raise CannotSendError(f"{error} {messages.MAKE_SENDABLE}") from None
+        self._torch_settings = TorchSettings.capture()
+        self.warnings = list(self._torch_settings.warnings)
+
+    def profile(self) -> DataFacts:
+        self._start_worker()
+        assert self._profile is not None
+        return self._profile.facts
+
+    def run(self, request: TrialRequest) -> TrialReply:
+        was_fresh, started = self._worker is None, time.monotonic()
+        process = self._worker or self._start_worker()
+        process.send(request)
+        (pending,) = wait_for([process], self._timeouts, request.size, False, None)
+        if not isinstance(reply := pending.answer, TrialReply):
+            trial = Trial(
+                request.size,
+                reply.outcome,
+                seconds=time.monotonic() - started,
+                validation=request.validation,
+                accumulation_steps=request.accumulation_steps,
+                ambiguous=reply.ambiguous,
+                message=reply.message,
+            )
+            reply = TrialReply(trial, reply, reusable=False)
+        # It may have tripped over what an earlier trial wrote, which the real run would not find.
+        is_doubtful = reply.failure and reply.failure.is_fatal and reply.held_back_writes and not was_fresh
+        if is_doubtful or not reply.reusable:
+            self._end_worker()
+        return self.run(request) if is_doubtful else reply
+
+    def _start_worker(self) -> Process:
+        settings, modules = self._settings, [worker.__name__, *self._layout.module_files]
+        self._worker = process = Process(f"{worker.__name__}:serve", [self._file.handle], self._template, modules)
+        overlay = guard.overlay_spec(os.path.join(process.scratch, "writes"), allowed_paths(settings.allow_writes))
+        seed = torch.initial_seed() % 2**63
+        process.send(
+            worker.Open(
+                self._layout, self._torch_settings, self._gpu, self._sharding, settings, overlay, seed, self._profile
+            )
+        )
+        (pending,) = wait_for([process], self._timeouts, None, False, None, 4 * settings.scan_seconds)
+        if pending.kind != "done":
+            raise SetupError(pending.answer)
+        has_profiled, (self._profile, hides_files) = self._profile is None, pending.answer
+        if has_profiled and hides_files:  # reading the data removed files, which the first trial would miss
+            self._end_worker()
+            return self._start_worker()
+        return process
+
+    def _end_worker(self) -> None:
+        if self._worker:
+            self._worker.close()
+            self._worker = None

@@ -1,0 +1,125 @@
+"""Operators that PyTorch builds from other kernels on CUDA than on other devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from batchfit._compat import dispatch, operators
+from batchfit._compat.dispatch import Operator
+from batchfit.estimates.tracing import attention
+from batchfit.estimates.tracing.shapes import META
+from batchfit.report import estimates as prose
+
+if TYPE_CHECKING:
+    from batchfit.estimates.tracing.tracer import Tracer
+
+aten = torch.ops.aten
+Tensor = torch.Tensor
+_COMPOSITE = "CompositeImplicitAutograd"
+
+
+def install(tracer: Tracer, library: torch.library.Library) -> None:
+    """Above autograd, which must save what CUDA's kernels save."""
+    for operator, composite in _COMPOSITES.items():
+        library.impl(operator, partial(composite, tracer), "AutogradMeta")
+
+
+@cache
+def is_composite(operator: Operator) -> bool:
+    return dispatch.has_kernel(operator.name(), _COMPOSITE) and not dispatch.has_kernel(operator.name(), "CPU")
+
+
+def run_composite(tracer: Tracer, operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    if composite := _COMPOSITES.get(operator):
+        return composite(tracer, *arguments, **named)
+    return dispatch.run_kernel(operator, _COMPOSITE, *arguments, **named)
+
+
+def _dropout(_: Tracer, values: Tensor, share: float, trains: bool) -> Tensor:
+    """The fused kernel keeps a mask of bytes, where the others keep one of floats."""
+    if trains and 0 < share < 1 and values.numel():
+        return aten.native_dropout(values, share, True)[0]
+    return dispatch.run_kernel(aten.dropout.default, _COMPOSITE, values, share, trains)
+
+
+def _linear(_: Tracer, values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """PyTorch adds the bias in place, except under a dispatch mode."""
+    if bias is not None and values.dim() > 2 and not values.is_contiguous():
+        return (values @ weight.t()).add_(bias)
+    return dispatch.run_kernel(aten.linear.default, _COMPOSITE, values, weight, bias)
+
+
+def _softmax(kernel: Operator, _: Tracer, values: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """From float16 to float32, it makes no copy of its input."""
+    if values.dtype is torch.float16 and dtype is torch.float32:
+        return kernel(values, dim, True)
+    return kernel(values.to(dtype or values.dtype), dim, False)
+
+
+class _FusedRmsNorm(torch.autograd.Function):
+    """It saves the input and a number for each row, where the plain formula saves float32 copies."""
+
+    @staticmethod
+    def forward(context: Any, values: Tensor, axes: int, weight: Tensor | None) -> Tensor:
+        values = values.contiguous()
+        output = torch.empty_like(values)
+        context.save_for_backward(values, weight, values.new_empty(values.shape[:-axes], dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        (values, weight, _), (of_values, _, of_weight) = context.saved_tensors, context.needs_input_grad
+        gradient = gradient.contiguous()
+        return torch.empty_like(values) if of_values else None, None, torch.empty_like(weight) if of_weight else None
+
+
+def _rms_norm(_: Tracer, values: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
+    if operators.fused_rms_norm is None or (weight is not None and weight.dtype is not values.dtype):
+        return dispatch.run_kernel(aten.rms_norm.default, _COMPOSITE, values, shape, weight, eps)
+    return _FusedRmsNorm.apply(values, len(shape), weight)  # type: ignore[no-untyped-call]
+
+
+def _recurrent(operator: Operator, tracer: Tracer, *arguments: Any) -> Any:
+    tracer.warnings[prose.RECURRENT] = None
+    return dispatch.run_kernel(operator, _COMPOSITE, *arguments)
+
+
+_RECURRENT = [
+    getattr(layer, form) for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu) for form in ("input", "data")
+]
+_COMPOSITES: dict[Operator, Callable[..., Any]] = {
+    aten.dropout.default: _dropout,
+    aten.linear.default: _linear,
+    aten.scaled_dot_product_attention.default: attention.attend,
+    aten.softmax.int: partial(_softmax, operators.softmax),
+    aten.log_softmax.int: partial(_softmax, operators.log_softmax),
+    aten.rms_norm.default: _rms_norm,
+    **{operator: partial(_recurrent, operator) for operator in _RECURRENT},
+}
+
+
+def _made_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(tracer: Tracer, _: Operator, *arguments: Any) -> Any:
+        with tracer:
+            return function(*arguments)
+
+    return rule
+
+
+def _grouped_mm(tracer: Tracer, _: Operator, left: Tensor, right: Tensor, ends: Any = None, *rest: Any) -> Tensor:
+    """The meta kernel takes only bfloat16. CUDA's takes any dtype."""
+    groups = {(2, 2): (0 if ends is None else len(ends),), (3, 3): left.shape[:1]}.get((left.dim(), right.dim()), ())
+    return tracer.placed(torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device=META))
+
+
+# Below autograd.
+RULES: dict[Operator, Callable[..., Any]] = {
+    operators.encoder_layer: _made_of(attention.encoder_layer),
+    operators.multi_head_attention: _made_of(attention.multi_head_attention),
+    operators.is_left_aligned: lambda *_: False,  # so the padded batch runs, which bounds the nested one
+    operators.grouped_mm: _grouped_mm,
+}

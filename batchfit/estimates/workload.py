@@ -1,0 +1,43 @@
+"""The user's workload on the traced GPU: built without weights, and as one rank of several."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchfit._compat.dynamo import IN_PLACE_ATTRIBUTE, uncompiled
+from batchfit.estimates.sharding import shard
+from batchfit.estimates.tracing.tracer import Tracer
+from batchfit.estimates.weightless import parameters_without_values
+from batchfit.report import estimates as prose
+from batchfit.trial.workload import Workload
+from batchfit.workloads.plain import is_sharded
+from batchfit.workloads.user import UserWorkload
+
+_TRUE_HALVES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+@dataclass
+class TracedWorkload(UserWorkload):
+    tracer: Any = field(default=None, repr=False)
+    sharding: str | None = None
+
+    @classmethod
+    def of(cls, workload: Workload, tracer: Tracer, sharding: str | None) -> Workload:
+        if not isinstance(workload, UserWorkload):
+            return workload
+        given = {one.name: getattr(workload, one.name) for one in fields(UserWorkload)}
+        return cls(**given, tracer=tracer, sharding=sharding)
+
+    def _model(self) -> nn.Module:
+        with self.tracer.building(), parameters_without_values():
+            model = super()._model()
+        if any(uncompiled(part) is not part or vars(part).get(IN_PLACE_ATTRIBUTE) for part in model.modules()):
+            self.tracer.warnings[prose.COMPILED] = None
+        if self.sharding == "fsdp" and not is_sharded(model):
+            if str(self.precision) in _TRUE_HALVES:
+                with self.tracer.building():
+                    model.to(_TRUE_HALVES[str(self.precision)])
+            self.tracer.assumptions[prose.SHARDED.format(blocks=shard(model))] = None
+        return model
