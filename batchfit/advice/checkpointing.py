@@ -104,7 +104,7 @@ def _library_switch(module: nn.Module) -> str:
 
 def _is_block(module: nn.Module, siblings: list[nn.Module]) -> bool:
     """Several layers with weights, but not a stage. Stages hold blocks themselves, and no two weigh the same."""
-    if isinstance(module, (nn.ModuleList, nn.ModuleDict)) or not _is_composite(module):
+    if type(module).forward is nn.Module.forward or not _is_composite(module):  # a bare list is never called
         return False
     holds_blocks = any(_repeats_blocks(inner) for inner in module.modules())
     return not holds_blocks or sum(_weight(other) == _weight(module) for other in siblings) > 1
