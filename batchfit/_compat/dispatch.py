@@ -7,12 +7,19 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode"]
 
 Operator = Any  # torch._ops.OpOverload
 TensorBase: Any = torch._C.TensorBase
 _KEYS = torch._C.DispatchKey
+without_overrides = torch._C.DisableTorchFunction
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _AUTOCAST = torch._C.DispatchKeySet(_KEYS.AutocastCUDA)
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and shielding each call takes longer than the call
 
 
 def schema_of(operator: Operator) -> torch.FunctionSchema:
@@ -50,6 +57,16 @@ def handles_operators(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 
+def is_inside_mode() -> bool:
+    """False also while a mode handles an operator."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def makes_fake_tensors() -> bool:
+    """As DTensor does, to work out how results are sharded."""
+    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -83,3 +100,4 @@ def private_replacements(nothing: Callable[..., None]) -> list[tuple[object, str
 def move_new_tensors_by_operator() -> None:
     """``torch.tensor(..., device=...)`` otherwise moves its data where no dispatch mode sees it."""
     torch._C._set_only_lift_cpu_tensors(True)
+    getattr(torch._C, "_ensureCUDADeviceGuardSet", lambda: None)()  # a stand-in that needs no driver

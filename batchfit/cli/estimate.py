@@ -1,7 +1,98 @@
 """``batchfit estimate``."""
 
-from batchfit.cli.flags import Commands
+import argparse
+import json
+from typing import Any
+
+from batchfit.cli.flags import FACTORY, Commands
+from batchfit.cli.output import deliver
+from batchfit.core.errors import DoesNotFitError
+from batchfit.core.files import check_writable
+from batchfit.core.settings import MODES, Settings, allowed_paths, parse_precision
+from batchfit.estimates.api import SHARDINGS, estimate_arguments
+from batchfit.estimates.gpus import Gpu, find_gpu, known_gpus
+from batchfit.factory import call_factory, load_factory, merged
+from batchfit.protection.guard import guarded
+from batchfit.report.result import Result
+from batchfit.report.text import describe_estimates
+from batchfit.runners.process.template import shared_template
+
+_SETTINGS = {
+    "memory_limit": (str, "SIZE", 'such as "8GiB" (default: all of the GPU)'),
+    "margin": (float, "SHARE", "of the memory to leave unused (default: 0.05)"),
+    "target_batch_size": (int, "N", "the global batch to plan for"),
+    "world_size": (int, "N", "the number of ranks"),
+    "min_size": (int, "N", "the smallest per-device size to try"),
+    "max_size": (int, "N", "the largest per-device size to try"),
+    "multiple_of": (int, "N", "try only multiples of N"),
+    "max_trials": (int, "N", "stop after about N trials"),
+    "timeout": (float, "SECONDS", "a longer trial counts as failed"),
+    "scan_seconds": (float, "SECONDS", "for each dataset (default: 20)"),
+}
 
 
 def add_command(commands: Commands) -> None:
-    pass
+    command = commands.add_parser(
+        "estimate",
+        help="size a model for GPUs that are not there",
+        epilog=f"GPUs: {', '.join(gpu.name for gpu in known_gpus())}.",
+    )
+    command.set_defaults(run=run_estimate)
+    command.add_argument("factory", metavar="FACTORY", help=f"{FACTORY}; returns (model, data) or a dict of arguments")
+    command.add_argument(
+        "--gpu", action="append", required=True, metavar="NAME", help='such as A100-80GB or "24GiB"; repeat for several'
+    )
+    command.add_argument("--sharding", choices=SHARDINGS, help="how several ranks hold the model (default: ddp)")
+    command.add_argument("--precision", help="32-true, 16-mixed, bf16-mixed or bf16-true")
+    command.add_argument("--mode", choices=MODES, help="how to search (default: auto)")
+    for name, (kind, metavar, text) in _SETTINGS.items():
+        command.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    command.add_argument("--json", metavar="FILE", help="also write the result as JSON; for several GPUs, a list")
+    command.add_argument("--allow-writes", action="append", metavar="PATH", help="where trials may really write")
+    command.add_argument("--quiet", action="store_true", help="show no progress")
+
+
+def run_estimate(arguments: argparse.Namespace) -> bool:
+    options = _options(arguments)
+    gpus = list(dict.fromkeys(find_gpu(name) for names in arguments.gpu for name in names.split(",")))
+    # The template imports while this process does. The factory runs only for the estimate, so it is guarded too.
+    with shared_template(), guarded(allowed_paths(arguments.allow_writes)):
+        from batchfit.estimates.weightless import call_without_weights
+
+        given = merged(call_without_weights(lambda: call_factory(load_factory(arguments.factory))), options)
+        if len(gpus) == 1:
+            result = estimate_arguments(given, gpus[0], arguments.sharding)
+        else:
+            answers = {gpu.name: _result_or_why_not(given, gpu, arguments.sharding) for gpu in gpus}
+    if len(gpus) == 1:
+        deliver(result, {arguments.json: result.to_json})
+        return True
+    deliver(describe_estimates(answers), {arguments.json: lambda: _as_json(answers)})
+    return all(isinstance(answer, Result) for answer in answers.values())
+
+
+def _options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, checked before the slow imports."""
+    names = (*_SETTINGS, "mode", "allow_writes")
+    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    Settings(**options)
+    check_writable(arguments.json, "--json")
+    options |= {"precision": parse_precision(arguments.precision)} if arguments.precision else {}
+    return options | ({"progress": False} if arguments.quiet else {})
+
+
+def _result_or_why_not(given: dict[str, Any], gpu: Gpu, sharding: str | None) -> Result | str:
+    try:
+        return estimate_arguments(given, gpu, sharding)
+    except DoesNotFitError as error:
+        return str(error)
+
+
+def _as_json(answers: dict[str, Result | str]) -> str:
+    stored = [
+        json.loads(answer.to_json())
+        if isinstance(answer, Result)
+        else {"estimated_for": name, "batch_size": None, "message": answer}
+        for name, answer in answers.items()
+    ]
+    return json.dumps(stored, indent=2)

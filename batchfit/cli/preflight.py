@@ -25,7 +25,7 @@ def run_preflight(arguments: argparse.Namespace) -> bool:
             raise InputError(f"{flag} would overwrite the sweep file {arguments.file}.")
     journal = arguments.json or _cached_journal(arguments)
     options = {name: getattr(arguments, name) for name in _PASSED_ON}
-    options |= {"progress": not arguments.quiet, "allow_writes": arguments.allow_writes}
+    options |= {"progress": not arguments.quiet, "allow_writes": arguments.allow_writes, "gpu": arguments.gpu}
     try:
         report = preflight(arguments.file, arguments.factory, json_path=journal, **options)
     except KeyboardInterrupt:
@@ -54,6 +54,9 @@ def add_command(commands: Commands) -> None:
     sweep.add_argument("file", metavar="FILE", help="a W&B sweep, or a Hydra config with hydra.sweeper.params")
     sweep.add_argument("--factory", required=True, help=f"{FACTORY}; takes the configuration as a dict")
     add_shared(sweep)
+    sweep.add_argument(
+        "--gpu", metavar="NAME", help='estimate for a GPU that is not there, such as A100-80GB or "24GiB"'
+    )
     sweep.add_argument("--html", metavar="FILE", help="also write a page with plots")
     sweep.add_argument("--batch-key", metavar="NAME", help="the parameter that holds the batch size")
     sweep.add_argument("--batch-size", type=int, metavar="N", help="for a space without one (default: the loader's)")

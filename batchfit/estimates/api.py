@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from batchfit.report import estimates as prose
 from batchfit.report import messages
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
+from batchfit.runners.process.template import shared_template
 from batchfit.search.space import Space
 
 if TYPE_CHECKING:
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
 
     from batchfit.workloads.plain import OptimizerSource, StepFunction
     from batchfit.workloads.user import UserWorkload
+
+SHARDINGS = ("ddp", "fsdp")
 
 
 def estimate_batch_size(
@@ -75,9 +79,10 @@ def estimate_arguments(arguments: Mapping[str, Any], gpu: object, sharding: str 
         return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}
 
     settings, card = Settings(**taken_by(Settings)), find_gpu(gpu)
-    from batchfit.workloads.user import UserWorkload
+    with shared_template():  # it imports while this process does
+        from batchfit.workloads.user import UserWorkload
 
-    return estimate_user_workload(UserWorkload(**taken_by(UserWorkload)), settings, card, sharding)
+        return estimate_user_workload(UserWorkload(**taken_by(UserWorkload)), settings, card, sharding)
 
 
 def estimate_user_workload(
@@ -89,9 +94,9 @@ def estimate_user_workload(
     needs_slope: bool = False,
 ) -> Result:
     """As ``search_user_workload``, with a GPU's name in place of a device."""
-    card = gpu if isinstance(gpu, Gpu) else find_gpu(gpu)
+    card = find_gpu(gpu)
     if sharding is not None:
-        one_of(sharding, ("ddp", "fsdp"), "sharding")
+        one_of(sharding, SHARDINGS, "sharding")
     if sharding == "fsdp" and settings.world_size == 1:
         raise InputError(prose.NOTHING_TO_SHARD)
     space = replace(Space.of(settings), stored_size=stored_size, needs_slope=needs_slope)
@@ -108,14 +113,31 @@ def estimate_user_workload(
 def _search(
     workload: UserWorkload, space: Space, gpu: Gpu, sharding: str | None, warnings: Sequence[str] = ()
 ) -> Result:
+    from batchfit.estimates.late_work import with_late_work
     from batchfit.estimates.runner import TracingRunner
 
     def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
         with progress.doing("starting a worker and scanning the data"):
             runner = TracingRunner(workload, space.settings, gpu, sharding, exits)
             facts = runner.profile()
-        runner.warnings += warnings
+        runner.warnings += [*warnings, *_cautions(workload, gpu)]
         result = run_trials(runner, facts, space, replies, progress)
-        return replace(result, validated=False, estimated_for=gpu.name)
+        result = with_late_work(result, workload, runner, facts, space, replies, progress)
+        assumptions = [_describe_card(gpu, space.settings), *result.assumptions]
+        return replace(result, validated=False, estimated_for=gpu.name, assumptions=assumptions)
 
     return reporting(find, space.settings.progress)
+
+
+def _cautions(workload: UserWorkload, gpu: Gpu) -> Iterator[str]:
+    if str(workload.precision).startswith("bf16") and not gpu.has_bf16:
+        yield prose.NO_BF16.format(name=gpu.name)
+    for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        if os.environ.get(variable):
+            yield prose.ALLOCATOR_SETTINGS.format(variable=variable)
+
+
+def _describe_card(gpu: Gpu, settings: Settings) -> str:
+    use = settings.limit_bytes, settings.world_size
+    workspaces = gpu.room_bytes(*use) - gpu.budget_bytes(*use)
+    return prose.describe_card(gpu.usable_bytes, gpu.context_bytes, gpu.nccl_bytes(settings.world_size), workspaces)

@@ -15,6 +15,11 @@ _MAY_CURE_ERRORS = (Read.BRANCH, Read.DATA_MASK, Read.COUNT)
 
 
 @dataclass(frozen=True)
+class TracedReply(TrialReply):
+    operator_count: int = 0
+
+
+@dataclass(frozen=True)
 class _Run:
     flipped: frozenset[Site]
     reply: TrialReply
@@ -74,8 +79,8 @@ class Bounding:
     def _attempt(self, request: TrialRequest, flipped: frozenset[Site]) -> _Run:
         reads, memory = self._tracer.reads, self._tracer.memory
         reads.begin(flipped)
-        before = memory.allocated_ever_bytes
-        reply = self._execute(request)
+        before, self._tracer.operator_count = memory.allocated_ever_bytes, 0
+        reply = TracedReply(**vars(self._execute(request)), operator_count=self._tracer.operator_count)
         return _Run(flipped, reply, list(reads.seen), reads.refusal, memory.allocated_ever_bytes - before)
 
     def _explained(self, run: _Run, seen: list[Site]) -> TrialReply:

@@ -92,6 +92,8 @@ def known_gpus() -> list[Gpu]:
 
 def find_gpu(given: object) -> Gpu:
     """By its name, however it is spelt, or as an Ampere card with that amount of memory."""
+    if isinstance(given, Gpu):
+        return given
     if not isinstance(given, (str, int, float)) or isinstance(given, bool):
         raise InputError(prose.NOT_A_GPU.format(given=given))
     text = str(given).strip().lower()

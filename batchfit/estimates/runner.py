@@ -13,6 +13,7 @@ from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialReque
 from batchfit.core.settings import Settings, allowed_paths
 from batchfit.data.profile import DataProfile
 from batchfit.estimates import worker
+from batchfit.estimates.bounding import TracedReply
 from batchfit.estimates.gpus import Gpu
 from batchfit.protection import guard
 from batchfit.report import messages
@@ -34,6 +35,7 @@ class TracingRunner:
     ) -> None:
         self.device_name, self._settings, self._gpu, self._sharding = gpu.name, settings, gpu, sharding
         self._timeouts = Timeouts(settings.timeout)
+        self.operators_in_batch = 1
         self._worker: Process | None = None
         self._profile: DataProfile | None = None
         self._template = exits.enter_context(shared_template())
@@ -68,6 +70,8 @@ class TracingRunner:
                 message=reply.message,
             )
             reply = TrialReply(trial, reply, reusable=False)
+        if isinstance(reply, TracedReply) and reply.trial.fits:
+            self.operators_in_batch = 1 + reply.operator_count // (reply.trial.steps * request.accumulation_steps)
         # It may have tripped over what an earlier trial wrote, which the real run would not find.
         is_doubtful = reply.failure and reply.failure.is_fatal and reply.held_back_writes and not was_fresh
         if is_doubtful or not reply.reusable:

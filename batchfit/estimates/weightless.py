@@ -1,11 +1,22 @@
 """Build a model without its weights."""
 
 import contextlib
-import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from batchfit._compat.dispatch import parse_to
+from batchfit.core.errors import WorkloadError
+from batchfit.core.units import MIB
+
+Value = TypeVar("Value")
+_CONSTRUCTORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+_LARGE_BYTES = 64 * MIB
 
 
 def parameters_without_values() -> contextlib.AbstractContextManager[object]:
@@ -17,7 +28,54 @@ def parameters_without_values() -> contextlib.AbstractContextManager[object]:
             return None
         if parameter not in emptied:
             emptied[parameter] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
-            vars(emptied[parameter]).update(copy.copy(vars(parameter)))
+            vars(emptied[parameter]).update(vars(parameter))
         return emptied[parameter]
 
     return nn.modules.module.register_module_parameter_registration_hook(empty)
+
+
+def call_without_weights(factory: Callable[[], Value]) -> Value:
+    """For a FACTORY, which makes the data too. So only its parameters lose their values, and it needs no GPU."""
+    try:
+        with _OnHost(empties_large_tensors=True), parameters_without_values():
+            return factory()
+    except WorkloadError as error:
+        if "meta" not in str(error).partition("\n")[0].lower():
+            raise
+    with _OnHost(empties_large_tensors=False):  # it computes with its weights, as for features
+        return factory()
+
+
+class _OnHost(TorchFunctionMode):
+    """What is sent to CUDA stays where it is."""
+
+    def __init__(self, empties_large_tensors: bool) -> None:
+        super().__init__()
+        self._empties = empties_large_tensors
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        named = dict(named or {})
+        if function is torch.Tensor.cuda or (function is torch.Tensor.cpu and arguments[0].is_meta):
+            return arguments[0]
+        if function is torch.Tensor.to:
+            tensor, copies = arguments[0], named.pop("copy", False)
+            device, dtype, memory_format = parse_to(*arguments[1:], **named)
+            stays = device is None or device.type == "cuda" or tensor.is_meta
+            layout = memory_format or torch.preserve_format
+            return tensor.to(tensor.device if stays else device, dtype, copy=copies, memory_format=layout)
+        if str(named.get("device")).startswith("cuda") and function is not torch.device:
+            named["device"] = "cpu"
+        if self._empties and function in _CONSTRUCTORS and _is_called_by_a_module():
+            empty = function(*arguments, **named | {"device": "meta", "pin_memory": False})
+            if empty.is_floating_point() and empty.nbytes >= _LARGE_BYTES:
+                return empty
+        return function(*arguments, **named)
+
+
+def _is_called_by_a_module() -> bool:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in ("_is_called_by_a_module", "__torch_function__"):
+        frame = frame.f_back
+    return (
+        frame is not None and frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module)
+    )

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from enum import Enum
 
+from batchfit.core.units import format_bytes
+
 
 class Read(Enum):
     """The ways in which code reads values, each with what the trace assumed."""
@@ -18,7 +20,7 @@ class Read(Enum):
     DATA = "reads the data. It got the values of the batches that were traced, and other batches may need more"
 
 
-IN_PYTORCH = "PyTorch's own code"
+IN_FRAMEWORK = "The framework's own code"
 OUT_OF_MEMORY = "The traced GPU is out of memory: {} was asked for, with {} of {} allocated."
 ATTENTION_LIMIT = "Efficient attention cannot produce valid seed and offset outputs above a batch size of 65535."
 
@@ -28,6 +30,7 @@ NOT_A_GPU = 'gpu must be a name such as "A100-80GB", or an amount of memory such
 UNKNOWN_GPU = "gpu={given!r} is not a GPU that batchfit knows. The nearest are {names}. " + _OR_AMOUNT
 AMBIGUOUS_GPU = "gpu={given!r} is ambiguous: it could be any of {names}."
 NO_ROOM = "gpu={given!r} leaves no room beside a context of {context}. For a small budget, use memory_limit."
+DEVICE_AND_GPU = "Give either device, to run on it, or gpu, to estimate for one that is not there."
 NOTHING_TO_SHARD = 'sharding="fsdp" needs several ranks: pass world_size.'
 
 # What was assumed
@@ -49,7 +52,26 @@ MAY_BE_THE_TRACE = "If this code runs on a GPU, the cause is that an estimate tr
 # Warnings
 COMPILED = "torch.compile was left out of the trace. Compiled code mostly needs less memory, but it can need more."
 RECURRENT = "Recurrent layers were traced step by step. cuDNN's fused ones keep other buffers, so raise margin."
+NO_BF16 = "{name} has no bfloat16 arithmetic. PyTorch emulates it slowly, without fused attention; use 16-mixed."
+ALLOCATOR_SETTINGS = "{variable} is set, but the estimate is for the allocator's default settings."
+TRACING_ON = "tracing {steps} steps, since {reason}"
+MAY_CHANGE = (
+    "The run may change as it goes, since {reason}. Only its first {steps:,} steps were traced, and later work may "
+    "need more memory."
+)
+
+# The report. The figures are those of docs/estimates.md.
+VERDICT = "This is an estimate, NOT validated: no GPU ran it."
+MEASURED_ERROR = "ERRORFIGURES"
+PREFLIGHT = f"These verdicts are estimates for {{name}}, and no GPU ran them. Their error: {MEASURED_ERROR}."
+
+
+def describe_card(usable_bytes: int, context_bytes: int, nccl_bytes: int, workspace_bytes: int) -> str:
+    parts = {"the context": context_bytes, "NCCL": nccl_bytes, "workspaces": workspace_bytes}
+    held = ", ".join(f"{format_bytes(count)} for {name}" for name, count in parts.items() if count)
+    return f"GPU: {format_bytes(usable_bytes)} and no other process, less {held}"
 
 
 def describe_reads(sites: Iterable[tuple[Read, str]]) -> list[str]:
-    return list(dict.fromkeys(f"{place} {read.value}." for read, place in sites))
+    worth_telling = (site for site in sites if site != (Read.LOGGED, IN_FRAMEWORK))
+    return list(dict.fromkeys(f"{place} {read.value}." for read, place in worth_telling))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Trial
 from batchfit.core.units import MIB, format_bytes
-from batchfit.report import messages
+from batchfit.report import estimates, messages
 
 if TYPE_CHECKING:
     from batchfit.report.result import Result
@@ -43,10 +43,30 @@ def describe_result(result: Result) -> str:
         rows.append(("Each rank", ", ".join(peaks)))
     rows += [("Covered", describe_coverage(coverage))] if coverage else []
     rows.append(("Memory", describe_memory(result.memory)))
+    rows += [("Error", estimates.MEASURED_ERROR)] if result.estimated_for else []
     rows += [("" if index else "Assumed", text) for index, text in enumerate(result.assumptions)]
-    lines = [*table([_TRIAL_HEADER, *map(_trial_row, result.trials)]), ""]
-    lines += [f"Batch size {result.batch_size} per device on {result.device}, {check}.", *table(rows)]
+    last_trial = "with longer runs" if result.estimated_for else "validation"
+    lines = [*table([_TRIAL_HEADER, *(_trial_row(trial, last_trial) for trial in result.trials)]), ""]
+    verdict = f". {estimates.VERDICT}" if result.estimated_for else f", {check}."
+    lines += [f"Batch size {result.batch_size} per device on {result.device}{verdict}", *table(rows)]
     return "\n".join([*lines, *(f"Warning: {warning}" for warning in result.warnings)])
+
+
+def describe_estimates(answers: Mapping[str, Result | str]) -> str:
+    """A row for each GPU. In place of a result there may be the reason why nothing fits."""
+    rows, notes = [("GPU", "batch size", "plan", "peak", "limited by")], dict[str, list[str]]()
+    for name, answer in answers.items():
+        if isinstance(answer, str):
+            rows.append((name, "does not fit", "", "", ""))
+            notes[f"Reason: {answer}"] = list(answers)
+            continue
+        peak = f"{format_bytes(answer.peak_bytes)} of {format_bytes(answer.budget_bytes)}"
+        rows.append((name, str(answer.batch_size), describe_plan(answer.plan), peak, _LIMITS[answer.limited_by]))
+        for warning in answer.warnings:
+            notes.setdefault(f"Warning: {warning}", []).append(name)
+    lines = [*table(rows), "", estimates.VERDICT, f"Error: {estimates.MEASURED_ERROR}."]
+    lines += [note + f" ({', '.join(names)})" * (len(names) < len(answers)) for note, names in notes.items()]
+    return "\n".join(lines)
 
 
 def describe_coverage(coverage: Coverage) -> str:
@@ -95,10 +115,8 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 _TRIAL_HEADER = ("size", "outcome", "peak", "steps", "seconds", "")
 
 
-def _trial_row(trial: Trial) -> tuple[str, ...]:
-    notes = ["validation"] * trial.validation + [f"leaked {format_bytes(trial.leaked_bytes)}"] * bool(
-        trial.leaked_bytes
-    )
+def _trial_row(trial: Trial, validation: str = "validation") -> tuple[str, ...]:
+    notes = [validation] * trial.validation + [f"leaked {format_bytes(trial.leaked_bytes)}"] * bool(trial.leaked_bytes)
     figures = (trial.batch_size, trial.outcome, format_bytes(trial.peak_bytes), trial.steps, f"{trial.seconds:.1f}")
     return (*map(str, figures), ", ".join(notes))
 

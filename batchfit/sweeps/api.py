@@ -6,12 +6,15 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from batchfit.core import host
 from batchfit.core.errors import BatchFitError, InputError
 from batchfit.core.files import check_writable, write_whole
 from batchfit.core.schema import config_key
 from batchfit.core.settings import Paths, Settings, allowed_paths, positive_int
 from batchfit.core.sweep_records import Checked, Verdict
-from batchfit.report import messages
+from batchfit.core.units import GIB
+from batchfit.estimates.gpus import find_gpu
+from batchfit.report import estimates, messages
 from batchfit.report.preflight import Preflight
 from batchfit.report.preflight_text import describe_check
 from batchfit.report.progress import Progress
@@ -28,6 +31,7 @@ from batchfit.sweeps.safe_size import safe_size
 from batchfit.sweeps.sources import Project
 
 _WORST_FIRST = (Verdict.FAILED, Verdict.DOES_NOT_FIT, Verdict.NEEDS_PLAN, Verdict.FITS)
+_MOST_ESTIMATES_AT_ONCE, _BYTES_FOR_AN_ESTIMATE = 8, 4 * GIB
 
 
 def preflight(
@@ -46,6 +50,7 @@ def preflight(
     ray: bool | str = False,
     progress: bool = True,
     allow_writes: Paths | None = None,
+    gpu: str | int | None = None,
 ) -> Preflight:
     """Find out which of a sweep's runs will fit, and give each a plan.
 
@@ -62,9 +67,13 @@ def preflight(
         resume: Whether to carry on from an interrupted check of the same sweep at ``json_path``.
         ray: True, or a cluster's address, to run the checks on Ray.
         progress: Whether to show progress on standard error.
+        gpu: Estimate for this GPU, as ``estimate_batch_size`` does, and use no device.
     """
     given = {name: value for name, value in (("memory_limit", memory_limit), ("margin", margin)) if value is not None}
     settings = Settings(**given)  # type: ignore[arg-type]
+    card = None if gpu is None else find_gpu(gpu)
+    if card and device is not None:
+        raise InputError(estimates.DEVICE_AND_GPU)
     allowed = allowed_paths(allow_writes)
     most = positive_int(max_configs, "max_configs")
     if not isinstance(factory, str) and not callable(factory):
@@ -80,11 +89,14 @@ def preflight(
     if json_path and isinstance(space, (str, os.PathLike)) and Path(json_path).resolve() == Path(space).resolve():
         raise InputError(f"The report would overwrite the sweep file {space}.")
 
+    places = {"device": None if device is None else str(device), "gpu": gpu}
     checker = Checker(
         factory,
         batch_key,
         None if batch_size is None else positive_int(batch_size, "batch_size"),
-        given | ({} if device is None else {"device": str(device)}) | ({"allow_writes": allowed} if allowed else {}),
+        given
+        | {name: value for name, value in places.items() if value is not None}
+        | ({"allow_writes": allowed} if allowed else {}),
         sweep.composer,
     )
     count = None if math.isinf(sweep.count) else int(sweep.count)
@@ -95,6 +107,7 @@ def preflight(
         batch_key=checker.batch_key,
         space_size=count,
         complete=False,
+        warnings=[estimates.PREFLIGHT.format(name=card.name)] if card else [],
         fingerprint=fingerprint_of(sweep, checker, most, seed),
         sources=Project(factory).imported_files(),
     )
@@ -148,6 +161,10 @@ def _executor(checker: Checker, ray: bool | str) -> Executor:
     allowed = checker.options.get("allow_writes", [])
     if ray:
         return RayExecutor(ray if isinstance(ray, str) else None, allowed)
+    if checker.gpu is not None:
+        room = (host.available_bytes() - host.reserve_bytes()) // _BYTES_FOR_AN_ESTIMATE
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return LocalExecutor([None] * max(1, min(cores, room, _MOST_ESTIMATES_AT_ONCE)), allowed)
     from batchfit.devices import BACKENDS, resolve_device
 
     asked = checker.options.get("device")
@@ -177,7 +194,7 @@ def _conclude(
         failing_share_range=share_range,
         effects=effects,
         complete=True,
-        warnings=list(analysis.cautions(sweep, valid, effects, safe)),
+        warnings=[*draft.warnings, *analysis.cautions(sweep, valid, effects, safe)],
         safe_size_coverage=coverage,
         sources={},
     )

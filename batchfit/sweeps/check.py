@@ -5,13 +5,14 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from batchfit.api import search_user_workload
 from batchfit.core.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
 from batchfit.core.records import Limit, Outcome
 from batchfit.core.settings import Settings, positive_int
 from batchfit.core.sweep_records import Checked, Verdict
+from batchfit.estimates.api import estimate_user_workload
 from batchfit.factory import call_factory, load_factory, merged
 from batchfit.report.result import Result
 from batchfit.report.text import first_line
@@ -23,6 +24,7 @@ from batchfit.sweeps.space import Composer
 from batchfit.trial.failures import classify
 
 Factory = Callable[..., object]
+Value = TypeVar("Value")
 # Raised inside a factory, these are the device's doing and no refusal.
 _DEVICE_ERROR = re.compile(
     r"(CUDA|HIP|XPU|NCCL|cuDNN|cuFFT)( driver| unknown| runtime)? error|(CU|HIP)[A-Z]+_STATUS_|cudaError|CUDA_ERROR_"
@@ -46,6 +48,11 @@ class Checker:
     options: dict[str, Any]  # find_batch_size arguments that win over the factory's
     composer: Composer | None = None
     folder: str = field(default_factory=os.getcwd)
+
+    @property
+    def gpu(self) -> str | None:
+        """The one to estimate for, if no check is to run on a device."""
+        return self.options.get("gpu")
 
     def first_accepted(self, candidates: Sequence[Config], device: str | None) -> list[Answer]:
         """An answer for each candidate, up to the first that the factory does not refuse."""
@@ -73,7 +80,15 @@ class Checker:
 
             # So that a factory's .cuda() means this check's GPU, without making a context for one that has none.
             call_on_init(lambda: torch.cuda.set_device(device))
-        return load_factory(self.factory) if isinstance(self.factory, str) else self.factory
+        reference = self.factory
+        return self._built(lambda: load_factory(reference)) if isinstance(reference, str) else reference
+
+    def _built(self, build: Callable[[], Value]) -> Value:
+        if self.gpu is None:
+            return build()
+        from batchfit.estimates.weightless import call_without_weights
+
+        return call_without_weights(build)
 
     def _sources(self) -> Digests:
         return Project(self.factory).loaded_files()
@@ -83,7 +98,7 @@ class Checker:
         return self.composer.compose(own) if self.composer else (own, [])
 
     def _arguments(self, factory: Factory, config: Config, device: str | None) -> dict[str, Any]:
-        arguments = call_factory(factory, config)
+        arguments = self._built(lambda: call_factory(factory, config))
         if device and str(arguments.get("device") or "cuda").startswith(("cuda", "gpu")):
             arguments["device"] = device
         return merged(arguments, self.options | {"progress": False})
@@ -125,6 +140,8 @@ def _search(arguments: dict[str, Any], stored_size: int | None = None, needs_slo
         return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}
 
     workload, settings = UserWorkload(**taken_by(UserWorkload)), Settings(**taken_by(Settings))
+    if "gpu" in arguments:
+        return estimate_user_workload(workload, settings, arguments["gpu"], None, stored_size, needs_slope)
     return search_user_workload(workload, settings, arguments.get("device"), stored_size, needs_slope)
 
 

@@ -110,6 +110,12 @@ def _made_of(function: Callable[..., Any]) -> Callable[..., Any]:
     return rule
 
 
+def _pack(tracer: Tracer, operator: Operator, *arguments: Any) -> Any:
+    """It needs the lengths' values, which are on the host."""
+    with tracer:
+        return dispatch.run_kernel(operator, "CompositeExplicitAutograd", *arguments)
+
+
 def _grouped_mm(tracer: Tracer, _: Operator, left: Tensor, right: Tensor, ends: Any = None, *rest: Any) -> Tensor:
     """The meta kernel takes only bfloat16. CUDA's takes any dtype."""
     groups = {(2, 2): (0 if ends is None else len(ends),), (3, 3): left.shape[:1]}.get((left.dim(), right.dim()), ())
@@ -121,5 +127,6 @@ RULES: dict[Operator, Callable[..., Any]] = {
     operators.encoder_layer: _made_of(attention.encoder_layer),
     operators.multi_head_attention: _made_of(attention.multi_head_attention),
     operators.is_left_aligned: lambda *_: False,  # so the padded batch runs, which bounds the nested one
+    operators.pack_sequences: _pack,
     operators.grouped_mm: _grouped_mm,
 }

@@ -7,15 +7,14 @@ import sys
 
 import torch
 
-from batchfit._compat.dispatch import TensorBase
-from batchfit._compat.tensors import without_subclass_overrides
+from batchfit._compat.dispatch import TensorBase, without_overrides
 from batchfit.core.units import format_bytes
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.trace import Event
 from batchfit.report import estimates as prose
 
 _ATTRIBUTE = "batchfit_block"
-is_meta = TensorBase.is_meta.__get__  # the truth, which ``tensor.is_meta`` no longer tells
+_is_meta = TensorBase.is_meta.__get__
 
 
 class Block:
@@ -33,10 +32,16 @@ class Block:
         self._memory.free(self)
 
 
+def is_meta(tensor: torch.Tensor) -> bool:
+    """The truth, which ``tensor.is_meta`` no longer tells."""
+    with without_overrides():
+        return bool(_is_meta(tensor))
+
+
 def block_of(tensor: torch.Tensor) -> Block | None:
     """None unless the tensor is on the traced device."""
-    with without_subclass_overrides():
-        return getattr(tensor.untyped_storage(), _ATTRIBUTE, None) if is_meta(tensor) else None
+    with without_overrides():
+        return getattr(tensor.untyped_storage(), _ATTRIBUTE, None) if _is_meta(tensor) else None
 
 
 def block_of_storage(storage: torch.UntypedStorage) -> Block | None:

@@ -13,6 +13,7 @@ import torch
 
 from batchfit._compat import dispatch, operators
 from batchfit._compat.dispatch import TensorBase
+from batchfit._compat.tensors import local_part
 from batchfit.estimates.tracing import cuda_module, kernels, values
 from batchfit.estimates.tracing.autocast import Autocast
 from batchfit.estimates.tracing.memory import block_of, block_of_storage, is_meta
@@ -52,7 +53,12 @@ def pose_as_cuda(tracer: Tracer) -> None:
 def _placement() -> dict[str, object]:
     def posing(name: str, on_device: object) -> property:
         truth = getattr(TensorBase, name).__get__
-        return property(lambda self: on_device if block_of(self) else truth(self))
+
+        def answer(tensor: Tensor) -> object:
+            with dispatch.without_overrides():  # meta kernels run outside the mode, and need the truth
+                return on_device if block_of(local_part(tensor)) and dispatch.is_inside_mode() else truth(tensor)
+
+        return property(answer)
 
     return {
         "device": posing("device", CUDA),
@@ -79,13 +85,17 @@ def _resize_storage(storage: torch.UntypedStorage, tracer: Tracer, count: int) -
 
 
 def _set_data(tensor: Tensor, value: Tensor) -> None:
-    if is_meta(tensor) == is_meta(value):
-        TensorBase.data.__set__(tensor, value)
-    else:
-        dispatch.swap_contents(tensor, value.detach().requires_grad_(tensor.requires_grad))
+    with dispatch.without_overrides():
+        if is_meta(tensor) == is_meta(value):
+            TensorBase.data.__set__(tensor, value)
+        else:
+            dispatch.swap_contents(tensor, value.detach().requires_grad_(tensor.requires_grad))
 
 
 def _to(tensor: Tensor, *arguments: Any, copy: bool = False, **named: Any) -> Tensor:
+    if torch.nn.parameter.is_lazy(tensor):
+        with dispatch.without_overrides():
+            return _to(tensor.detach(), *arguments, copy=copy, **named)
     if len(arguments) == 1 and type(arguments[0]) is torch.dtype:
         return TensorBase.to(tensor, *arguments, copy=copy, **named)
     if arguments and isinstance(arguments[0], Tensor):
@@ -95,9 +105,9 @@ def _to(tensor: Tensor, *arguments: Any, copy: bool = False, **named: Any) -> Te
     device, dtype, memory_format = dispatch.parse_to(*arguments, **named)
     options = {"dtype": dtype or tensor.dtype, "memory_format": memory_format or torch.preserve_format}
     if device is not None and device.type == "cuda":
-        if not block_of(tensor) and not torch.nn.parameter.is_lazy(tensor):
+        if not block_of(local_part(tensor)):
             return operators.to_copy(tensor, device=CUDA, **options)
-        device = META
+        device = META if block_of(tensor) else None  # a DTensor names its mesh's device
     return TensorBase.to(tensor, device=device, copy=copy, **options)
 
 

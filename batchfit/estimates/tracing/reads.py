@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import inspect
 import operator
-import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 
-import batchfit
 from batchfit.report import estimates as prose
 from batchfit.report.estimates import Read
 
-_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, batchfit))
-_MOST_TURNS = 2000  # of one branch with no backward pass or module call between; more is a loop that never ends
+_FRAMEWORKS = {"batchfit", "torch", "lightning", "pytorch_lightning", "lightning_utilities", "numpy", "contextlib"}
+_OUTERMOST = "batchfit.trial.execute"
+_MOST_TURNS = 2000  # of one branch in a step; more is a loop that never ends
 
 
 class Site(NamedTuple):
@@ -29,13 +27,13 @@ class NoBoundError(Exception):
 
 
 def users_line() -> str:
+    """The innermost line that is not a framework's."""
     frame = inspect.currentframe()
-    while frame and frame.f_back:
-        name = frame.f_code.co_filename
-        if not name.startswith((*_LIBRARIES, "<frozen")) and not name.endswith("contextlib.py"):
-            return f"{name}:{frame.f_lineno}"
+    while frame and (module := str(frame.f_globals.get("__name__"))) != _OUTERMOST:
+        if module.partition(".")[0] not in _FRAMEWORKS and not frame.f_code.co_filename.startswith("<frozen"):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
-    return prose.IN_PYTORCH
+    return prose.IN_FRAMEWORK
 
 
 class Reads:

@@ -23,7 +23,7 @@ _IN_PLACE_IN_BACKWARD = {aten.add.Tensor, aten.index_put.default, aten.index_add
 _LEAST_WEIGHT_BYTES = 256 * KIB  # smaller tensors keep their values while a model is built, as it may read them
 
 
-class Tracer(dispatch.TorchDispatchMode):
+class Tracer(dispatch.DispatchMode):
     """A meta tensor is on the device if its storage has a block. Other meta tensors are the host's, without values."""
 
     def __init__(self, gpu: Gpu, capacity_bytes: int) -> None:
@@ -44,6 +44,8 @@ class Tracer(dispatch.TorchDispatchMode):
             self._is_building = False
 
     def __torch_dispatch__(self, operator: Operator, types: Any, arguments: Any = (), named: Any = None) -> Any:
+        if dispatch.makes_fake_tensors():
+            return operator(*arguments, **named or {})
         if types and any(map(dispatch.handles_operators, types)):
             return NotImplemented  # a subclass runs first, and the operators that it calls come here
         self.operator_count += 1
@@ -54,7 +56,7 @@ class Tracer(dispatch.TorchDispatchMode):
         if not any(map(is_meta, inputs)) and not self._makes_meta(operator, arguments, named):
             return operator(*arguments, **named)
         if operator.namespace == "c10d":  # there is no other rank, so nothing is sent
-            return operator(*arguments, **named)
+            return dispatch.run_kernel(operator, "CPU", *arguments, **named)
         if rule := _RULES.get(operator):
             return rule(self, operator, *arguments, **named)
         if kernels.is_composite(operator):  # inference mode skips the layer that takes these apart
