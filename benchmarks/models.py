@@ -51,6 +51,17 @@ class Translator(nn.Module):
         return self.head(self.transformer(self.embedding(source), self.embedding(target)))
 
 
+class Recurrent(nn.Module):
+    def __init__(self, width, depth, vocabulary):
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.lstm = nn.LSTM(width, width, depth, batch_first=True, dropout=0.2)
+        self.head = nn.Linear(width, vocabulary)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+
 class Recommender(nn.Module):
     """DLRM-like: large dense embedding tables, pairwise interactions and an MLP."""
 

@@ -44,3 +44,13 @@ def stop_history(index: int) -> list[dict[str, Any]]:
 
 def allocator_settings() -> dict[str, Any]:
     return dict(torch.cuda.memory._snapshot()["allocator_settings"])
+
+
+def set_allocator_settings(text: str) -> None:
+    """Those that the text leaves out go back to their defaults, except for ``expandable_segments``."""
+    (getattr(torch._C, "_accelerator_setAllocatorSettings", None) or torch.cuda.memory._set_allocator_settings)(text)
+
+
+def new_dropout_state(index: int) -> torch.Tensor:
+    """A buffer like the one that cuDNN's RNNs keep."""
+    return torch._cudnn_init_dropout_state(0.5, True, 0, dtype=torch.uint8, device=torch.device("cuda", index))

@@ -137,7 +137,9 @@ class Accumulator:
             return loss.detach()
         except Exception as error:
             failure = classify(error, on_cpu=device.type == "cpu")
-            if failure.outcome is not Outcome.OUT_OF_MEMORY or failure.ambiguous or not self._can_recover:
+            # cuDNN, for one, hides lack of memory in errors that have other causes too. A lone sample decides.
+            is_doubtful = failure.ambiguous and (device.type == "cpu" or splitting.count_samples(part) == 1)
+            if failure.outcome is not Outcome.OUT_OF_MEMORY or is_doubtful or not self._can_recover:
                 raise
             return None
 

@@ -7,9 +7,13 @@ import psutil
 
 from batchfit.core.units import GIB, MIB
 
-# (limit, usage, the reclaimable part of usage in memory.stat)
-_V2 = ("memory.max", "memory.current", "inactive_file")
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+# (limit, usage, the names in memory.stat of the idle, the active and the mapped page cache)
+_V2 = ("memory.max", "memory.current", ("inactive_file", "active_file", "file_mapped"))
+_V1 = (
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file", "total_mapped_file"),
+)
 
 
 def available_bytes(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
@@ -30,7 +34,7 @@ def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:
         _, controllers, group = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        root, (limit, usage, reclaimable) = (mount / "memory", _V1) if controllers else (mount, _V2)
+        root, (limit, usage, cache) = (mount / "memory", _V1) if controllers else (mount, _V2)
         relative = Path(group.lstrip("/"))
         # A parent's limit binds too, and inside a container only the root folder exists.
         for folder in (root / part for part in (relative, *relative.parents)):
@@ -39,4 +43,5 @@ def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:
                 stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
             except (OSError, ValueError):  # no such controller here, or the limit is "max"
                 continue
-            yield max(0, room + int(stats.get(reclaimable, 0)))
+            idle, active, mapped = (int(stats.get(name, 0)) for name in cache)
+            yield max(0, room + idle + max(0, active - mapped))  # mapped pages, such as libraries, would be read again

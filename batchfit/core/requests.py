@@ -13,7 +13,7 @@ class CallerState:
 
     free_bytes: int | None = None  # measured only if the caller already has a context there
     held_bytes: int = 0
-    memory_fraction: float = 1.0
+    memory_fraction: float | None = None  # known only if the caller has started the device's driver
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ class TrialReply:
     host_size_limit: int | None = None  # above it, the loader's queues would not fit in the host's memory
     kept_output_bytes: int = 0  # by an ordinary loop, from one step to the next
     meetings: Meetings = field(default_factory=dict)  # where the loss could couple samples
+    others_bytes: int = 0  # of the device, what other processes hold, where that is much
 
 
 class Runner(Protocol):

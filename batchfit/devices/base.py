@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 
 from batchfit.core.requests import CallerState
-from batchfit.memory.trace import Event
+from batchfit.memory.events import Event
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class DeviceSpec:
     memory_limit: int | None = None
     caller: CallerState = field(default_factory=CallerState)
     sharers: int = 1  # ranks on this machine; they divide the host's memory
+    lacks_ranks: bool = False  # the real run has more of them than trials do
 
     @property
     def kind(self) -> str:
@@ -44,6 +45,8 @@ class Device(ABC):
     growth_noise_bytes = 4096
     distributed_backend = "gloo"
     extra_context_bytes = 0
+    # Kernels load as new shapes appear, and other processes come and go.
+    budget_changes = False
 
     def __init__(self, spec: DeviceSpec) -> None:
         self.spec = spec
@@ -81,6 +84,10 @@ class Device(ABC):
         """As ``tensor_bytes``, with the rounding that makes many tiny tensors add up."""
         return self.tensor_bytes()
 
+    def overshoot_bytes(self) -> int:
+        """By how much reserved memory can pass the cap with no error."""
+        return 0
+
     def unused_bytes(self) -> int:
         """The part of ``reserved_bytes`` that takes no real memory."""
         return 0
@@ -109,6 +116,10 @@ class Device(ABC):
 
     def retry_count(self) -> int:
         """How often the allocator has had to flush its cache to serve a request."""
+        return 0
+
+    def refusal_count(self) -> int:
+        """How often the allocator has refused a request, whether or not the error was caught."""
         return 0
 
     def start_trace(self) -> AllocationTrace | None:

@@ -11,21 +11,25 @@ from batchfit.memory.trace import NotTracedError
 # A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
 LARGEST_CONTEXT_BYTES = 640 * MIB
 _BLOCK_BYTES = 512
+# For a communicator that trials could not build. Its buffers grow with the links that a card has, as its memory does.
+_LEAST_COMMUNICATOR_BYTES, _COMMUNICATOR_SHARE = 512 * MIB, 0.02
 
 
 class CachingDevice(Device):
     api: ModuleType
+    budget_changes = True
 
     def __init__(self, spec: DeviceSpec) -> None:
         super().__init__(spec)
         self.index = self.torch_device.index or 0
         self.api.set_device(self.index)
-        free, self.total_bytes = self.api.mem_get_info(self.index)
-        room = free + self.api.memory_reserved(self.index)
+        self.total_bytes = self.api.mem_get_info(self.index)[1]
+        self._first_fraction = self._fraction(self.index)  # the allocator's settings can hold one
+        room = self.free_bytes() + self.reserved_bytes()
         # The real run has one context. While the caller holds one too, the worker's is an extra that it will not pay.
-        caller_free = spec.caller.free_bytes
-        self.extra_context_bytes = 0 if caller_free is None else min(max(0, caller_free - room), GIB)
-        self._outside_bytes = self.total_bytes - room - self.extra_context_bytes - spec.caller.held_bytes
+        lost = (spec.caller.free_bytes or 0) - room
+        self.extra_context_bytes = lost if 0 < lost <= GIB else 0  # more than that went to another process
+        self._most_room = room
 
     @classmethod
     def count(cls) -> int:
@@ -40,21 +44,31 @@ class CachingDevice(Device):
         index = int(name.partition(":")[2] or 0)
         if not cls.api.is_initialized():
             return CallerState()
-        get_fraction = getattr(cls.api, "get_per_process_memory_fraction", lambda _: 1.0)
         if not cls.has_context(index):
-            return CallerState(memory_fraction=get_fraction(index))
+            return CallerState(memory_fraction=cls._fraction(index))
         cls.empty_cache()
-        return CallerState(cls.api.mem_get_info(index)[0], cls.api.memory_reserved(index), get_fraction(index))
+        return CallerState(cls.api.mem_get_info(index)[0], cls.api.memory_reserved(index), cls._fraction(index))
 
     @classmethod
     def empty_cache(cls) -> None:
         cls.api.empty_cache()
 
+    def free_bytes(self) -> int:
+        return int(self.api.mem_get_info(self.index)[0])
+
+    def own_fraction(self) -> float:
+        """The real run's."""
+        return self.spec.caller.memory_fraction or self._first_fraction
+
     def budget_bytes(self) -> int:
-        caller = self.spec.caller
+        caller, room = self.spec.caller, self.free_bytes() + self.reserved_bytes()
+        self._most_room = max(self._most_room, room)
+        if caller.free_bytes is not None:  # what has come free since was another process's, and no context
+            self.extra_context_bytes = min(self.extra_context_bytes, max(0, caller.free_bytes - room))
+        communicator = max(_LEAST_COMMUNICATOR_BYTES, int(_COMMUNICATOR_SHARE * self.total_bytes))
         limits = [
-            self.api.mem_get_info(self.index)[0] + self.reserved_bytes() + self.extra_context_bytes,
-            int(caller.memory_fraction * self.total_bytes) - caller.held_bytes,
+            room + self.extra_context_bytes - communicator * self.spec.lacks_ranks,
+            int(self.own_fraction() * self.total_bytes) - caller.held_bytes,
         ]
         if self.spec.memory_limit is not None:
             limits.append(self.spec.memory_limit - caller.held_bytes)
@@ -62,7 +76,7 @@ class CachingDevice(Device):
 
     def cap(self, limit_bytes: int | None) -> None:
         # Capping also turns a driver's spill into host RAM (Windows, WSL2) into an error.
-        fraction = self.spec.caller.memory_fraction if limit_bytes is None else limit_bytes / self.total_bytes
+        fraction = self.own_fraction() if limit_bytes is None else limit_bytes / self.total_bytes
         if hasattr(self.api, "set_per_process_memory_fraction"):
             self.api.set_per_process_memory_fraction(float(min(1.0, max(fraction, 1e-9))), self.index)
 
@@ -91,12 +105,20 @@ class CachingDevice(Device):
     def retry_count(self) -> int:
         return int(self.api.memory_stats_as_nested_dict(self.index).get("num_alloc_retries", 0))
 
+    def refusal_count(self) -> int:
+        return int(self.api.memory_stats_as_nested_dict(self.index).get("num_ooms", 0))
+
     def start_trace(self) -> AllocationTrace:
         raise NotTracedError(f"{self.spec.kind} keeps no history of them")
 
     def taken_bytes(self) -> tuple[int, int]:
-        held, outside, total = self.spec.caller.held_bytes, self._outside_bytes, self.total_bytes
+        held, total = self.spec.caller.held_bytes, self.total_bytes
+        outside = total - self._most_room - self.extra_context_bytes - held
         return held * (held > 0.02 * total), outside * (outside > LARGEST_CONTEXT_BYTES + 0.005 * total)
+
+    @classmethod
+    def _fraction(cls, index: int) -> float:
+        return float(getattr(cls.api, "get_per_process_memory_fraction", lambda _: 1.0)(index))
 
     @staticmethod
     def _tensor_stat(stats: dict[str, Any], which: str) -> int:

@@ -1,41 +1,41 @@
 """CUDA, and ROCm, whose PyTorch build answers to the same API."""
 
-import ctypes
-import subprocess
-import sys
+import contextlib
+from functools import cached_property
 
 import torch
 
 from batchfit._compat import cuda
+from batchfit.core import host
+from batchfit.core.units import MIB
+from batchfit.devices import cuda_driver, cudnn_rnn
+from batchfit.devices.base import DeviceSpec, Peak
 from batchfit.devices.caching import CachingDevice
+from batchfit.devices.cuda_settings import TEXT, without_garbage_collection
 from batchfit.devices.cuda_trace import CudaTrace
+from batchfit.memory.trace import NotTracedError
 
-_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
-_ASK_THE_DRIVER = f"""
-import ctypes
-driver, count = ctypes.CDLL({_DRIVER!r}), ctypes.c_int()
-driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-print(count.value)
-"""
+_EXPANDABLE_PAGE_BYTES = 20 * MIB
 
 
 class CudaDevice(CachingDevice):
     api = torch.cuda
     distributed_backend = "nccl"
 
+    def __init__(self, spec: DeviceSpec) -> None:
+        self._is_integrated = bool(torch.cuda.get_device_properties(spec.name).is_integrated)
+        super().__init__(spec)
+        self._own_settings = ""  # the allocator's, while the cap has changed them
+        self._trace: CudaTrace | None = None
+        self._peak_taken_at: tuple[int, int] | None = None  # the trace's events, and the reserved bytes ever freed
+        self._refused_scratch = self._set_aside_bytes = 0
+
     @classmethod
     def count(cls) -> int:
         if torch.version.cuda is None or torch.cuda.is_initialized():
             return super().count()
-        if (by_nvml := cuda.count_by_nvml()) >= 0:
-            return by_nvml
-        try:
-            ctypes.CDLL(_DRIVER)
-        except OSError:
-            return 0
-        # Without NVML, torch would ask the driver, and after that this process could no longer fork and use CUDA.
-        asked = subprocess.run([sys.executable, "-IS", "-c", _ASK_THE_DRIVER], capture_output=True, text=True)
-        return int(asked.stdout) if asked.stdout.strip().isdigit() else 0
+        by_nvml = cuda.count_by_nvml()
+        return by_nvml if by_nvml >= 0 else len(cuda_driver.cards_of_a_new_process())
 
     @classmethod
     def has_context(cls, index: int) -> bool:
@@ -47,9 +47,67 @@ class CudaDevice(CachingDevice):
         cuda.clear_cublas_workspaces()
         torch.cuda.empty_cache()
 
+    def free_bytes(self) -> int:
+        # With unified memory the driver counts the page cache as taken, though the kernel gives it up on demand.
+        shared = host.available_bytes() - 2 * host.reserve_bytes() if self._is_integrated else 0
+        return max(super().free_bytes(), min(shared, self.total_bytes - self.reserved_bytes()))
+
+    def cap(self, limit_bytes: int | None) -> None:
+        super().cap(limit_bytes)
+        # Garbage collection acts only under a fraction, so the cap would turn on what the real run lacks.
+        wants_it_off, settings = limit_bytes is not None and self.own_fraction() == 1, cuda.allocator_settings()
+        if wants_it_off and settings["garbage_collection_threshold"]:
+            self._own_settings = settings[TEXT]
+            cuda.set_allocator_settings(without_garbage_collection(self._own_settings))
+        elif not wants_it_off and self._own_settings:
+            if settings[TEXT] == without_garbage_collection(self._own_settings):
+                cuda.set_allocator_settings(self._own_settings)
+            self._own_settings = ""
+
+    def overshoot_bytes(self) -> int:
+        return _EXPANDABLE_PAGE_BYTES * cuda.allocator_settings()["expandable_segments"]
+
+    def take_peak(self) -> Peak:
+        peak, earlier, self._peak_taken_at = super().take_peak(), self._peak_taken_at, None
+        if not torch.backends.cudnn.benchmark or not (trace := self._open_trace()):
+            return peak
+        freed = torch.cuda.memory_stats_as_nested_dict(self.index)["reserved_bytes"]["all"]["freed"]
+        if earlier and freed > earlier[1]:
+            peak = trace.peak_without_scratch(earlier[0], self.reserved_bytes(), self.tensor_bytes()) or peak
+        self._peak_taken_at = trace.event_count(), freed
+        return peak
+
+    def refusal_count(self) -> int:
+        return super().refusal_count() - self._refused_scratch - (self._trace.refused_scratch if self._trace else 0)
+
     def release(self) -> None:
+        self._close_trace()
         torch.backends.cuda.cufft_plan_cache[self.index].clear()
         super().release()
+        if self.baseline_bytes is not None and self.leaked_bytes() and torch.cuda.get_allocator_backend() == "native":
+            cudnn_rnn.set_dropout_state_aside(self.index, self._side_stream)
+            self.empty_cache()
+            before, self._set_aside_bytes = self._set_aside_bytes, cudnn_rnn.reserved_on(self.index, self._side_stream)
+            self.baseline_bytes += self._set_aside_bytes - before
 
     def start_trace(self) -> CudaTrace:
-        return CudaTrace(self.index)
+        self._close_trace()
+        self._trace = CudaTrace(self.index)
+        return self._trace
+
+    def _open_trace(self) -> CudaTrace | None:
+        """Only a trace tells cuDNN's scratch from what is needed, so one runs even where the recorder wants none."""
+        if not (self._trace and self._trace.is_open):
+            with contextlib.suppress(NotTracedError):
+                self.start_trace()
+        return self._trace
+
+    def _close_trace(self) -> None:
+        trace, self._trace, self._peak_taken_at = self._trace, None, None
+        if trace:
+            trace.close()
+            self._refused_scratch += trace.refused_scratch
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.index)

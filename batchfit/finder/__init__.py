@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from batchfit.core.requests import TrialReply
+from batchfit.core.requests import DataFacts, Runner, TrialReply
+from batchfit.finder.crowding import started
 from batchfit.finder.loop import reporting, run_trials
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
@@ -21,9 +22,13 @@ def search(workload: Workload, space: Space, device_name: str, warnings: Sequenc
     from batchfit.runners.choose import open_runner
 
     def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
+        def start() -> tuple[Runner, DataFacts]:
+            return exits.enter_context(open_runner(workload, space.settings, device_name))
+
+        first_warnings = list(warnings)
         with progress.doing("starting a worker and scanning the data"):
-            runner, facts = exits.enter_context(open_runner(workload, space.settings, device_name))
-        runner.warnings += warnings
+            runner, facts = started(start, device_name, progress, first_warnings)
+        runner.warnings += first_warnings
         result = run_trials(runner, facts, space, replies, progress)
         return followed(result, workload, runner, facts, space, replies, progress)
 

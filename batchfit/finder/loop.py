@@ -11,6 +11,7 @@ from batchfit.core import interrupts
 from batchfit.core.errors import InputError, ModelLeftOnHostError
 from batchfit.core.records import Limit, MemoryUse
 from batchfit.core.requests import DataFacts, Failure, Runner, SetupError, TrialReply, TrialRequest
+from batchfit.finder.crowding import run_uncrowded
 from batchfit.protection.patching import active_overlay
 from batchfit.report import messages
 from batchfit.report.errors import error_for, nothing_fits
@@ -63,7 +64,9 @@ def run_trials(
         first = None
         try:
             with progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
-                replies.append(reply := runner.run(request_for(attempt, space)))
+                reply = run_uncrowded(
+                    runner, request_for(attempt, space), replies, attempt.size <= space.floor, progress
+                )
         except SetupError as error:
             if not best_validation([reply.trial for reply in replies]):
                 raise

@@ -8,6 +8,7 @@ from batchfit.core.errors import InputError
 from batchfit.core.records import Outcome
 from batchfit.core.requests import DataFacts, TrialReply
 from batchfit.core.settings import Settings, check_seconds
+from batchfit.finder.crowding import run_uncrowded
 from batchfit.finder.loop import reporting, request_for, run_trials
 from batchfit.programs.command import Command
 from batchfit.programs.records import Inputs
@@ -68,9 +69,9 @@ def scout(runner: ProgramRunner, space: Space, replies: list[TrialReply], progre
     floor = 1
     while attempt and not runner.scouted:
         with progress.doing(f"scouting at size {attempt.size}"):
-            reply = runner.run(request_for(Attempt(attempt.size, with_margin=True), space))
+            request = request_for(Attempt(attempt.size, with_margin=True), space)
+            reply = run_uncrowded(runner, request, replies, attempt.size <= max(space.floor, floor), progress)
         progress.trial_done(reply.trial)
-        replies.append(reply)
         if not (failure := reply.failure):
             break
         if failure.outcome in (Outcome.ERROR, Outcome.TIMEOUT):

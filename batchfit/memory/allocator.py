@@ -1,12 +1,13 @@
-"""A model of PyTorch's CUDA caching allocator, on one stream. tests/cuda/test_allocator.py holds it to the real one."""
+"""A model of PyTorch's CUDA caching allocator. tests/cuda/test_allocator.py holds it to the real one."""
 
 import math
 from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from batchfit.core.units import MIB
-from batchfit.memory.trace import Event
+from batchfit.memory.events import FLUSH, LAST_POSITION, STREAM_SHIFT, Event
 
 _ROUNDING = 512
 _LARGEST_SMALL_BLOCK = MIB
@@ -27,8 +28,7 @@ class CachingAllocator:
 
     def __post_init__(self) -> None:
         self.reserved_bytes = self.peak_bytes = self.retries = self.requests = 0
-        self._small: list[int] = []
-        self._large: list[int] = []
+        self._pools: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))  # small, large; by stream
         self._free_from: dict[int, int] = {}  # a free block's end, by its start
         self._free_until: dict[int, int] = {}  # and its start, by its end
         self._segments: dict[int, int] = {}  # ends by start
@@ -38,12 +38,15 @@ class CachingAllocator:
     def run(self, events: Iterable[Event]) -> bool:
         """False at the first request that cannot be served. One flat loop, as it runs millions of times."""
         live, free_from, free_until = self._live, self._free_from, self._free_until
-        small, large, max_split = self._small, self._large, self.max_split_bytes
+        (small, large), max_split = self._pools[0], self.max_split_bytes
         for block, count in events:
             if count:
                 self.requests += 1
                 size = -(-count // _ROUNDING) * _ROUNDING
-                pool = small if size <= _LARGEST_SMALL_BLOCK else large
+                is_small = size <= _LARGEST_SMALL_BLOCK
+                pool = small if is_small else large
+                if block > LAST_POSITION:
+                    pool = self._pools[block >> STREAM_SHIFT][not is_small]
                 index = bisect_left(pool, size << _ADDRESS_BITS)
                 found = pool[index] >> _ADDRESS_BITS if index < len(pool) else 0
                 if found and (found < max_split or (size >= max_split and found < size + _UNSPLIT_WASTE)):
@@ -55,7 +58,7 @@ class CachingAllocator:
                 else:
                     return False
                 rest = end - start - size
-                if rest and (pool is small or (rest > _LARGEST_SMALL_BLOCK and size < max_split)):
+                if rest and (is_small or (rest > _LARGEST_SMALL_BLOCK and size < max_split)):
                     free_from[end - rest], free_until[end] = end, end - rest
                     end -= rest
                     insort(pool, rest << _ADDRESS_BITS | end)
@@ -72,18 +75,24 @@ class CachingAllocator:
                     end = after
                 free_from[start], free_until[end] = end, start
                 insort(pool, end - start << _ADDRESS_BITS | start)
+            elif block == FLUSH:
+                self._flush()
         return True
 
+    def _flush(self) -> None:
+        for pools in self._pools.values():
+            for pool in pools:
+                for key in list(pool):
+                    self._release_if_whole(key, pool)
+
     def _new_segment(self, size: int, pool: list[int]) -> tuple[int, int] | None:
-        length = _SMALL_SEGMENT if pool is self._small else _SHARED_SEGMENT
+        length = _SMALL_SEGMENT if size <= _LARGEST_SMALL_BLOCK else _SHARED_SEGMENT
         if size >= _OWN_SEGMENT_FROM:
             length = -(-size // _SEGMENT_ROUNDING) * _SEGMENT_ROUNDING
         most = self.capacity_bytes - length
         if self.reserved_bytes > most and not (self._release_unsplit(size, pool) and self.reserved_bytes <= most):
             self.retries += 1
-            for cached in (self._small, self._large):
-                for key in list(cached):
-                    self._release_if_whole(key, cached)
+            self._flush()
             if self.reserved_bytes > most:
                 return None
         self.reserved_bytes += length

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from batchfit.memory.batch_shapes import Batch, BatchShapes, TrueOrder
-from batchfit.memory.trace import Event, Scaled, Trace, TracedStep
+from batchfit.memory.events import Event
+from batchfit.memory.trace import Scaled, Trace, TracedStep
 
 _EPOCHS, _REPEATED_EPOCHS = 8, 3
 _TRUE_RUNS = 4

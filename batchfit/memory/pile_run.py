@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.events import FLUSH, Event, position_of
 from batchfit.memory.sizes import descending
-from batchfit.memory.trace import EARLIER_BLOCK, Event
 
 _MOST_REQUESTS = 3_000_000  # counted rather than timed, so that a busy machine gets the same answer
 _OVERLAP = 2  # stretches whose blocks may still be in use, without being part of the pile
@@ -75,7 +75,7 @@ class PileRun:
 
     def _is_repeat(self, events: list[Event], start: int, number: int) -> bool:
         shift = number * self._length
-        expected = [(b if b == EARLIER_BLOCK else b + shift, count + number * more) for b, count, more in self._period]
+        expected = [(b if b < 0 else b + shift, count + number * more) for b, count, more in self._period]
         return events[start + shift : start + shift + self._length] == expected
 
     def _events(self, size: int, stretches: int, pile_bytes: int) -> Iterator[Event]:
@@ -85,24 +85,24 @@ class PileRun:
         def later(block: int, by_stretches: int) -> int:
             """A block is named by the event that allocates it, so the same turn later has names further on."""
             block += by_stretches * self._length
-            return block if block < len(self._opening) else block + _REPEATED
+            return block if position_of(block) < len(self._opening) else block + _REPEATED
 
         yield from ((block, scaled(count)) for block, count in self._opening)
-        period = [(block, scaled(count), scaled(more)) for block, count, more in self._period if block != EARLIER_BLOCK]
+        period = [(block, scaled(count), scaled(more)) for block, count, more in self._period if block >= 0]
         for number in range(1, stretches):
             yield from ((later(block, number), count + number * more) for block, count, more in period)
         joined = 0 if any(more for _, _, more in period) else int(pile_bytes * self._shape.join_factor)
         parts = range(-(-joined // max(1, pile_bytes)))
-        yield from ((-2 - part, min(pile_bytes, joined - part * pile_bytes)) for part in parts)
-        yield from ((-2 - part, 0) for part in parts)
+        yield from ((FLUSH - 1 - part, min(pile_bytes, joined - part * pile_bytes)) for part in parts)
+        yield from ((FLUSH - 1 - part, 0) for part in parts)
         for block, count in self._rest:
-            if self._rest_start - _OVERLAP * self._length <= block < self._rest_start:
+            if self._rest_start - _OVERLAP * self._length <= position_of(block) < self._rest_start:
                 yield later(block, stretches - self._traced), 0
-            elif len(self._opening) - self._length <= block < len(self._opening):  # the pile is let go
+            elif len(self._opening) - self._length <= position_of(block) < len(self._opening):  # the pile is let go
                 yield from ((later(block, number), 0) for number in range(stretches - _OVERLAP))
             else:
                 yield block, scaled(count)
 
 
 def _form(events: list[Event], start: int, end: int) -> tuple[tuple[int, bool], ...]:
-    return tuple((block - start if block != EARLIER_BLOCK else 0, count > 0) for block, count in events[start:end])
+    return tuple((block - start if block >= 0 else 0, count > 0) for block, count in events[start:end])

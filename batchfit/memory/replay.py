@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.batch_shapes import Batch, BatchShapes
+from batchfit.memory.events import Event
 from batchfit.memory.longer_run import LongerRun
 from batchfit.memory.sizes import descending
 from batchfit.memory.thinning import thinned
-from batchfit.memory.trace import BatchExtents, Event, NotTracedError, StepKind, Trace
+from batchfit.memory.trace import BatchExtents, NotTracedError, StepKind, Trace
 from batchfit.report import messages
 
 _MOST_RUNS = 24

@@ -10,8 +10,8 @@ from functools import cache
 from typing import Any
 
 from batchfit.memory.batch_shapes import Batch
+from batchfit.memory.events import Event
 
-Event = tuple[int, int]
 Powers = tuple[int, ...]  # of the samples, and of each length
 _BEHIND = 60  # allocations
 _LEAST_MATCHED = 0.85

@@ -2,7 +2,8 @@
 
 import itertools
 
-from batchfit.memory.trace import Event, StepKind
+from batchfit.memory.events import Event
+from batchfit.memory.trace import StepKind
 
 
 def thinned(events: list[Event], starts: dict[int, StepKind]) -> tuple[list[Event], dict[int, StepKind]]:

@@ -9,16 +9,12 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from batchfit.memory.batch_shapes import Batch, BatchShapes
+from batchfit.memory.events import EARLIER_BLOCK, FLUSH, LAST_POSITION, Event, position_of, stream_bits
 from batchfit.memory.scaling import Scaling
 from batchfit.memory.sizes import tensor_limit
 
 # A "micro-batch" is a step's second or later one. A "rare" step came much later, and counts as a worst one.
 StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch", "left out", "rare"]
-# (block, bytes) allocates; (block, 0) frees.
-Event = tuple[int, int]
-EARLIER_BLOCK = -1  # allocated before the trace began
-
-
 # By the first event after each batch was taken: its samples, and its fields' lengths along each axis.
 BatchExtents = dict[int, tuple[int, dict[tuple[str, int], int]]]
 
@@ -42,6 +38,7 @@ class _Role(NamedTuple):
 
     fixed_bytes: int  # 0 for all that follows the batch
     is_evaluations: bool
+    stream: int
 
 
 # A step, and what to scale each of its parts to: a batch, where the step's scaling is known. Otherwise sizes, one for
@@ -63,7 +60,7 @@ class Trace:
         positions, parts = sorted(extents), []
         for step in self._of_same_loop("evaluation" if evaluates else "worst") if extents else ():
             for part in step.parts:
-                first_block = next((block for block, count in part if count), -1)
+                first_block = next((position_of(block) for block, count in part if count), -1)
                 taken = bisect_right(positions, first_block)
                 if not taken or (batch := shapes.read(*extents[positions[taken - 1]])) is None:
                     return
@@ -129,11 +126,14 @@ class Trace:
                 for block, count in self._moving_first(part) if moves_first else part:
                     if count:
                         new_block += 1
+                        name = new_block + stream_bits(block) if block > LAST_POSITION else new_block
                         if not is_opening or block in freed:  # weights and optimizer state stay
-                            live[block] = new_block
-                        yield new_block, scaled.get(count, count)
+                            live[block] = name
+                        yield name, scaled.get(count, count)
                     elif block in live:
                         yield live.pop(block), 0
+                    elif block == FLUSH:  # cuDNN's, at the first sight of a shape
+                        yield from [(FLUSH, 0)] * is_opening
                     elif waiting := left[self._role(block)]:
                         yield waiting.popleft()[0], 0
             training_steps += step.kind != "evaluation"
@@ -157,7 +157,7 @@ class Trace:
         """The part in a loop that lets go of the last batch before it moves the next, not after."""
         moved = list(itertools.takewhile(lambda event: event[1], part))
         frees = part[len(moved) : 2 * len(moved)]
-        is_old_batch = all(not count and block < moved[0][0] for block, count in frees)
+        is_old_batch = all(not count and position_of(block) < position_of(moved[0][0]) for block, count in frees)
         return [*frees, *moved, *part[2 * len(moved) :]] if is_old_batch else part
 
     @cached_property
@@ -197,7 +197,7 @@ class Trace:
 
     def _role(self, block: int) -> _Role:
         count = self._bytes[block]
-        return _Role(0 if count in self._batch_sizes else count, block in self._evaluations_blocks)
+        return _Role(0 if count in self._batch_sizes else count, block in self._evaluations_blocks, stream_bits(block))
 
     @cached_property
     def _evaluations_blocks(self) -> set[int]:
@@ -223,7 +223,7 @@ class Trace:
 
     @cached_property
     def _bytes(self) -> dict[int, int]:
-        return {EARLIER_BLOCK: 0} | {block: count for block, count in self.events if count}
+        return {EARLIER_BLOCK: 0, FLUSH: 0} | {block: count for block, count in self.events if count}
 
     @cached_property
     def _freed(self) -> set[int]:

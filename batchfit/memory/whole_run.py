@@ -5,9 +5,10 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.events import Event
 from batchfit.memory.sizes import descending, tensor_limit
 from batchfit.memory.thinning import thinned
-from batchfit.memory.trace import Event, StepKind
+from batchfit.memory.trace import StepKind
 
 _MOST_EVENTS = 400_000
 

@@ -71,7 +71,11 @@ PARTIAL_BATCH_SCAN = (
 IN_PROCESS = "The search ran in this process, so no fresh process has validated the size: {reason}"
 FEWER_RANKS = (
     "Trials ran on {count} of world_size={wanted} ranks, as this machine has room for no more. "
-    "DDP needs the same memory on any number of ranks; a sharded model needs less on more."
+    "DDP's buckets were counted, and are the same on any number of ranks; a sharded model needs less on more."
+)
+COMMUNICATOR_ALLOWANCE = (
+    " NCCL's buffers for that many ranks could not be measured, so 512 MiB or 2% of the device, whichever is more, was "
+    "left for them."
 )
 GLOO_INSTEAD = (
     "{backend} could not start ({error}), so the ranks used gloo, and {backend}'s own buffers were not measured."
@@ -79,6 +83,20 @@ GLOO_INSTEAD = (
 SETTINGS_NOT_SENT = "These settings could not be read or sent, so the other process has their defaults: {names}."
 
 # Other warnings
+SLOWER_PLAN = (
+    "At this size the allocator refused a request and the run went on. cuDNN does that when a plan's workspace does "
+    "not fit, and then keeps a slower plan, so a smaller size may train faster."
+)
+CAME_AND_WENT = (
+    "Another process held {taken} of {device} for a while. The trials that it overlapped were run again. If it comes "
+    "back during the real run, the size may not survive."
+)
+CAME_AND_STAYED = (
+    "Another process took {taken} of {device} during the search, and still held it after {seconds:g} s. The size "
+    "allows for that; search again once it has gone."
+)
+WAITED_TO_START = "Memory on {device} was too short to start a trial, until another process gave some back."
+WAITING = "another process is using the device's memory; trying again in {seconds:g} s"
 ONLY_LEAN_FITS = (
     "No size fits in an ordinary loop, so this one is for a lean loop: call zero_grad() before the forward pass, and "
     'keep no output (loss = criterion(model(x), y)). Pass loop="lean" to say that yours does.'

@@ -69,7 +69,10 @@ class WorkerRunner:
         self._file.device_tensors.clear()
         sharers = int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size)) if ranks else len(names)
         backend = BACKENDS[DeviceSpec(device_name).kind]
-        self._specs = [DeviceSpec(name, settings.limit_bytes, backend.caller_view(name), sharers) for name in names]
+        lacks_ranks = not ranks and len(names) < settings.world_size
+        self._specs = [
+            DeviceSpec(name, settings.limit_bytes, backend.caller_view(name), sharers, lacks_ranks) for name in names
+        ]
         self._meeting_point = ranks.meeting_point() if ranks else None
 
     def profile(self) -> DataFacts:
@@ -112,10 +115,15 @@ class WorkerRunner:
         wanted, kind = self._settings.world_size, DeviceSpec(self.device_name).kind
         if wanted == 1:
             return [self.device_name]
-        count = min(wanted, _MOST_CPU_RANKS if kind == "cpu" else BACKENDS[kind].count())
+        present = _MOST_CPU_RANKS if kind == "cpu" else BACKENDS[kind].count()
+        count, is_numbered = min(wanted, present), kind in ("cuda", "xpu")
         if count < wanted:
-            self.warnings.append(messages.FEWER_RANKS.format(count=count, wanted=wanted))
-        return [f"{kind}:{index}" if kind in ("cuda", "xpu") else kind for index in range(count)]
+            warning = messages.FEWER_RANKS.format(count=count, wanted=wanted)
+            self.warnings.append(warning + messages.COMMUNICATOR_ALLOWANCE * is_numbered)
+        if not is_numbered:
+            return [kind] * count
+        first = min(torch.device(self.device_name).index, present - count)  # from the named one on, if there are enough
+        return [f"{kind}:{index}" for index in range(first, first + count)]
 
     def _start_workers(self) -> None:
         self._is_fresh, self._generation, has_profiled = True, self._generation + 1, not self._generation
@@ -140,6 +148,7 @@ class WorkerRunner:
         if unreadable := next((answer for kind, answer in answers if kind == "unreadable"), None):
             raise CannotSendError(f"A worker process could not rebuild the workload ({unreadable}).")
         if failure := root_cause([answer for _, answer in answers]):
+            self._end_workers()
             raise SetupError(failure)
         for index, pending in enumerate(replies):
             profile, warnings, _ = pending.answer

@@ -74,7 +74,7 @@ class IsolatedCall:
     def run(self, function: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
-        self._process.send(_pack(function, args, kwargs))
+        self._process.send(_pack(function, args, kwargs, is_check=self._quiet))
         while (message := self._process.receive(0.05)) is None:
             if self._cancelled and self._cancelled.is_set():
                 raise KeyboardInterrupt
@@ -100,7 +100,7 @@ class IsolatedCall:
         self._process.close()
 
 
-def _pack(function: object, args: object, kwargs: object) -> object:
+def _pack(function: object, args: object, kwargs: object, is_check: bool) -> object:
     stream = io.BytesIO()
     pickler = CodePickler(stream)
     try:
@@ -112,7 +112,7 @@ def _pack(function: object, args: object, kwargs: object) -> object:
     if "torch" in sys.modules:
         from batchfit.runners.torch_settings import TorchSettings
 
-        state = TorchSettings.capture()
+        state = TorchSettings.capture(stands_in=is_check)
         for warning in state.warnings:
             warnings.warn(f"batchfit: {warning}", stacklevel=2)
     return pickler.module_files, state, stream.getvalue()

@@ -45,6 +45,7 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
         warnings=tuple(dict.fromkeys(warning for reply in replies for warning in reply.warnings)),
         change=next((reply.change for reply in replies if reply.change), ""),
         host_size_limit=min((r.host_size_limit for r in replies if r.host_size_limit is not None), default=None),
+        others_bytes=max(reply.others_bytes for reply in replies),
         memory_taken=" ".join(reply.memory_taken for reply in replies if reply.memory_taken) or None,
         # After a failure the ranks are out of step, and their group is of no further use.
         reusable=all(reply.reusable and reply.trial.fits for reply in replies),

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from batchfit._compat import dynamo
+from batchfit.devices.cuda_settings import CudaSettings
 from batchfit.report import messages
 
 _ATTRIBUTES = {
@@ -58,9 +59,11 @@ class TorchSettings:
     values: dict[str, object]
     compiler: dict[tuple[str, str], bytes]  # pickled, by module and key
     warnings: list[str]
+    cuda: CudaSettings
 
     @classmethod
-    def capture(cls) -> "TorchSettings":
+    def capture(cls, stands_in: bool = True) -> "TorchSettings":
+        """Unless the other process ``stands_in`` for this one, the environment decides how it starts CUDA."""
         values, compiler, lost = {}, {}, []
         for name, read, _ in _accessors():
             try:
@@ -72,9 +75,11 @@ class TorchSettings:
                 compiler[key] = cloudpickle.dumps(value)
             except Exception:
                 lost.append(".".join(key))
-        return cls(values, compiler, [messages.SETTINGS_NOT_SENT.format(names=", ".join(lost))] if lost else [])
+        warnings = [messages.SETTINGS_NOT_SENT.format(names=", ".join(lost))] if lost else []
+        return cls(values, compiler, warnings, CudaSettings.capture() if stands_in else CudaSettings())
 
     def apply(self) -> None:
+        self.cuda.apply()
         for name, read, write in _accessors():
             if name in self.values and read() != self.values[name]:
                 write(self.values[name])

@@ -46,6 +46,7 @@ def serve(parent: ParentConnection) -> None:
     overlay = guard.guard_process(opening.overlay)
     overlay.allow(parent.start.scratch)
     overlay.allow(os.environ["TORCHINDUCTOR_CACHE_DIR"])
+    opening.torch_settings.cuda.apply()  # the user's modules may start CUDA as they load
     adopt_callers_code(opening.layout.module_files)
     with importing():
         for name in (DYNAMO, *opening.layout.module_files):
@@ -93,5 +94,5 @@ def _open(parent: ParentConnection, opening: Open, overlay: Overlay) -> TrialSet
         parent.send("failed", classify(error, on_cpu=opening.device.kind == "cpu"))
         return None
     parent.send("done", (None if opening.profile else profile, group.warnings if group else [], overlay.hides_files()))
-    ranks = (group.size, group.any_rank) if group else (1, bool)
+    ranks = (opening.settings.world_size, group.any_rank) if group else (1, bool)
     return TrialSetup(device, profile, lambda: contextlib.nullcontext(reader.load()), heartbeat, *ranks)

@@ -58,6 +58,10 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         return None
     estimate = Estimate.of(trials)
     misses = sum(map(bounds_from_above, trials))
+    if failure and failure.forecast_size and misses > MAX_PREDICTIONS:
+        # Replays refused that size. Probes are not replayed, so bisecting with them would only pass it by again.
+        size = space.usable(min(high, failure.forecast_size))
+        return Attempt.validating(size) if size and size > low else None
     if failure and (failure.outcome is not Outcome.OUT_OF_MEMORY or failure.ambiguous or misses > MAX_PREDICTIONS):
         return _bisect(low, high, failure, space)
     if fit.cap_bytes is None or not fit.phase_bytes:

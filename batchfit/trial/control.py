@@ -42,6 +42,13 @@ class Control:
                 raise torch.OutOfMemoryError(messages.BASELINE_OVER_CAP)
             self._device.cap(self.cap_bytes)
 
+    def follow_budget(self) -> None:
+        """Lowers the cap as memory is taken outside the allocator. A trial's budget is the least that it has seen."""
+        budget = self._device.budget_bytes() if self._device.budget_changes else None
+        if budget is not None and self.budget_bytes is not None and budget < self.budget_bytes:
+            self.budget_bytes, self.cap_bytes = budget, int(budget * (1 - self._request.margin))
+            self._device.cap(self.cap_bytes)
+
     def wants_step(self, recording: Recording, planned: int, is_traced: bool) -> bool:
         """True for the planned steps, and then for as long as the last one leaves a doubt on any rank."""
         done = len(recording.steps)

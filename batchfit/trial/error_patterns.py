@@ -25,7 +25,11 @@ CERTAIN = {
     r"(CUBLAS|HIPBLAS|CUDNN|CUSPARSE|CUSOLVER)_STATUS_ALLOC_FAILED|CUFFT_ALLOC_FAILED|Failed to CUDA calloc": _DEVICE,
     r"HOST_ALLOCATION_FAILED|UR_RESULT_ERROR_OUT_OF_HOST_MEMORY": _HOST,
     r"_ALLOCATION_FAILED|UR_RESULT_ERROR_OUT_OF_(DEVICE_MEMORY|RESOURCES)|Invalid buffer size": _DEVICE,
-    r"RESOURCE_EXHAUSTED|Ran out of memory in memory space hbm|Out of memory allocating \d+ bytes": _DEVICE,
+    # gRPC has that code too, for a quota.
+    r"RESOURCE_EXHAUSTED\b.*(memory|[Aa]llocat(e|ing)|\bOOM\b|\b(hbm|HBM)\b)": _DEVICE,
+    # On MIG and Jetson, before torch 2.14: it fails as it describes its lack of memory.
+    r"NVML_SUCCESS == .*INTERNAL ASSERT FAILED.*CUDACachingAllocator": _DEVICE,
+    r"Ran out of memory in memory space hbm|Out of memory allocating \d+ bytes": _DEVICE,
     r"Triton Error \[\w+\]: out of memory": _DEVICE,
     r"canUse32BitIndexMath|32-bit index math|INT_MAX elements|invalid configuration argument": _KERNEL,
     r"Efficient attention cannot produce valid seed|Storage size calculation overflowed": _KERNEL,
@@ -37,6 +41,10 @@ AMBIGUOUS = {
     r"CUDNN_STATUS_(INTERNAL_ERROR|NOT_SUPPORTED)|unable to find an engine|Unable to find a valid cuDNN": _DEVICE,
     r"CUSOLVER_STATUS_INTERNAL_ERROR|CUBLAS_STATUS_NOT_INITIALIZED|device not ready": _DEVICE,
     r"(?s)INTERNAL ASSERT FAILED.*CUDACachingAllocator": _DEVICE,
+    r"CUDA driver error: out of memory|(CUDNN|CUBLAS)_STATUS_EXECUTION_FAILED|CUFFT_INTERNAL_ERROR": _DEVICE,
+    r"mha_graph\.execute|mha_graph->execute": _DEVICE,
+    r"cannot be converted to type int(32_t)? without overflow|integer out of range": _KERNEL,
+    r"std::numeric_limits<int(32_t)?>::max\(\)|(Triton Error \[\w+\]|CUDA driver error): invalid argument": _KERNEL,
     r"is killed by signal|exited unexpectedly": _HOST,
     r"illegal memory access|illegal address|unspecified launch failure|misaligned address": _KERNEL,
 }

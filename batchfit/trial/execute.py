@@ -13,7 +13,6 @@ from batchfit.core.recording import STEPS_THAT_PROVE_A_TREND
 from batchfit.core.records import Outcome, Trial
 from batchfit.core.requests import Failure, TrialReply, TrialRequest
 from batchfit.core.settings import MIN_STEPS
-from batchfit.core.units import format_bytes
 from batchfit.data.profile import DataProfile
 from batchfit.data.source import ShortBatchError
 from batchfit.devices.base import Device
@@ -23,7 +22,7 @@ from batchfit.trial.control import Control
 from batchfit.trial.failures import classify
 from batchfit.trial.host_queues import HostQueues
 from batchfit.trial.recorder import Recorder
-from batchfit.trial.replaying import fragmented, judge
+from batchfit.trial.replaying import fragmented, judge, over_cap
 from batchfit.trial.schedule import Schedule
 from batchfit.trial.workload import Notes, TrialContext, Workload
 
@@ -49,7 +48,7 @@ class TrialExecution:
         self._schedule = Schedule(request, self._recorder, control, self._queues)
         self._ended_early = False
         self._available_size: int | None = None
-        self._leaked_bytes = 0
+        self._leaked_bytes, self._earlier_refusals = 0, setup.device.refusal_count()
 
     def run(self) -> TrialReply:
         request, recording, control, started = self._request, self._recorder.recording, self._control, time.monotonic()
@@ -104,6 +103,7 @@ class TrialExecution:
             growth_warning=growth_warning(recording, control.budget_bytes),
             host_size_limit=self._queues.size_limit(),
             kept_output_bytes=self._notes.kept_output_bytes,
+            others_bytes=self._device.taken_bytes()[1],
         )
 
     def _run_workload(self) -> Failure | None:
@@ -140,6 +140,7 @@ class TrialExecution:
     def _lift_cap(self) -> None:
         """Restoring the workload, and describing an error, need memory too."""
         with contextlib.suppress(RuntimeError):  # a ruined context refuses, and ``_clean_up`` reports it
+            self._control.follow_budget()
             self._device.cap(None)
 
     def _clean_up(self) -> Failure | None:
@@ -158,7 +159,7 @@ class TrialExecution:
 
     def _rejection(self) -> Failure | None:
         """Why a trial that raised nothing is still no fit."""
-        recording, cap = self._recorder.recording, self._control.cap_bytes
+        recording = self._recorder.recording
         if len(recording.steps) < MIN_STEPS and not self._ended_early:
             return Failure(Outcome.ERROR, messages.TOO_FEW_STEPS.format(steps=len(recording.steps), least=MIN_STEPS))
         if self._schedule.trains and not recording.backward_passes:
@@ -166,10 +167,7 @@ class TrialExecution:
         retries_constantly = recording.retrying_steps() >= STEPS_THAT_PROVE_A_TREND
         if retries_constantly and self._request.validation and not self._recorder.events:  # else replays judge that
             return fragmented(messages.CONSTANT_RETRIES)
-        if recording.peak_bytes and cap and recording.peak_bytes > cap:
-            message = messages.PEAK_OVER_CAP.format(peak=format_bytes(recording.peak_bytes), cap=format_bytes(cap))
-            return Failure(Outcome.OUT_OF_MEMORY, message)
-        return self._queues.failure()
+        return over_cap(self._recorder, self._recorder.events, self._control, self._device) or self._queues.failure()
 
     def _change(self) -> str:
         signs = {
@@ -193,6 +191,7 @@ class TrialExecution:
         found = [*notes.warnings, *[messages.PARTIAL_BATCH_SCAN] * self._schedule.scan_was_partial]
         if reason := self._recorder.not_traced:
             found.append(messages.NOT_REPLAYED.format(reason=reason))
+        found += [messages.SLOWER_PLAN] * (self._device.refusal_count() > self._earlier_refusals)
         found += findings(recording, budget, self._device.spec.name)
         if notes.lean_loop and budget and recording.phase_bytes:
             found += lean_loop_findings(recording, budget, self._request.accumulation_steps > 1, notes.inferred_step)

@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure, TrialRequest
+from batchfit.core.units import format_bytes
 from batchfit.devices.base import Device
+from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.events import Event
 from batchfit.memory.replay import Replays, Room
 from batchfit.memory.trace import NotTracedError
 from batchfit.report import messages
@@ -41,6 +44,16 @@ def judge(
     if request.validation and max(recorder.recording.phase_bytes.values(), default=0) > _FULL_SHARE * cap:
         return Judgement(None, request.size, replays.warning)
     return Judgement(None, _forecast(replays, request.forecast_up_to), replays.warning)
+
+
+def over_cap(recorder: Recorder, events: list[Event], control: Control, device: Device) -> Failure | None:
+    """For a cap that the backend does not enforce, or that came down after the cache had filled."""
+    peak, cap = recorder.recording.peak_bytes, control.cap_bytes
+    if not (peak and cap) or peak <= cap or peak <= cap + device.overshoot_bytes():
+        return None
+    if events and CachingAllocator(cap - (device.baseline_bytes or 0), recorder.max_split_bytes).run(events):
+        return None
+    return Failure(Outcome.OUT_OF_MEMORY, messages.PEAK_OVER_CAP.format(peak=format_bytes(peak), cap=format_bytes(cap)))
 
 
 def fragmented(message: str) -> Failure:

@@ -70,7 +70,8 @@ class Schedule:
             self._is_in_step = False
             self._recorder.end_step()
             if self.steps_served == 1:
-                self._control.cap()  # libraries have taken their own memory by now
+                self._control.cap()  # the workload's own set-up may have replaced it
+            self._control.follow_budget()
 
     def close(self) -> None:
         self.counts.close()

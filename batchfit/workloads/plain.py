@@ -144,7 +144,7 @@ class PlainLoop:
         if self.world_size == 1 or isinstance(model, DistributedDataParallel):
             return model
         if is_sharded(model):
-            self._assume(messages.SHARDED.format(ranks=self.world_size))
+            self._assume(messages.SHARDED.format(ranks=torch.distributed.get_world_size()))
             return model
         self._assume(messages.REPLICATED.format(ranks=self.world_size))
         return DistributedDataParallel(model, **self.ddp_options)

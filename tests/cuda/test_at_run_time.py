@@ -40,6 +40,36 @@ def test_a_run_completes_while_another_process_takes_memory_midway(gpu):
     assert sizes[2] == [128, 64, 64, 64, 64]
 
 
+def parts_when_lack_of_memory_reads(message, count):
+    """The allocator's error is real. Only its text is another machine's."""
+    model, sizes = torch.nn.Linear(1, 1).cuda(), []
+    model(torch.ones(2, 1).cuda()).mean().backward()  # or cuBLAS's workspaces would pin a large block
+
+    def step(model, part):
+        sizes.append(len(part))
+        with contextlib.suppress(torch.OutOfMemoryError):
+            torch.empty(len(part) * count * MIB, dtype=torch.uint8, device="cuda")
+            return model(part).mean()
+        raise RuntimeError(message)
+
+    batchfit.Accumulator(model, 4).backward(step, torch.ones(4, 1))
+    return sizes
+
+
+ON_MIG = 'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":995'
+NO_ENGINE = "GET was unable to find an engine to execute this computation"
+
+
+@pytest.mark.parametrize("message", [ON_MIG, NO_ENGINE])
+def test_the_accumulator_recovers_from_lack_of_memory_in_other_words(gpu, message):
+    assert gpu.run(2048, parts_when_lack_of_memory_reads, message, 600) == [4, 2, 2]
+
+
+def test_a_doubtful_error_that_a_lone_sample_meets_too_passes_through(gpu):
+    with pytest.raises(RuntimeError, match=f"^{NO_ENGINE}"):
+        gpu.run(2048, parts_when_lack_of_memory_reads, NO_ENGINE, 4000)
+
+
 def hugging_face_run(tuned):
     import transformers
 

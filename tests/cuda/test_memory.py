@@ -11,6 +11,7 @@ from torch import nn
 
 import batchfit
 from batchfit.devices import cuda_trace
+from batchfit.finder import crowding
 from benchmarks import models
 from benchmarks.data import Fixed
 from benchmarks.generated import drawn_workload
@@ -150,6 +151,7 @@ def test_a_model_already_on_the_gpu_is_not_counted_twice_and_comes_back(gpu, iso
 
 
 def search_beside_another_process(mib):
+    crowding.WAITS_SECONDS = (0,)
     with another_process_holding(mib):
         result = search(WIDE, isolation="none")
         torch.cuda.empty_cache()

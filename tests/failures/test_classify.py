@@ -24,6 +24,8 @@ KINDS = {
         "MPS backend out of memory",
         "Invalid buffer size: 20 GB",
         "RESOURCE_EXHAUSTED: Ran out of memory in memory space hbm",
+        "RESOURCE_EXHAUSTED: Error allocating device buffer: Attempting to allocate 2.00G",
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/CUDACachingAllocator.cpp":995',
     ],
     ("out_of_memory", True): [
         "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR",
@@ -32,6 +34,11 @@ KINDS = {
         "CUSOLVER_STATUS_INTERNAL_ERROR",
         "CUDA driver error: device not ready",
         'INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"',
+        "CUDA driver error: out of memory",
+        "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
+        "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`",
+        "cuFFT error: CUFFT_INTERNAL_ERROR",
+        "Expected mha_graph.execute(handle, variant_pack, workspace_ptr.get()).is_good() to be true",
     ],
     ("host_out_of_memory", False): [
         "DefaultCPUAllocator: can't allocate memory",
@@ -54,12 +61,21 @@ KINDS = {
         "Efficient attention cannot produce valid seed and offset outputs",
         "Storage size calculation overflowed",
     ],
-    ("kernel_limit", True): ["CUDA error: an illegal memory access was encountered"],
+    ("kernel_limit", True): [
+        "CUDA error: an illegal memory access was encountered",
+        "value cannot be converted to type int32_t without overflow",
+        "integer out of range",
+        "Expected output.numel() <= std::numeric_limits<int32_t>::max() to be true",
+        "Triton Error [CUDA]: invalid argument",
+        "CUDA driver error: invalid argument",
+    ],
     ("too_small", False): ["Expected more than 1 value per channel when training"],
     ("error", False): [
         "mat1 and mat2 shapes cannot be multiplied",
         "replay buffer is out of memory slots",
         "device-side assert triggered",
+        "StatusCode.RESOURCE_EXHAUSTED: Quota exceeded for requests per minute",
+        "RESOURCE_EXHAUSTED: Received message larger than max (5000000 vs. 4194304)",
     ],
 }
 

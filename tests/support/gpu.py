@@ -21,6 +21,19 @@ from batchfit.runners.process.template import shared_template
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
+# Through the driver, since importing torch takes seconds.
+_HOLD = """
+import ctypes, sys
+from ctypes import byref, c_size_t, c_void_p
+driver, context, free = ctypes.CDLL("libcuda.so.1"), c_void_p(), c_size_t()
+device, mib, leaving_mib = map(int, sys.argv[1:])
+assert not driver.cuInit(0) and not driver.cuDevicePrimaryCtxRetain(byref(context), device)
+assert not driver.cuCtxSetCurrent(context) and not driver.cuMemGetInfo_v2(byref(free), byref(c_size_t()))
+count = mib << 20 or free.value - (leaving_mib << 20)
+assert count <= 0 or not driver.cuMemAlloc_v2(byref(c_void_p()), c_size_t(count))
+print(flush=True)
+sys.stdin.read()
+"""
 
 
 @cache
@@ -75,14 +88,8 @@ class Gpu:
 @contextlib.contextmanager
 def another_process_holding(mib=None, leaving_mib=None, device=0):
     """Holds that much and a context, or all but that much."""
-    code = (
-        f"import sys, torch; torch.cuda.set_device({device}); "
-        f"count = {mib} << 20 if {mib} is not None else max(0, torch.cuda.mem_get_info()[0] - ({leaving_mib} << 20)); "
-        "held = torch.empty(count, dtype=torch.uint8, device='cuda'); print(flush=True); sys.stdin.read()"
-    )
-    with subprocess.Popen(
-        [sys.executable, "-W", "ignore", "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
-    ) as holder:
+    command = [sys.executable, "-IS", "-c", _HOLD, str(device), str(mib or 0), str(leaving_mib or 0)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline()
         yield
 

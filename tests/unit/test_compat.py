@@ -73,7 +73,11 @@ OWNERS = {
         torch._C if torch.version.cuda else pytest.skip("a build without CUDA")
     ),
     "_device_count_nvml _lazy_call _is_in_bad_fork": lambda: torch.cuda,
-    "_record_memory_history _snapshot": lambda: torch.cuda.memory,
+    "_record_memory_history _snapshot _set_allocator_settings": lambda: torch.cuda.memory,
+    "_accelerator_setAllocatorSettings": lambda: (
+        torch._C if torch.__version__ >= "2.11" else pytest.skip("older versions have _set_allocator_settings")
+    ),
+    "_cudnn_init_dropout_state": lambda: torch,
     "_pytree": lambda: torch.utils,
     "_cdata": torch.UntypedStorage,
     "_untyped_storage": lambda: torch.TypedStorage(_internal=True),

@@ -32,3 +32,9 @@ def test_without_a_cgroup_limit_or_under_a_looser_one_the_machine_decides(tmp_pa
     assert host.available_bytes(tmp_path / "none", tmp_path) == 123 * MIB
     write(tmp_path, cgroup="0::/\n", memory_max=500 * MIB)
     assert host.available_bytes(tmp_path / "cgroup", tmp_path) == 123 * MIB
+
+
+def test_active_page_cache_is_free_too_unless_it_is_mapped(tmp_path):
+    stat = f"inactive_file {10 * MIB}\nactive_file {300 * MIB}\nfile_mapped {100 * MIB}\n"
+    write(tmp_path, cgroup="0::/\n", memory_max=500 * MIB, memory_current=480 * MIB, memory_stat=stat)
+    assert host.available_bytes(tmp_path / "cgroup", tmp_path) == 230 * MIB

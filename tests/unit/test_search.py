@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import assume, given, settings
@@ -156,3 +157,16 @@ def test_binsearch_converges_at_any_size_unless_max_trials_is_given(per_sample):
     assert (max(t.batch_size for t in trials if t.fits), limit) == (9 * 10**8 // per_sample, "memory")
     _, limit, trials = simulate(device(per_sample), mode="binsearch", max_trials=25)
     assert (len(trials), limit) == (25, "max_trials")
+
+
+def test_sizes_that_only_replays_refuse_are_not_bisected_with_probes():
+    plain = device(2 * 10**5)
+
+    def run(attempt, margin):
+        trial = plain(attempt, margin)
+        is_refused = trial.fits and attempt.validation and attempt.size > 900
+        return replace(trial, outcome=Outcome.OUT_OF_MEMORY, forecast_size=900) if is_refused else trial
+
+    size, _, trials = simulate(run, max_trials=None)
+    assert size == 900
+    assert len(trials) <= 9

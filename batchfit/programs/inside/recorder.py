@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 from batchfit.core.recording import Recording
 from batchfit.core.records import Phase
 from batchfit.devices.base import Device, DeviceSpec, Peak
+from batchfit.memory.events import Event
 from batchfit.memory.thinning import reaching_outside
-from batchfit.memory.trace import Event, StepKind
+from batchfit.memory.trace import StepKind
 from batchfit.memory.whole_run import heaviest_late_step
 from batchfit.programs.inside.line_tracer import PACKAGE, LineTracer
 from batchfit.programs.records import Line

@@ -27,7 +27,7 @@ from batchfit.report import messages
 from batchfit.report import programs as prose
 from batchfit.report.findings import memory_taken
 from batchfit.trial.control import Control
-from batchfit.trial.replaying import Judgement
+from batchfit.trial.replaying import Judgement, over_cap
 
 _PILE_FILL = 0.98  # of the cap: what is computed has none of the allocator's waste
 _WORTH_A_WARNING = 0.01  # of the budget
@@ -149,7 +149,7 @@ class Summary:
         # These would bend the lines that the search draws, as they mix batches of two sizes.
         piled |= {name: used for name, used in projection.phase_bytes.items() if SMALL_BATCHES in name}
         is_piling = projection.pile_bytes > _WORTH_A_WARNING * (control.budget_bytes or 0)
-        if failure is None and (failure := self._rejection(projection, control.cap_bytes)) is None:
+        if failure is None and (failure := self._rejection(projection, control, device)) is None:
             judgement = replayed(
                 recorder, control, device, request, self._shapes(main), projection if is_piling else None
             )
@@ -181,6 +181,7 @@ class Summary:
             needs_two_samples=recording.needs_two_samples,
             host_size_limit=self._loaders.queues.size_limit(),
             meetings=recording.meetings,
+            others_bytes=device.taken_bytes()[1],
         )
 
     def _samples(self, loop: Loop) -> int:
@@ -196,11 +197,10 @@ class Summary:
         facts = self._facts(main)
         return shapes_of([feed.scan], facts.length if facts.keeps_last_batch else None)
 
-    def _rejection(self, projection: Projection, cap: int | None) -> Failure | None:
-        peak = self._recorder.recording.peak_bytes
-        if cap and peak and peak > cap:
-            message = messages.PEAK_OVER_CAP.format(peak=format_bytes(peak), cap=format_bytes(cap))
-            return Failure(Outcome.OUT_OF_MEMORY, message)
+    def _rejection(self, projection: Projection, control: Control, device: Device) -> Failure | None:
+        cap = control.cap_bytes
+        if failure := over_cap(self._recorder, self._recorder.all_events, control, device):
+            return failure
         # A probe's piles follow its own, larger, number of steps, so only a validation fails by them.
         peak = max(projection.phase_bytes.values(), default=0)
         if cap and self._order.request.validation and projection.missing_bytes and peak > _PILE_FILL * cap:
@@ -248,5 +248,7 @@ class Summary:
             yield prose.ENDLESS_PILE.format(growth=format_bytes(growth), loop=where, steps=steps)
         if others := sorted(self.devices_used - {device.spec.name, "cpu"}):
             yield prose.OTHER_DEVICES.format(device=device.spec.name, others=", ".join(others))
+        if device.refusal_count():
+            yield messages.SLOWER_PLAN
         if reason := self._recorder.not_traced:
             yield messages.NOT_REPLAYED.format(reason=reason)

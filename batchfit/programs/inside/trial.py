@@ -105,7 +105,8 @@ class ProgramTrial:
     def on_step(self) -> None:
         self._summary.world_size = max(self._summary.world_size, world_size())
         if len(self._recorder.recording.steps) == 1:
-            self._cap()  # libraries have taken their own memory by now
+            self._cap()  # the program may have changed the allocator's settings
+        self._follow_budget()
         if not self._recorder.has_small_batches and self._recorder.slices_backward:
             self._recorder.measure_models()
 
@@ -146,6 +147,8 @@ class ProgramTrial:
                 return
             self.leave()
             self.lift_cap()
+            with contextlib.suppress(RuntimeError):  # a ruined context refuses
+                self._follow_budget()
             self._beat(True)
             self._mailbox.post("report", self._summary.report(failure, was_stopped, self._inputs()))
 
@@ -182,6 +185,12 @@ class ProgramTrial:
             control.budget_bytes = self._summary.device.budget_bytes()
             control.cap_bytes = int((control.budget_bytes or 0) * (1 - self._order.request.margin))
         self._pace.route.budget_bytes = control.budget_bytes if control else None
+
+    def _follow_budget(self) -> None:
+        if control := self._summary.control:
+            self._is_capping = True
+            control.follow_budget()
+            self._is_capping = False
 
     def _on_cuda(self, _: torch.nn.Module, device: int | torch.device | None = None) -> None:
         if not self._recorder.is_paused:

@@ -1,0 +1,80 @@
+"""What CUDA reads once, as it starts. A new process reads it anew, and can find something else."""
+
+import os
+import re
+import sys
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from batchfit._compat import cuda
+from batchfit.devices import cuda_driver
+
+TEXT = "PYTORCH_CUDA_ALLOC_CONF"  # also the key of the settings' text in a snapshot
+_VARIABLES = (TEXT, "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first that is set wins
+
+
+@dataclass(frozen=True)
+class CudaSettings:
+    """Each is None where a new process would get it right by itself."""
+
+    allocator: str | None = None
+    visible_devices: str | None = None
+
+    @classmethod
+    def capture(cls) -> "CudaSettings":
+        if not (torch.version.hip or (torch.version.cuda and cuda_driver.is_installed())):
+            return cls()
+        has_settled = torch.cuda.is_initialized() or sys.platform != "linux"
+        return cls((_changed_allocator() if has_settled else _changed_allocator_in_a_fork()) or None, _moved_cards())
+
+    def apply(self) -> None:
+        """Before anything starts CUDA."""
+        if self.visible_devices:
+            os.environ["CUDA_VISIBLE_DEVICES"] = self.visible_devices
+        if self.allocator:
+            cuda.set_allocator_settings(self.allocator)
+
+
+def without_garbage_collection(text: str) -> str:
+    return re.sub(r"garbage_collection_threshold\s*:[^,]*,?", "", text).rstrip(", ")
+
+
+def _changed_allocator() -> str:
+    settings = cuda.allocator_settings()
+    text, is_expandable = settings[TEXT], settings["expandable_segments"]
+    from_environment = next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
+    if text == from_environment and is_expandable == ("expandable_segments:true" in text.replace(" ", "").lower()):
+        return ""
+    return f"{text},expandable_segments:{is_expandable}".lstrip(",")
+
+
+def _changed_allocator_in_a_fork() -> str:
+    """Reading the settings fixes them, and the user may yet want to set the variable."""
+    reading, writing = os.pipe()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks this child does not take
+        child = os.fork()
+    if child == 0:
+        try:
+            os.write(writing, _changed_allocator().encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    with open(reading) as pipe:
+        text = pipe.read()
+    os.waitpid(child, 0)
+    return text
+
+
+def _moved_cards() -> str | None:
+    """Lightning, for one, sets CUDA_DEVICE_ORDER after CUDA has started."""
+    if not torch.cuda.is_initialized() or torch.version.hip:
+        return None
+    cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    ours = [str(card.uuid) for card in cards]
+    # A MIG instance is chosen by its own UUID, which no order changes.
+    if any("MIG" in card.name for card in cards) or ours == cuda_driver.cards_of_a_new_process():
+        return None
+    return ",".join(f"GPU-{name}" for name in ours)
