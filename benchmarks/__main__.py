@@ -14,19 +14,30 @@ ROOT = Path(__file__).parents[1]
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}, report (default: all)")
+    parser.add_argument(
+        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}, report (default: all); or hardware"
+    )
     parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads")
     parser.add_argument("--finders", nargs="+", help="of the named part (default: all)")
     parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "END"), help="of generated workloads")
     parser.add_argument("--memory-scale", type=float, default=1.0, help="multiplies the memory that scripts get")
+    parser.add_argument("--seconds", type=float, help="for the hardware part, in place of its 8 minutes")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - {*PARTS, "report"}:
+    if unknown := set(arguments.parts) - {*PARTS, "report", "hardware"}:
         parser.error(f"unknown part: {', '.join(unknown)}")
     parts = arguments.parts or PARTS
 
-    if set(GPU_PARTS) & set(parts) and not _has_gpu():
-        emulator = [ROOT / "tests/emulated_gpu/run", "--memory", "24000", "--"]
+    if "hardware" in parts and len(parts) > 1:
+        parser.error("hardware runs alone")
+    if {*GPU_PARTS, "hardware"} & set(parts) and not _has_gpu():
+        emulator = [
+            ROOT / "tests/emulated_gpu/run",
+            "--memory",
+            "24000",
+            *["--workspaces"] * ("hardware" in parts),
+            "--",
+        ]
         environment = {**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"}
         sys.exit(subprocess.call([*emulator, sys.executable, "-m", "benchmarks", *sys.argv[1:]], env=environment))
 
@@ -34,6 +45,10 @@ def main():
     from benchmarks.report import write_report
 
     arguments.out.mkdir(parents=True, exist_ok=True)
+    if "hardware" in parts:
+        from benchmarks.hardware.run import run
+
+        return run(arguments)
     for part in (part for part in parts if part != "report"):
         for row in getattr(measure, part)(arguments):
             print(json.dumps(row), flush=True)

@@ -1,13 +1,14 @@
 """Each finder, set up as its documentation says. Every one runs in a new process."""
 
 import gc
+import json
 import time
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from benchmarks.runs import Counter, full_run, lightning_module, limit_process, trainer_for
+from benchmarks.runs import Counter, full_run, lightning_module, set_up_process, trainer_for
 
 
 @dataclass
@@ -19,6 +20,7 @@ class Answer:
     reserved_bytes: int = 0  # left in the caller's process
     seconds: float = 0.0
     error: str = ""
+    result: dict | None = None  # all of batchfit's, if it was asked for
 
 
 def measure(name, workload, options):
@@ -33,9 +35,10 @@ def measure(name, workload, options):
     return answer
 
 
-def _batchfit(mode, workload, **options):
+def _batchfit(mode, workload, whole=False, **options):
     import batchfit
 
+    torch.backends.cudnn.benchmark = workload.cudnn_benchmark
     limit = workload.memory_mib << 20 if workload.device == "cpu" else None
     if workload.trainer_options:
         from batchfit.lightning import Tuner
@@ -58,7 +61,10 @@ def _batchfit(mode, workload, **options):
             progress=False,
             **options,
         )
-    return Answer(result.batch_size, len(result.trials), sum(trial.samples for trial in result.trials))
+    samples = sum(trial.samples for trial in result.trials)
+    return Answer(
+        result.batch_size, len(result.trials), samples, result=json.loads(result.to_json()) if whole else None
+    )
 
 
 def _lightning(mode, workload):
@@ -74,7 +80,7 @@ def _lightning(mode, workload):
         run_trial(*arguments)
 
     batch_size_scaling._try_loop_run = counted
-    limit_process(workload)
+    set_up_process(workload)
     try:
         # Its default max_val of 8192 would hide the true maximum of some workloads.
         answer.size = Tuner(trainer_for(workload)).scale_batch_size(
@@ -95,7 +101,7 @@ def _restarting(wrap, workload):
         full_run(workload, batch_size)
         answer.size = batch_size
 
-    limit_process(workload)
+    set_up_process(workload)
     try:
         wrap(attempt, min(len(workload.dataset), 1 << 17))
     except Exception as error:  # a peer's crash is a result

@@ -2,7 +2,7 @@
 
 import torch
 
-from benchmarks.runs import full_run, limit_process
+from benchmarks.runs import full_run, set_up_process
 
 _SIZE_FAILURES = (
     "out of memory",
@@ -11,7 +11,16 @@ _SIZE_FAILURES = (
     "65535",
     "invalid configuration",
     "process died",
+    "ALLOC_FAILED",
+    "ALLOCATION_FAILED",
+    "unable to find an engine",
+    "32-bit",
+    "without overflow",
 )
+
+
+def is_about_size(error_text):
+    return any(text in error_text for text in _SIZE_FAILURES)
 
 
 class Judge:
@@ -26,7 +35,7 @@ class Judge:
 
     def survives_once(self, size, seed):
         status, detail = self._processes.call(_run, self._workload, size, seed)
-        if status != "ok" and not any(text in detail for text in _SIZE_FAILURES):
+        if status != "ok" and not is_about_size(detail):
             raise RuntimeError(f"{self._workload.name} failed at size {size} for another reason:\n{detail}")
         return status == "ok"
 
@@ -51,6 +60,6 @@ class Judge:
 
 
 def _run(workload, size, seed=0):
-    limit_process(workload)
+    set_up_process(workload)
     full_run(workload, size, seed)
     return torch.cuda.max_memory_allocated() if workload.device == "cuda" else None

@@ -5,9 +5,11 @@ import logging
 import multiprocessing
 import os
 import tempfile
+import time
 import traceback
 import warnings
 
+import psutil
 import torch
 
 from benchmarks.workload import MIB
@@ -15,13 +17,16 @@ from benchmarks.workload import MIB
 
 class Processes:
     def __init__(self, *preload):
+        self.deadline = None  # by time.monotonic
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["torch._dynamo", "benchmarks.runs", *preload])
 
     def call(self, function, *arguments):
-        """``("ok", value)`` or ``("error", text)``."""
+        """``("ok", value)`` or ``("error", text)``. Raises ``TimeoutError`` at the deadline."""
         with self._started(function, arguments) as connection:
+            if not connection.poll(self.deadline and max(0, self.deadline - time.monotonic())):
+                raise TimeoutError
             try:
                 return connection.recv()
             except EOFError:
@@ -30,7 +35,7 @@ class Processes:
     @contextlib.contextmanager
     def device_left_with(self, workload):
         """Another process holds all of the GPU but the workload's memory."""
-        if workload.device == "cpu":
+        if workload.device == "cpu" or workload.memory_mib is None:
             yield
             return
         with self._started(_hold_all_but, (workload.memory_mib * MIB,)) as connection:
@@ -47,6 +52,11 @@ class Processes:
         theirs.close()
         try:
             yield ours
+        except TimeoutError:
+            for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                with contextlib.suppress(psutil.Error):
+                    member.kill()
+            raise
         finally:
             ours.close()
             process.join()

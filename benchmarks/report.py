@@ -23,7 +23,7 @@ def _share(row):
     return (row["size"] or 0) / row["maximum"]
 
 
-def _table(header, rows):
+def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [header, ["---"] * len(header), *rows])
 
 
@@ -73,7 +73,7 @@ def _named(rows, folder):
         "Restarts",
         "Left reserved",
     ]
-    return f"{rows[0]['device']}\n\n{_table(header, summary)}\n\n{_table(['Workload', 'Maximum', *finders], each)}"
+    return f"{rows[0]['device']}\n\n{table(header, summary)}\n\n{table(['Workload', 'Maximum', *finders], each)}"
 
 
 def _plot(rows, finders, path):
@@ -109,7 +109,7 @@ def _generated(rows, folder):
         ],
         ["Trials: median, most, searches over 6", f"{median(trials):g}, {max(trials)}, {sum(n > 6 for n in trials)}"],
     ]
-    return _table(["batchfit auto", rows[0]["device"]], figures)
+    return table(["batchfit auto", rows[0]["device"]], figures)
 
 
 def _cpu(rows, folder):
@@ -125,24 +125,24 @@ def _cpu(rows, folder):
         ]
         for row in rows
     ]
-    return _table(["Finder", "Size", "Maximum", "Survives", "Trials", "Samples", "Seconds"], body)
+    return table(["Finder", "Size", "Maximum", "Survives", "Trials", "Samples", "Seconds"], body)
 
 
 def _startup(rows, folder):
     finders = dict.fromkeys(row["finder"] for row in rows)
     seconds = {name: sorted(row["seconds"] for row in rows if row["finder"] == name) for name in finders}
     body = [[name, f"{median(own):.1f}", f"{own[0]:.1f} to {own[-1]:.1f}"] for name, own in seconds.items()]
-    return _table([f"ResNet-50, {rows[0]['device']}", "Seconds, median", "Range"], body)
+    return table([f"ResNet-50, {rows[0]['device']}", "Seconds, median", "Range"], body)
 
 
 def _scaling(rows, folder):
     body = [[f"{row['samples']:,}", row["dataset_mib"], f"{row['seconds']:.1f}", row["worker_mib"]] for row in rows]
-    return _table(["Samples", "Dataset, MiB", "Seconds", "A worker's own memory, MiB"], body)
+    return table(["Samples", "Dataset, MiB", "Seconds", "A worker's own memory, MiB"], body)
 
 
 def _luck(rows, folder):
     header = [f"{rows[0]['workload']}, size", *(row["size"] for row in rows)]
-    return _table(header, [[f"Runs that survive, of {rows[0]['runs']}", *(row["survived"] for row in rows)]])
+    return table(header, [[f"Runs that survive, of {rows[0]['runs']}", *(row["survived"] for row in rows)]])
 
 
 def _accumulator(rows, folder):
@@ -155,7 +155,7 @@ def _accumulator(rows, folder):
         ]
         for row in rows
     ]
-    return _table(["Samples in a part", "By hand, ms a batch", "Overhead", "95% range"], body)
+    return table(["Samples in a part", "By hand, ms a batch", "Overhead", "95% range"], body)
 
 
 # How to describe each part, and the fields that tell its rows apart.
@@ -170,7 +170,7 @@ def _scripts(rows, folder):
         ]
         for row in rows
     ]
-    return _table(header, cells)
+    return table(header, cells)
 
 
 def _long_script(rows, folder):
@@ -185,7 +185,7 @@ def _long_script(rows, folder):
         ]
         for r in rows
     ]
-    return _table(["Size", "Survives", "Trials", "Search, s", "Real run, s", "Ratio"], cells)
+    return table(["Size", "Survives", "Trials", "Search, s", "Real run, s", "Ratio"], cells)
 
 
 def _protection(rows, folder):
@@ -198,7 +198,7 @@ def _protection(rows, folder):
         ]
         for r in rows
     ]
-    return _table(["Files", "A search without it, s", "Overhead", "Range"], cells)
+    return table(["Files", "A search without it, s", "Overhead", "Range"], cells)
 
 
 _PARTS = {

@@ -18,7 +18,8 @@ class Counter:
         cls.samples += len(batch[0]) * cls.is_on
 
 
-def limit_process(workload):
+def set_up_process(workload):
+    torch.backends.cudnn.benchmark = workload.cudnn_benchmark
     if workload.device == "cpu":
         resource.setrlimit(resource.RLIMIT_DATA, (workload.memory_mib * MIB, resource.RLIM_INFINITY))
 

@@ -19,7 +19,7 @@ def classify(model, batch):
 @dataclass(frozen=True)
 class Workload:
     name: str
-    memory_mib: int  # what the device has free for the run, its context included; on the CPU, the process's limit
+    memory_mib: int | None  # free for the run, its context included; on the CPU, the process's limit; None for all
     model: Callable[[], torch.nn.Module]
     dataset: Dataset
     step: Callable[[Any, Any], torch.Tensor] = classify
@@ -34,6 +34,7 @@ class Workload:
     epochs: int = 2
     shuffles: int = 1  # how many differently seeded runs a size must survive
     device: str = "cuda"
+    cudnn_benchmark: bool = False
     trainer_options: Callable[[], dict] | None = None  # set when the real run is a Lightning fit
 
     def loader(self, size):

@@ -1,0 +1,1 @@
+"""A check of the promise on one GPU, in a few minutes."""
