@@ -4,10 +4,9 @@ import argparse
 import json
 from typing import Any
 
-from batchfit.cli.flags import FACTORY, Commands
-from batchfit.cli.output import deliver
-from batchfit.core.errors import DoesNotFitError
-from batchfit.core.files import check_writable
+from batchfit.cli.flags import FACTORY, Commands, add_html
+from batchfit.cli.output import check_outputs, deliver
+from batchfit.core.errors import DoesNotFitError, InputError
 from batchfit.core.settings import MODES, Settings, allowed_paths, parse_precision
 from batchfit.estimates.api import SHARDINGS, estimate_arguments
 from batchfit.estimates.gpus import Gpu, find_gpu, known_gpus
@@ -48,6 +47,7 @@ def add_command(commands: Commands) -> None:
     for name, (kind, metavar, text) in _SETTINGS.items():
         command.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
     command.add_argument("--json", metavar="FILE", help="also write the result as JSON; for several GPUs, a list")
+    add_html(command)
     command.add_argument("--allow-writes", action="append", metavar="PATH", help="where trials may really write")
     command.add_argument("--quiet", action="store_true", help="show no progress")
 
@@ -55,6 +55,8 @@ def add_command(commands: Commands) -> None:
 def run_estimate(arguments: argparse.Namespace) -> bool:
     options = _options(arguments)
     gpus = list(dict.fromkeys(find_gpu(name) for names in arguments.gpu for name in names.split(",")))
+    if arguments.html and len(gpus) > 1:
+        raise InputError("--html draws one result, so it takes one --gpu.")
     # The template imports while this process does. The factory runs only for the estimate, so it is guarded too.
     with shared_template(), guarded(allowed_paths(arguments.allow_writes)):
         from batchfit.estimates.weightless import call_without_weights
@@ -65,7 +67,7 @@ def run_estimate(arguments: argparse.Namespace) -> bool:
         else:
             answers = {gpu.name: _result_or_why_not(given, gpu, arguments.sharding) for gpu in gpus}
     if len(gpus) == 1:
-        deliver(result, {arguments.json: result.to_json})
+        deliver(result, {arguments.json: result.to_json, arguments.html: result.to_html})
         return True
     deliver(describe_estimates(answers), {arguments.json: lambda: _as_json(answers)})
     return all(isinstance(answer, Result) for answer in answers.values())
@@ -76,7 +78,7 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
     names = (*_SETTINGS, "mode", "allow_writes")
     options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
     Settings(**options)
-    check_writable(arguments.json, "--json")
+    check_outputs(arguments)
     options |= {"precision": parse_precision(arguments.precision)} if arguments.precision else {}
     return options | ({"progress": False} if arguments.quiet else {})
 
