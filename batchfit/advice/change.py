@@ -20,6 +20,6 @@ class Change:
     loop: str | None = None
     obstacle: str = ""  # why it cannot be checked
 
-    def execute(self, code: str, **names: object) -> dict[str, object]:
+    def execute(self, code: str, /, **names: object) -> dict[str, object]:
         exec(compile("\n".join([*self.imports, code]), f"<{self.name}>", "exec"), names)
         return names

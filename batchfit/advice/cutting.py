@@ -40,8 +40,10 @@ def cutting(loader: object, seconds: float, can_replace: bool) -> Change | None:
     lengths, is_whole = _read(dataset, measure, seconds)
     if not is_stream and list(map(measure, itertools.islice(_samples(dataset), _REREAD))) != lengths[:_REREAD].tolist():
         return None
-    columns = _varying(fields, lengths)
-    limits = _limits(list(columns.values())) if columns else []
+    if not (columns := _varying(fields, lengths)):
+        return None
+    most = int(_SHARE * len(lengths)) or int(not is_whole)
+    limits = _limits(list(columns.values()), most)
     is_short = _within(list(columns.values()), limits)
     if is_short.all():
         return None
@@ -123,9 +125,8 @@ def _varying(fields: dict[str, bool], lengths: np.ndarray) -> dict[str, np.ndarr
     return {name: varying[name] for name in distinct.values()}
 
 
-def _limits(columns: list[np.ndarray]) -> list[int]:
-    """The lowest, at the same rank in every field, that together leave out no more than the share."""
-    most = int(_SHARE * len(columns[0]))
+def _limits(columns: list[np.ndarray], most: int) -> list[int]:
+    """The lowest, at the same rank in every field, that together leave out no more than ``most`` samples."""
     descending = [np.sort(column)[::-1] for column in columns]
     low, high = 0, most
     while low < high:

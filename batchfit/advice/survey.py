@@ -1,6 +1,5 @@
 """Find which changes apply to a run. That means building its model and reading its data, so a worker does it."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
@@ -20,7 +19,7 @@ from batchfit.core.settings import Settings
 from batchfit.data import loaders
 from batchfit.data.profile import DataProfile
 from batchfit.estimates.gpus import Gpu
-from batchfit.estimates.weightless import parameters_without_values
+from batchfit.estimates.weightless import call_without_weights
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import advice_text as prose
 from batchfit.report.errors import error_for
@@ -68,8 +67,7 @@ class _Surveyed(UserWorkload):
                 said = first_line(f"{type(error).__name__}: {error}")
                 warnings.append(prose.NOT_CONSIDERED.format(what=what, error=said))
 
-        with _without_weights() if self.gpu else contextlib.nullcontext():
-            model = self._model()
+        model = call_without_weights(self._model) if self.gpu else self._model()
         kind, in_trainer, data = "cuda" if self.gpu else device.type, self._runs_in_trainer(model), self._data()
         if self.loop != "lean" and not in_trainer:
             changes.append(Change(ChangeName.LEAN_LOOP, prose.SAME_RESULTS, loop="lean"))
@@ -120,20 +118,3 @@ class _Surveyed(UserWorkload):
         source = source or own or torch.optim.AdamW
         optimizer = source if isinstance(source, torch.optim.Optimizer) else source(model.parameters())
         yield from optimizer_changes(optimizer, model, is_modules_own=own is not None)
-
-
-@contextlib.contextmanager
-def _without_weights() -> Iterator[None]:
-    """A model function may move its model to the GPU that is not there. Only the type that it casts to matters here."""
-    to, cuda = nn.Module.to, nn.Module.cuda
-
-    def cast(module: nn.Module, *arguments: object, **named: object) -> nn.Module:
-        dtype = next((one for one in (*arguments, *named.values()) if isinstance(one, torch.dtype)), None)
-        return to(module, dtype) if dtype else module
-
-    nn.Module.to = nn.Module.cuda = cast  # type: ignore[assignment]
-    try:
-        with parameters_without_values():
-            yield
-    finally:
-        nn.Module.to, nn.Module.cuda = to, cuda

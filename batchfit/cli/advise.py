@@ -1,23 +1,32 @@
 """``batchfit advise``."""
 
 import argparse
+from typing import Any
 
+from batchfit.advice.api import advise
 from batchfit.cli.find import from_factory, given_options
 from batchfit.cli.flags import FACTORY, Commands, add_shared
 from batchfit.cli.output import deliver
+from batchfit.estimates.api import SHARDINGS
+from batchfit.estimates.gpus import find_gpu
 from batchfit.factory import call_factory, load_factory
 
 
 def run_advise(arguments: argparse.Namespace) -> bool:
-    from batchfit.advice.api import advise
-    from batchfit.estimates.gpus import find_gpu
-
-    options = given_options(arguments) | {
-        name: value for name in ("gpu", "sharding") if (value := getattr(arguments, name))
-    }
+    options = given_options(arguments)
+    options |= {name: value for name in ("gpu", "sharding") if (value := getattr(arguments, name)) is not None}
     if arguments.gpu is not None:
         find_gpu(arguments.gpu)  # before the factory, which may be slow
-    advice = from_factory(advise, lambda: call_factory(load_factory(arguments.factory)), options)
+
+    def build() -> dict[str, Any]:
+        return call_factory(load_factory(arguments.factory))
+
+    def build_without_weights() -> dict[str, Any]:
+        from batchfit.estimates.weightless import call_without_weights
+
+        return call_without_weights(build)
+
+    advice = from_factory(advise, build if arguments.gpu is None else build_without_weights, options)
     deliver(advice, {arguments.json: advice.to_json})
     return bool(advice.batch_size) or any(option.batch_size for option in advice.options)
 
@@ -33,6 +42,6 @@ def add_command(commands: Commands) -> None:
     command.add_argument("--max-size", type=int, metavar="N", help="the largest per-device size to try")
     command.add_argument("--multiple-of", type=int, metavar="N", help="try only multiples of N")
     command.add_argument("--world-size", type=int, metavar="N", help="the number of ranks")
-    command.add_argument("--sharding", choices=("ddp", "fsdp"), help="with --gpu, how ranks share the model")
+    command.add_argument("--sharding", choices=SHARDINGS, help="with --gpu, how ranks share the model")
     command.add_argument("--timeout", type=float, metavar="SECONDS", help="a longer trial counts as failed")
     command.add_argument("--scan-seconds", type=float, metavar="SECONDS", help="for each dataset (default: 20)")

@@ -84,7 +84,7 @@ def test_checkpointing_saves_less_for_the_same_gradients_and_is_undone(build, sa
 
 def test_a_hugging_face_model_gets_its_own_switch_and_is_left_without_it():
     transformers = pytest.importorskip("transformers")
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(50, 16, 8, n_layer=2, n_head=2))
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=2, n_head=2))
     before = [(dict(vars(module)), len(module._forward_hooks)) for module in model.modules()]
     change = checkpointing(model)
     assert change.model_code.startswith("model.gradient_checkpointing_enable(")
@@ -162,7 +162,7 @@ def test_cutting_gets_no_size_where_it_cannot_be_tried():
     weighted = DataLoader(pairs(), sampler=WeightedRandomSampler([1] * 400, 400))
     assert "rebuilt" in cutting(weighted, 20, True).obstacle
     assert "rebuilt" in cutting(DataLoader(Stream()), 20, True).obstacle
-    assert "scan_seconds" in cutting(DataLoader(pairs()), 1e-9, True).obstacle
+    assert "scan_seconds" in cutting(DataLoader([pair["source"] for pair in pairs()]), 1e-9, True).obstacle
 
 
 @pytest.mark.parametrize(

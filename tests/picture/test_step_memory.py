@@ -17,7 +17,7 @@ MIB = 1 << 20
 
 
 def network():
-    """On 256 rows of 1,024, the first block keeps 4 + 4 + 1 MiB, and the second 1 + 1 + 1."""
+    """On 256 rows, the first block keeps 4 + 4 + 1 MiB, and the frozen one 1 + 1: its GELU's input, and its output."""
     blocks = [
         nn.Sequential(nn.Linear(1024, width, bias=False), nn.GELU(), nn.Linear(width, 1024, bias=False))
         for width in (4096, 1024)
@@ -69,8 +69,7 @@ def test_a_step_is_split_by_kind_and_by_module_and_no_allocation_changes(gpu):
         module.name: [round(count / MIB) for count in vars(module).values() if isinstance(count, int)]
         for module in step.modules
     }
-    # A frozen Linear keeps no input, so the second block lets go of one of its own and of the first one's output.
-    assert parts == {"wide": [32, 32, 64, 9], "narrow": [8, 0, 0, 1]}
+    assert parts == {"wide": [32, 32, 64, 9], "narrow": [8, 0, 0, 2]}
     assert (step.weights_bytes // MIB, step.optimizer_bytes // MIB) == (40, 64)
     assert step.peak_bytes == max(recording.phase_bytes.values())
     phases = list(dict.fromkeys(moment.phase for moment in step.moments))
