@@ -26,7 +26,7 @@ def is_about_size(error_text):
 class Judge:
     def __init__(self, processes, workload):
         self._processes, self._workload = processes, workload
-        self._verdicts = {}
+        self._verdicts, self.failures = {}, {}
 
     def survives(self, size):
         if size not in self._verdicts:
@@ -37,12 +37,16 @@ class Judge:
         status, detail = self._processes.call(_run, self._workload, size, seed)
         if status != "ok" and not is_about_size(detail):
             raise RuntimeError(f"{self._workload.name} failed at size {size} for another reason:\n{detail}")
+        if status != "ok":
+            self.failures[size] = detail
         return status == "ok"
 
     def true_maximum(self, start, precision=0.0):
         """Bisected to neighbours, or to within ``precision``, in which case the upper end is returned."""
         most, growth = len(self._workload.dataset), 1.08
         low, high = (start, None) if self.survives(start) else (0, start)
+        if high and self.survives(near := int(start / growth) or 1):
+            low = near
         while high is None and low < most:
             size = min(most, int(low * growth) + 1)
             low, high = (size, None) if self.survives(size) else (low, size)

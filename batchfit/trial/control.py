@@ -55,6 +55,9 @@ class Control:
         doubt = recording.is_compiling() or (self._request.validation and self._is_unsettled(recording, is_traced))
         return self._any_rank(done < planned or (doubt and done < planned + MOST_EXTRA_STEPS))
 
+    def wants_short_batch(self, has_compiled_for_full_ones: bool) -> bool:
+        return self._request.validation and self._any_rank(has_compiled_for_full_ones)
+
     def _is_unsettled(self, recording: Recording, is_traced: bool) -> bool:
         # Replays judge the retries with no further steps.
         trends = (recording.growing_steps(), 0 if is_traced else recording.retrying_steps())

@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from batchfit.core.requests import TrialRequest
+from batchfit.data.last_batch import last_batch_size, short_batches
 from batchfit.data.loaders import length_of
+from batchfit.data.one_shot import batches_of
 from batchfit.data.source import BatchSource
 from batchfit.trial.control import MOST_EXTRA_STEPS, Control
 from batchfit.trial.host_queues import HostQueues
@@ -23,17 +25,17 @@ class Schedule:
         self._request, self._recorder, self._control, self._queues = request, recorder, control, queues
         self.counts = Counts()
         self.lead = 0  # ordinary steps, with an evaluation of their own, that come before all that
-        self.steps_served = self._planned = 0
+        self.steps_served = self._planned = self._short_step = 0
         self.scan_was_partial = self.trains = self._is_in_step = False
         self._sources: set[BatchSource] = set()
 
     def most_batches(self, sources: Sequence[BatchSource]) -> int:
         self._prepare(sources)
-        return (self._steps_for(sources) + MOST_EXTRA_STEPS + 2) * self._request.accumulation_steps
+        return (self._steps_for(sources) + MOST_EXTRA_STEPS + 4) * self._request.accumulation_steps
 
     def evaluation_is_due(self) -> bool:
         """Between batches: whether the latest ended a step that evaluation follows."""
-        return self._is_in_step and self.steps_served in (self.lead, self._planned)
+        return self._is_in_step and self.steps_served in (self.lead, self._planned, self._short_step)
 
     def steps(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
         """A batch from each source for every micro-batch, for as long as the control wants steps."""
@@ -44,6 +46,7 @@ class Schedule:
             self.end_step()
             if not self._control.wants_step(recorder.recording, self._planned, recorder.trace is not None):
                 recorder.stop_trace()
+                yield from self._end_of_epoch(sources, trains)
                 return
             turn = (step - self.lead) % period - 1
             has_worst = self.lead < step < self._planned and 0 <= turn < period - 2
@@ -63,11 +66,15 @@ class Schedule:
             for turn in [None] if is_single and not worst else [None, *range(worst), None]:
                 self._recorder.start_step("evaluation", trains=False)
                 yield self._taken(sources, turn, sum(source.size for source in sources))
+            if self._short_step and any(map(_last_batch_size, sources)):
+                yield self._short(sources)
 
     def end_step(self) -> None:
         """A step whose batches have all been taken is over when the run asks for anything else."""
         if self._is_in_step:
             self._is_in_step = False
+            if self._short_step:  # these would read as a break in the trends, and as recompiling without end
+                return
             self._recorder.end_step()
             if self.steps_served == 1:
                 self._control.cap()  # the workload's own set-up may have replaced it
@@ -79,6 +86,34 @@ class Schedule:
             source = self._sources.pop()
             self.scan_was_partial |= source.scan_was_partial
             source.close()
+
+    def _end_of_epoch(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
+        """The short last batch is compiled anew, and its kernels are tuned on copies, in a cache that is cut up.
+
+        The graph that comes of it serves the full batches too, so the worst one follows.
+        """
+        has_short = any(map(_last_batch_size, sources))
+        if not self._control.wants_short_batch(has_short and self._recorder.compilations > 0):
+            return
+        self._short_step = self.steps_served + 1
+        for step in (self._short_step, self._short_step + 1):
+            self._recorder.start_step("ordinary", trains)
+            for left in reversed(range(self._request.accumulation_steps)):
+                self.steps_served, self._is_in_step = step - bool(left), not left
+                is_short = step == self._short_step and not left
+                yield (
+                    self._short(sources) if is_short else self._taken(sources, None if left else 0, self._request.size)
+                )
+            self.end_step()
+
+    def _short(self, sources: Sequence[BatchSource]) -> list[object]:
+        sizes = list(map(_last_batch_size, sources))
+        taken = [
+            next(batches_of(short_batches(source.loader, size))) if size else source.ordinary()
+            for source, size in zip(sources, sizes, strict=True)
+        ]
+        self._recorder.batch_taken(taken, max(sizes), sizes[0])
+        return taken
 
     def _prepare(self, sources: Sequence[BatchSource]) -> None:
         """Only replays can find a size that a short last batch allows."""
@@ -97,6 +132,10 @@ class Schedule:
 
     def _steps_for(self, sources: Sequence[BatchSource]) -> int:
         return self.lead + max(self._request.steps, _period(sources))
+
+
+def _last_batch_size(source: BatchSource) -> int:
+    return last_batch_size(source.loader, source.scan.length)
 
 
 def _period(sources: Sequence[BatchSource]) -> int:

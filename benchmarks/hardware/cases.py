@@ -68,6 +68,8 @@ class ScriptCase(WorkloadCase):
         code, errors = value_of(self._processes.call(_run_program, [*self.command, str(size)]))
         if code and not is_about_size(errors):
             raise RuntimeError(errors)
+        if code:
+            self.failures[size] = errors
         return code == 0
 
 

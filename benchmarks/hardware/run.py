@@ -1,5 +1,6 @@
 """Measure the cases, the most telling figures first, and write all that is known after each."""
 
+import itertools
 import json
 import platform
 import time
@@ -15,6 +16,7 @@ from benchmarks.workload import MIB
 _SECONDS = 450  # of 480; the rest is for starting and ending
 _MOST_SECONDS_EACH = 120
 _PRECISION = 0.03
+_SLOW = ("compiled", "script")
 
 
 def run(arguments):
@@ -26,15 +28,23 @@ def run(arguments):
         raise SystemExit(f"unknown case: {', '.join(sorted(unknown))}. There are: {', '.join(cases)}.")
     rows = {name: {"memory_mib": cases[name].workload.memory_mib, "missing": {}} for name in arguments.only or cases}
     results, started = {"machine": machine, "cases": rows}, time.monotonic()
-    for stages in (("batchfit", "survived"), ("maximum",), ("lightning",), ("trace",), ("lightning_survived",)):
-        for name, row in rows.items():
-            for stage in stages:
-                processes.deadline = min(end, time.monotonic() + (arguments.seconds or _MOST_SECONDS_EACH))
-                _measure(stage, cases[name], row, processes, folder)
-                results["seconds"] = time.monotonic() - started
-                text = _write(results, folder)
-                print(f"{results['seconds']:4.0f} s  {name}: {stage}", row["missing"].get(stage, "")[-300:], flush=True)
+    for name, stage in _order(rows):
+        processes.deadline = min(end, time.monotonic() + (arguments.seconds or _MOST_SECONDS_EACH))
+        _measure(stage, cases[name], rows[name], processes, folder)
+        results["seconds"] = time.monotonic() - started
+        text = _write(results, folder)
+        print(f"{results['seconds']:4.0f} s  {name}: {stage}", rows[name]["missing"].get(stage, "")[-300:], flush=True)
     print(text)
+
+
+def _order(names):
+    """Each run of a slow case compiles or imports anew, so its bisection waits until the others are done."""
+    quick, slow = ([name for name in names if (name in _SLOW) == is_slow] for is_slow in (False, True))
+    yield from itertools.product(names, ["batchfit", "survived"])
+    for group in (quick, slow):
+        for stage in ("trace", "maximum", "lightning"):
+            yield from itertools.product(group, [stage])
+    yield from itertools.product(names, ["lightning_survived"])
 
 
 def _measure(stage, case, row, processes, folder):
@@ -53,6 +63,8 @@ def _measure(stage, case, row, processes, folder):
         if measurement:
             with processes.device_left_with(case.workload):
                 row[stage] = measurement()
+            if stage == "survived" and not row[stage]:
+                row["failure"] = case.failures[size]
     except TimeoutError:
         row["missing"][stage] = "out of time"
     except RuntimeError as error:  # one case's trouble must not cost the others their turn

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from batchfit import WorkloadError
 from tests.support.small import classifier, in_process, in_workers, labelled
@@ -64,3 +65,14 @@ def test_a_compiled_optimizer_step_is_measured_compiled():
     in_process(model, optimizer=optimizer, target_batch_size=4)
     assert graphs
     assert not optimizer.state
+
+
+@pytest.mark.parametrize(("drop_last", "last_sizes"), [(False, [16, 5, 16]), (True, [16, 16, 16])])
+def test_a_validation_ends_with_the_short_last_batch_and_a_full_one_after_it(drop_last, last_sizes):
+    model, sizes = torch.compile(classifier(), backend="eager"), []
+    loader = DataLoader(labelled(69), drop_last=drop_last)
+    result = in_process(
+        model, loader, step=lambda model, batch: sizes.append(len(batch[0])) or model(batch[0]).sum(), max_size=16
+    )
+    assert sizes[-3:] == last_sizes
+    assert not any("recompiling" in warning for warning in result.warnings)

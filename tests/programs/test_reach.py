@@ -166,3 +166,18 @@ def test_only_unreached_lines_that_could_take_memory_are_named(tmp_path):
     reach = Reach([Source(str(file))], ran, [(str(file), 5)])
     assert sorted(line for _, line in reach.unreached()) == [11, 14]
     assert reach.has_waiting_branch({(str(file), 12)}) and not reach.has_waiting_branch({(str(file), 8)})
+
+
+def test_a_compiled_program_gets_its_short_last_batch_though_its_epochs_are_cut(script):
+    program = script("""
+        compiled = torch.compile(model, backend="eager")
+        for epoch in range(3):
+            for x in DataLoader(torch.ones(160_005, 4), size):
+                compiled(x).sum().backward()
+                optimizer.step()
+                note("train", len(x))
+    """)
+    program.size(time_budget=4)
+    sizes = [size for _, size in program.notes(16)]
+    assert len(sizes) < 10_000
+    assert sizes.count(5) == 1 and sizes[-1] == 16

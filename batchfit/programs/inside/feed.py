@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from batchfit._compat.training import attributes_without_workers
 from batchfit.data import batches, loaders
+from batchfit.data.last_batch import last_batch_size, short_batches
 from batchfit.data.one_shot import left_whole
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.data.source import BatchSource
@@ -62,6 +63,12 @@ class Feed:
             assert loader.batch_sampler is not None
             keys = (list(batch)[:SMALL_SIZE] for batch in loader.batch_sampler)
         return _plain(loader, batch_sampler=keys, num_workers=min(1, loader.num_workers), persistent_workers=False)
+
+    def last_batch_size(self, loader: DataLoader) -> int:
+        return last_batch_size(_plain(loader), self.scan and self.scan.length)
+
+    def short_batches(self, loader: DataLoader, size: int) -> DataLoader:
+        return short_batches(_plain(loader), size)
 
     def _scanned(self, loader: DataLoader) -> Scan:
         key, dataset = f"{self._name} {self._rescans}", loader.dataset

@@ -84,6 +84,9 @@ class Loaders:
             loop.prove()
         return worst
 
+    def validates_compiled(self) -> bool:
+        return self._order.request.validation and self._order.learned.compiles
+
     def _loop_of(self, loader: DataLoader) -> Loop:
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
         caller = next((f for f in frames if os.path.abspath(f.f_code.co_filename) in self._tracer.sources), None)
@@ -176,6 +179,9 @@ class ServedPass:
             return next(self._small)
         if kind >= 0 and self._worst:
             return self._worst[kind % len(self._worst)]()
+        if size := self._short_size_to_serve():
+            self._run.loop.has_had_short_batch = True
+            return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         batch = next(self._ordinary_batches())
         self._loaders.queues.see(self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
         training = (loop.current for loop in self._loaders.pace.loops.values() if loop.trains and not loop.is_range)
@@ -183,6 +189,12 @@ class ServedPass:
             run and run is not self._run and run.is_open and not run.at_end for run in training
         )
         return batch
+
+    def _short_size_to_serve(self) -> int:
+        """Once, at the end of a pass that is cut, since a compiled model is compiled and tuned anew for it."""
+        run = self._run
+        is_due = run.at_end and run.index + 1 != run.length and not run.loop.has_had_short_batch
+        return self._feed.last_batch_size(self._loader) if is_due and self._loaders.validates_compiled() else 0
 
     def _ordinary_batches(self) -> Iterator[object]:
         if self._ordinary is None:

@@ -37,6 +37,7 @@ class Loop:
     leader: Loop | None = None  # a loader that it is zipped with
     was_lightened: bool = False
     was_cut: bool = False
+    has_had_short_batch: bool = False
     widths: dict[str, set[float]] = field(default_factory=dict)  # of a range's inputs, by call
     fills_until: int | None = None  # the index up to which it builds its pile, once that is decided
     has_filled: bool = False
