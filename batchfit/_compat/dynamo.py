@@ -106,3 +106,11 @@ def changed_settings() -> dict[tuple[str, str], object]:
 
 def cache_folder() -> str:
     return str(importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir())
+
+
+def without_tuning_cache() -> contextlib.AbstractContextManager[object]:
+    config = importlib.import_module("torch._inductor.config")
+    patch: contextlib.AbstractContextManager[object] = config.patch(
+        autotune_local_cache=False, autotune_remote_cache=False
+    )
+    return patch

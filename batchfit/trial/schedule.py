@@ -11,6 +11,7 @@ from batchfit.data.one_shot import batches_of
 from batchfit.data.source import BatchSource
 from batchfit.trial.control import MOST_EXTRA_STEPS, Control
 from batchfit.trial.host_queues import HostQueues
+from batchfit.trial.kernel_tuning import tuning_anew
 from batchfit.trial.recorder import Recorder
 from batchfit.trial.user_code import Counts
 
@@ -28,6 +29,7 @@ class Schedule:
         self.steps_served = self._planned = self._short_step = 0
         self.scan_was_partial = self.trains = self._is_in_step = False
         self._sources: set[BatchSource] = set()
+        self._until_closed = contextlib.ExitStack()
 
     def most_batches(self, sources: Sequence[BatchSource]) -> int:
         self._prepare(sources)
@@ -81,6 +83,7 @@ class Schedule:
             self._control.follow_budget()
 
     def close(self) -> None:
+        self._until_closed.close()
         self.counts.close()
         while self._sources:
             source = self._sources.pop()
@@ -96,6 +99,7 @@ class Schedule:
         if not self._control.wants_short_batch(has_short and self._recorder.compilations > 0):
             return
         self._short_step = self.steps_served + 1
+        self._until_closed.enter_context(tuning_anew(self._recorder.recording))
         for step in (self._short_step, self._short_step + 1):
             self._recorder.start_step("ordinary", trains)
             for left in reversed(range(self._request.accumulation_steps)):

@@ -65,7 +65,7 @@ class Feed:
         return _plain(loader, batch_sampler=keys, num_workers=min(1, loader.num_workers), persistent_workers=False)
 
     def last_batch_size(self, loader: DataLoader) -> int:
-        return last_batch_size(_plain(loader), self.scan and self.scan.length)
+        return last_batch_size(_plain(loader), self.scan.length if self.scan else None)
 
     def short_batches(self, loader: DataLoader, size: int) -> DataLoader:
         return short_batches(_plain(loader), size)

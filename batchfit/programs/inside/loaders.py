@@ -22,6 +22,7 @@ from batchfit.programs.inside.recorder import ProgramRecorder
 from batchfit.programs.records import Learned, Order
 from batchfit.report.programs import place
 from batchfit.trial.host_queues import HostQueues
+from batchfit.trial.kernel_tuning import tuning_anew
 
 
 class Loaders:
@@ -41,6 +42,7 @@ class Loaders:
         )
         self.read_elsewhere: set[str] = set()
         self.pace, self.recorder, self.original = pace, recorder, DataLoader.__iter__
+        self.for_life = contextlib.ExitStack()
         self.before_next_pass: list[Callable[[], None]] = []
         self._order, self._learned, self._tracer, self._busy_beat = order, learned, tracer, beat
         self._datasets: dict[str, Callable[[], object]] = {}
@@ -181,6 +183,7 @@ class ServedPass:
             return self._worst[kind % len(self._worst)]()
         if size := self._short_size_to_serve():
             self._run.loop.has_had_short_batch = True
+            self._loaders.for_life.enter_context(tuning_anew(self._loaders.recorder.recording))
             return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         batch = next(self._ordinary_batches())
         self._loaders.queues.see(self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
