@@ -19,7 +19,9 @@ class Part:
     is_split: bool  # its children are parts of their own
 
     def tensors(self) -> list[torch.Tensor]:
-        return [*self.module.parameters(not self.is_split), *self.module.buffers(not self.is_split)]
+        # Through the base class, since users override ``parameters`` and leave out its argument.
+        module, recurse = self.module, not self.is_split
+        return [*nn.Module.parameters(module, recurse), *nn.Module.buffers(module, recurse)]
 
 
 def parts_of(models: Iterable[nn.Module]) -> list[Part]:

@@ -1,13 +1,15 @@
 """Read the memory in use as one step goes from module to module, for the result's picture.
 
-It only reads counters. It resets no peak, and between backward passes it holds no tensor or module.
+It only reads counters. It resets no peak, and holds no tensor or module.
 """
 
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, wraps
+from typing import Concatenate, ParamSpec
 
 import torch
 from torch import nn
@@ -26,6 +28,8 @@ _MOST_MOMENTS = 160  # that are stored
 _MOST_PASSES = 3  # that are stored whole; of more, the fullest and the last
 _NOISE = 1.001
 
+Arguments = ParamSpec("Arguments")
+
 
 @dataclass
 class _Pass:
@@ -39,14 +43,31 @@ class _Pass:
         return max((moment.used_bytes for moment in self.moments), default=0)
 
 
+def _harmless(
+    hook: Callable[Concatenate["StepWatch", Arguments], None],
+) -> Callable[Concatenate["StepWatch", Arguments], None]:
+    """A picture is never worth a trial: a model that cannot be read gets none, and its page says so."""
+
+    @wraps(hook)
+    def guarded(watch: "StepWatch", /, *arguments: Arguments.args, **named: Arguments.kwargs) -> None:
+        try:
+            hook(watch, *arguments, **named)
+        except MemoryError:
+            raise
+        except Exception:
+            watch.give_up()
+
+    return guarded
+
+
 class StepWatch:
     def __init__(self, device: Callable[[], Device], sizes: ModelSizes) -> None:
         self.fullest: StepMemory | None = None
         self._device, self._sizes = device, sizes
-        self._offset_bytes: int | None = None
-        self._readings = 0
+        self._calibrated: Device | None = None
+        self._offset_bytes = self._readings = 0
         self._is_on = self._in_backward = self._is_past_loss = False
-        self._awaited: list[torch.Tensor] = []  # parameters with no gradient yet
+        self._awaited: list[weakref.ref[torch.Tensor]] = []  # parameters with no gradient yet
         self._hooks: list[RemovableHandle] = []
         self.stop()
 
@@ -65,17 +86,23 @@ class StepWatch:
         self._outermost: int | None = None
         self._growing: int | None = None  # the part that is charged with what the next reading finds
 
-    def finish(self) -> None:
-        """At the end of a step."""
-        if self._is_on and self._passes[-1].moments:
-            self._read(Phase.LOADING)
-            passes = self._passes
-            if self.fullest is None or max(one.peak_bytes() for one in passes) > self.fullest.peak_bytes:
-                self.fullest = self._step_memory()
+    def give_up(self) -> None:
+        """For the rest of the trial. An earlier step's record stays."""
+        self._readings = _MOST_READINGS_IN_ALL
         self.stop()
 
+    @_harmless
+    def finish(self) -> None:
+        """At the end of a step."""
+        if self._passes[-1].moments:
+            self._read(Phase.LOADING)
+        if max(one.peak_bytes() for one in self._passes) > (self.fullest.peak_bytes if self.fullest else 0):
+            self.fullest = self._step_memory()
+        self.stop()
+
+    @_harmless
     def before_module(self, module: nn.Module, _: object) -> None:
-        if self._offset_bytes is None:
+        if self._device() is not self._calibrated:
             self._calibrate()
         if not self._is_on or self._in_backward:  # checkpointing calls modules in there
             return
@@ -93,12 +120,14 @@ class StepWatch:
         else:
             self._growing = None
 
+    @_harmless
     def after_module(self, module: nn.Module, *_: object) -> None:
         if id(module) == self._outermost and not self._in_backward:
             self._outermost = None
             if len(self._passes[-1].moments) < _MOST_READINGS:
                 self._read(Phase.FORWARD)
 
+    @_harmless
     def before_backward(self, *_: object) -> None:
         if not self._is_on:
             return
@@ -111,19 +140,22 @@ class StepWatch:
         self._read(Phase.BACKWARD)
         if not self._is_on:
             return
-        self._in_backward, self._awaited = True, [parameter for parameter in trained if parameter.grad is None]
-        for part in parts_of(self._sizes.models.values()):
+        self._in_backward, self._awaited = True, [weakref.ref(one) for one in trained if _lacks_gradient(one)]
+        parts = parts_of(self._sizes.models.values())
+        for part in parts[:: len(parts) // _MOST_MOMENTS + 1]:  # each hook goes through all the parameters
             # A part's first parameter is about the last to get its gradient.
             first = next((t for t in part.tensors() if t.requires_grad and not nn.parameter.is_lazy(t)), None)
             if first is not None and first.is_leaf:
                 self._hooks.append(first.register_post_accumulate_grad_hook(partial(self._on_gradient, part.name)))
 
+    @_harmless
     def after_backward(self) -> None:
         if self._in_backward:
             self._end_backward()
             self._gradients_bytes = _gradient_bytes(self._sizes.trained_parameters())
             self._read(Phase.LOADING)
 
+    @_harmless
     def on_optimizer(self, begins: bool, *_: object) -> None:
         if self._is_on and self._passes[-1].moments and not self._in_backward:
             self._read(Phase.OPTIMIZER if begins else Phase.LOADING)
@@ -142,14 +174,23 @@ class StepWatch:
         self._since_peak += 1
 
     def _calibrate(self) -> None:
-        """On the CPU the budget covers the whole process, and the heap is only a part of that."""
-        device = self._device()
-        if (in_use := device.tensor_bytes()) is not None:
-            self._offset_bytes = (device.reserved_bytes() or in_use) - in_use if device.spec.kind == "cpu" else 0
+        """On the CPU the budget covers the whole process, and the heap is only a part of that.
 
+        No other device is asked, since this may be a loader's forked worker that calls a transform.
+        """
+        if self._calibrated:  # a program that began on the CPU has moved on
+            self.fullest = None
+            self.stop()
+        device = self._calibrated = self._device()
+        self._offset_bytes = 0
+        if device.spec.kind == "cpu" and (in_use := device.tensor_bytes()) is not None:
+            self._offset_bytes = (device.reserved_bytes() or in_use) - in_use
+
+    @_harmless
     def _on_gradient(self, name: str, _: torch.Tensor) -> None:
-        self._gradients_bytes += _gradient_bytes(self._awaited)
-        self._awaited = [parameter for parameter in self._awaited if parameter.grad is None]
+        awaited = [parameter for reference in self._awaited if (parameter := reference()) is not None]
+        self._gradients_bytes += _gradient_bytes(awaited)
+        self._awaited = [weakref.ref(parameter) for parameter in awaited if _lacks_gradient(parameter)]
         if self._is_past_loss:
             moments = self._passes[-1].moments
             moments[-1] = replace(moments[-1], module=name)
@@ -159,9 +200,9 @@ class StepWatch:
     def _read(self, phase: Phase, part: int | None = None) -> None:
         self._readings += 1
         if (in_use := self._device().tensor_bytes()) is None or self._readings > _MOST_READINGS_IN_ALL:
-            self.stop()
+            self.give_up()
             return
-        used, current = in_use + (self._offset_bytes or 0), self._passes[-1]
+        used, current = in_use + self._offset_bytes, self._passes[-1]
         if self._growing and current.moments:
             current.activations[self._growing] += used - current.moments[-1].used_bytes
         self._growing = part
@@ -192,6 +233,10 @@ class StepWatch:
         modules, whole = self._sizes.measure_parts(activations, trains), self._sizes.measure(trains, has_stepped=True)
         moments = _thinned([moment for one in self._passes for moment in one.moments])
         return StepMemory(moments, modules, whole.weights_bytes, whole.optimizer_bytes or 0, self._left_out)
+
+
+def _lacks_gradient(parameter: torch.Tensor) -> bool:
+    return parameter.is_leaf and parameter.grad is None
 
 
 def _gradient_bytes(parameters: list[torch.Tensor]) -> int:

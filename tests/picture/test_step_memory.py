@@ -6,12 +6,14 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
+import batchfit
 from batchfit.devices import open_device
 from batchfit.devices.base import DeviceSpec
 from batchfit.trial.model_parts import parts_of
 from batchfit.trial.recorder import Recorder
-from tests.support.small import in_process
+from tests.support.small import in_process, in_workers
 
 MIB = 1 << 20
 
@@ -98,6 +100,46 @@ def test_a_cell_that_is_called_at_every_position_gives_a_short_record():
     step = in_process(Recurrent(), target_batch_size=2).memory.step
     assert 100 < len(step.moments) < 200
     assert {"forward", "backward", "optimizer"} <= {moment.phase for moment in step.moments}
+
+
+class Transformed(Dataset):
+    """As with torchvision's transforms, which are modules."""
+
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return nn.Tanh()(torch.ones(4)), index % 3
+
+
+def search_with_a_transform_in_a_worker():
+    loader = DataLoader(Transformed(), num_workers=1)
+    return batchfit.find_batch_size(nn.Linear(4, 3), loader, target_batch_size=4, isolation="none", progress=False)
+
+
+def test_a_loaders_worker_may_call_modules(gpu):
+    assert gpu.run(1024, search_with_a_transform_in_a_worker).memory.step.moments
+
+
+def test_a_model_may_have_its_own_parameters_method():
+    class Own(nn.Sequential):
+        def parameters(self):
+            return super().parameters()
+
+    step = in_workers(Own(nn.Linear(4, 3)), target_batch_size=2).memory.step
+    assert [module.weights_bytes for module in step.modules if module.name == "0"] == [60]
+
+
+def test_a_model_that_cannot_be_read_loses_its_picture_and_not_its_size():
+    class Closed(nn.Linear):
+        def named_children(self):
+            raise NotImplementedError
+
+        def children(self):
+            return iter(())
+
+    result = in_process(Closed(4, 3), target_batch_size=2)
+    assert (result.batch_size, result.memory.step) == (2, None)
 
 
 def test_being_watched_keeps_no_model_alive():
