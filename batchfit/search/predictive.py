@@ -73,6 +73,8 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     if possible > space.longest_reach * low:
         return _measuring(possible * space.probe_share, high, space)
     forecast = _forecast(trials, estimate, fit.cap_bytes, space)
+    if forecast and failure and not failure.forecast_size and forecast >= failure.batch_size - space.multiple:
+        forecast = None  # the replays see no limit up to a size that failed, so they miss what ended it
     guess: float
     if forecast and not (failure and failure.batch_size <= forecast):
         guess = possible = min(high, forecast)

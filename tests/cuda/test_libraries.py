@@ -132,3 +132,21 @@ def test_kernels_that_load_after_the_first_step_come_out_of_the_budget(emulated_
     assert without.budget_bytes - result.budget_bytes >= 30 * 8 * MIB
     assert emulated_gpu.survives(2048, loading_kernels, full_run, workload, result.batch_size)
     assert not emulated_gpu.survives(2048, loading_kernels, full_run, workload, math.ceil(result.batch_size / 0.85))
+
+
+def what_inductor_sees_at_the_short_batch():
+    seen = {}
+
+    def step(model, batch):
+        seen[len(batch[0])] = torch.accelerator.max_memory_allocated(), torch._inductor.config.autotune_local_cache
+        return model(batch[0]).sum()
+
+    workload = replace(MLP, model=lambda: torch.compile(MLP.model(), backend="eager"), dataset=Fixed(205, 256, 16))
+    result = search(replace(workload, step=step), min_size=100, max_size=100, isolation="none")
+    return *seen[5], result.trials[-1].tensor_peak_bytes
+
+
+def test_the_short_batch_is_tuned_on_a_cold_cache_and_may_use_the_runs_whole_peak(gpu):
+    allowed, is_cached, peak = gpu.run(2048, what_inductor_sees_at_the_short_batch)
+    assert allowed >= 0.95 * peak
+    assert not is_cached
