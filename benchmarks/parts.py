@@ -40,7 +40,7 @@ def long(arguments):
 def luck(arguments):
     """How often each size survives a shuffled run, on the workload where that is most a matter of chance."""
     processes, workload = Processes(), replace(_lean_workloads()["encoder-decoder"], epochs=8)
-    device, runs = _value(processes.call(_device_name)), 10
+    device, runs = processes.value(_device_name), 10
     with processes.device_left_with(workload):
         for size in range(290, 400, 20):
             survived = sum(Judge(processes, workload).survives_once(size, seed) for seed in range(runs))
@@ -50,10 +50,10 @@ def luck(arguments):
 def startup(arguments):
     """With arithmetic free, a search's time is what it spends on processes, imports and replays."""
     processes, workload = Processes(*_LIBRARIES), _lean_workloads()["resnet50"]
-    device = _value(processes.call(_device_name))
+    device = processes.value(_device_name)
     with processes.device_left_with(workload):
         for number, name in itertools.product(range(5), ["batchfit auto", "Lightning binsearch"]):
-            answer = _value(processes.call(measure, name, workload, {}))
+            answer = processes.value(measure, name, workload, {})
             yield {"device": device, "finder": name, "round": number} | asdict(answer)
 
 
@@ -73,17 +73,17 @@ def long_script(arguments):
 
 
 def protection(arguments):
-    yield _value(Processes().call(overheads.time_protection, 50_000, 5))
+    yield Processes().value(overheads.time_protection, 50_000, 5)
 
 
 def scaling(arguments):
     for count in (10**6, 10**7):
-        yield _value(Processes().call(overheads.search_large_dataset, count))
+        yield Processes().value(overheads.search_large_dataset, count)
 
 
 def accumulator(arguments):
     for size in (64, 4):
-        yield _value(Processes().call(overheads.time_accumulator, size, 400))
+        yield Processes().value(overheads.time_accumulator, size, 400)
 
 
 def _lean_workloads():
@@ -97,10 +97,10 @@ def _judge_search(processes, workload, precision):
 
 
 def _compare(processes, workload, finders, precision, **options):
-    device = _value(processes.call(_device_name)) if workload.device == "cuda" else "CPU"
+    device = processes.value(_device_name) if workload.device == "cuda" else "CPU"
     with processes.device_left_with(workload):
         judge = Judge(processes, workload)
-        answers = {name: _value(processes.call(measure, name, workload, options)) for name in finders}
+        answers = {name: processes.value(measure, name, workload, options) for name in finders}
         survived = {name: bool(answer.size) and judge.survives(answer.size) for name, answer in answers.items()}
         # Survival is not monotonic, so bisection starts from the largest size that any finder got through.
         start = max(
@@ -115,10 +115,3 @@ def _compare(processes, workload, finders, precision, **options):
 
 def _device_name():
     return torch.cuda.get_device_name()
-
-
-def _value(answer):
-    status, value = answer
-    if status != "ok":
-        raise RuntimeError(value)
-    return value

@@ -32,6 +32,13 @@ class Processes:
             except EOFError:
                 return "error", "The process died."
 
+    def value(self, function, *arguments):
+        """As ``call``, but an error is raised."""
+        status, value = self.call(function, *arguments)
+        if status != "ok":
+            raise RuntimeError(value)
+        return value
+
     @contextlib.contextmanager
     def device_left_with(self, workload):
         """Another process holds all of the GPU but the workload's memory."""

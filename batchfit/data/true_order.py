@@ -22,7 +22,7 @@ class OrderedLengths:
         if (count := len(longest)) <= most:
             return self._batches(size, longest, range(count))
         # What a heavy batch finds in the cache was left by those before it.
-        kept = {max(0, heavy - back) for heavy in (*self._front(size), count - 1) for back in range(3)}
+        kept = {max(0, heavy - back) for heavy in (*self._front(size, longest), count - 1) for back in range(3)}
         return self._batches(size, longest, sorted({0, *kept, *chance.sample(range(count), max(0, most - len(kept)))}))
 
     def first(self, size: int, count: int) -> list[Batch]:
@@ -38,15 +38,15 @@ class OrderedLengths:
     def heaviest_numbers(self, size: int, fills_last: bool = False) -> list[int] | None:
         """Of the batches that no other outdoes in every field, and of the one with the most in all."""
         totals = np.add.reduceat(self.weights.astype(np.float64), np.arange(0, len(self.weights), size))
-        numbers = sorted({*self._front(size, fills_last), int(totals[: len(self._longest(size))].argmax())})
+        longest = self._longest(size)
+        numbers = sorted({*self._front(size, longest, fills_last), int(totals[: len(longest)].argmax())})
         return numbers if len(numbers) <= _MOST_HEAVIEST else None
 
     def _longest(self, size: int) -> np.ndarray:
         longest = np.maximum.reduceat(self.lengths, np.arange(0, len(self.lengths), size))
         return longest[: max(1, len(self.lengths) // size)] if self.drops_last else longest
 
-    def _front(self, size: int, fills_last: bool = False) -> list[int]:
-        longest = self._longest(size)
+    def _front(self, size: int, longest: np.ndarray, fills_last: bool = False) -> list[int]:
         samples = np.minimum(size, len(self.lengths) - size * np.arange(len(longest)))
         left, front = np.arange(len(longest)), list[int]()
         shapes = np.column_stack([longest, samples * (not fills_last)])

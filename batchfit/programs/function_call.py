@@ -1,19 +1,17 @@
-"""A function of ``batch_size`` as a program: it is written to a file, and this module is the command that calls it."""
+"""A function of ``batch_size`` as a program."""
 
 import inspect
-import linecache
-import os
 import pickle
 import sys
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 
 import cloudpickle
 
 from batchfit.core.errors import CannotSendError, InputError
 from batchfit.programs.command import ACCUMULATION, SIZE, Command
+from batchfit.programs.python_call import command_calling
 from batchfit.report import programs as prose
-from batchfit.runners.process.interpreter import import_path
 
 
 def command_for(function: Callable[..., object], folder: str) -> Command:
@@ -28,17 +26,10 @@ def command_for(function: Callable[..., object], folder: str) -> Command:
         pickled = cloudpickle.dumps((_torch_settings(), function))
     except Exception as error:
         raise CannotSendError(prose.FUNCTION_NOT_SENT.format(error=error)) from None
-    # A notebook's cells are in no file.
-    cells = {name: entry for name, entry in linecache.cache.items() if not os.path.exists(name) and len(entry) == 4}
-    file = Path(folder, "function")
-    file.write_bytes(pickle.dumps((import_path(), sys.argv, cells, pickled)))
-    return Command((sys.executable, "-c", f"from {__name__} import call; call()", str(file), *words))
+    return command_calling(partial(_call, pickled), words, folder)
 
 
-def call() -> None:
-    file, *words = sys.argv[1:]
-    sys.path[:], sys.argv[:], cells, pickled = pickle.loads(Path(file).read_bytes())
-    linecache.cache.update(cells)
+def _call(pickled: bytes, *words: str) -> None:
     settings, function = pickle.loads(pickled)
     if settings:
         settings.apply()

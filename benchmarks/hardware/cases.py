@@ -51,10 +51,10 @@ class WorkloadCase(Judge):
         return self._answer("Lightning binsearch")
 
     def trace(self, file):
-        return value_of(self._processes.call(_traced_run, self._workload, file))
+        return self._processes.value(_traced_run, self._workload, file)
 
     def _answer(self, finder, **options):
-        return asdict(value_of(self._processes.call(measure, finder, self._workload, options)))
+        return asdict(self._processes.value(measure, finder, self._workload, options))
 
 
 class ScriptCase(WorkloadCase):
@@ -62,22 +62,15 @@ class ScriptCase(WorkloadCase):
     command = (sys.executable, str(SCRIPTS / "image_classifier.py"), "--batch-size")
 
     def search(self):
-        return value_of(self._processes.call(_size_program, [*self.command, "{batch_size}"]))
+        return self._processes.value(_size_program, [*self.command, "{batch_size}"])
 
     def survives_once(self, size, seed):
-        code, errors = value_of(self._processes.call(_run_program, [*self.command, str(size)]))
+        code, errors = self._processes.value(_run_program, [*self.command, str(size)])
         if code and not is_about_size(errors):
             raise RuntimeError(errors)
         if code:
             self.failures[size] = errors
         return code == 0
-
-
-def value_of(answer):
-    status, value = answer
-    if status != "ok":
-        raise RuntimeError(value)
-    return value
 
 
 def _resnet18():

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import torch
 
-from benchmarks.hardware.cases import all_cases, value_of
+from benchmarks.hardware.cases import all_cases
 from benchmarks.processes import Processes
 from benchmarks.report import table
 from benchmarks.workload import MIB
@@ -22,7 +22,7 @@ _SLOW = ("compiled", "script")
 def run(arguments):
     end, folder = time.monotonic() + (arguments.seconds or _SECONDS), arguments.out.resolve()
     processes = Processes("lightning", "torchvision", "benchmarks.hardware.cases")
-    machine = value_of(processes.call(_machine))
+    machine = processes.value(_machine)
     cases = all_cases(processes, machine["free_bytes"] // MIB)
     if unknown := set(arguments.only or ()) - set(cases):
         raise SystemExit(f"unknown case: {', '.join(sorted(unknown))}. There are: {', '.join(cases)}.")
