@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import marshal
 import pickle
 import sys
 import types
@@ -30,6 +31,8 @@ class CodePickler(cloudpickle.Pickler):
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             # torch.backends.cudnn and torch's config modules are instances of module subclasses.
             return importlib.import_module, (obj.__name__,)
+        if isinstance(obj, types.CodeType):  # cloudpickle drops the file's name, which reports and tracebacks need
+            return marshal.loads, (marshal.dumps(obj),)
         if type(obj) is object and (home := self._home_of(obj)):
             return getattr, home
         return super().reducer_override(obj)
