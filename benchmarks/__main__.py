@@ -13,9 +13,16 @@ ROOT = Path(__file__).parents[1]
 
 
 def main():
+    if sys.argv[1:2] == ["estimates"]:
+        from benchmarks.estimates import main as estimates
+
+        return estimates(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}, report (default: all); or hardware"
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"any of {', '.join(PARTS)}, report (default: all); or hardware; or estimates",
     )
     parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads")

@@ -4,7 +4,7 @@ import math
 
 from batchfit.devices.base import Device, DeviceSpec, Peak
 from batchfit.estimates.tracing.tracer import Tracer
-from batchfit.memory.trace import EARLIER_BLOCK, Event
+from batchfit.memory.events import EARLIER_BLOCK, Event, stream_bits
 
 
 class TracedDevice(Device):
@@ -67,5 +67,5 @@ class _Trace:
     def stop(self) -> list[Event]:
         """Replays know a block by the position of its allocation."""
         events = self._device.events()[self._start :]
-        positions = {block: position for position, (block, count) in enumerate(events) if count}
+        positions = {block: position | stream_bits(block) for position, (block, count) in enumerate(events) if count}
         return [(positions.get(block, EARLIER_BLOCK), count) for block, count in events]

@@ -46,7 +46,7 @@ class TracingRunner:
                 self._layout = self._file.write(workload, vars(workload))
         except CannotSendError as error:
             raise CannotSendError(f"{error} {messages.MAKE_SENDABLE}") from None
-        self._torch_settings = TorchSettings.capture()
+        self._torch_settings = TorchSettings.capture(stands_in=False)
         self.warnings = list(self._torch_settings.warnings)
 
     def profile(self) -> DataFacts:

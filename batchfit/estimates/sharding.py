@@ -7,13 +7,12 @@ from torch import nn
 
 
 def shard(model: nn.Module) -> int:
-    """Returns the number of blocks. Only this rank's shards reach the device."""
+    """Returns the number of blocks."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh, blocks = init_device_mesh("cuda", (torch.distributed.get_world_size(),)), list(_blocks(model))
     for unit in (*blocks, model):
-        _place_own_tensors(unit)
         fully_shard(unit, mesh=mesh)
     return len(blocks)
 
@@ -27,10 +26,3 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield child
         else:
             yield from _blocks(child)
-
-
-def _place_own_tensors(unit: nn.Module) -> None:
-    """``fully_shard`` moves a unit to the device before it cuts it up, but leaves meta tensors where they are."""
-    for tensor in (*unit.parameters(), *unit.buffers()):
-        if tensor.is_meta:
-            tensor.data = tensor.cuda()

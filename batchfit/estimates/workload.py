@@ -33,11 +33,12 @@ class TracedWorkload(UserWorkload):
     def _model(self) -> nn.Module:
         with self.tracer.building(), parameters_without_values():
             model = super()._model()
+        if self.sharding == "fsdp" and not is_sharded(model):
+            with self.tracer.building():
+                model.to("meta", _TRUE_HALVES.get(str(self.precision)))
+                self.tracer.assumptions[prose.SHARDED.format(blocks=shard(model))] = None
+        if is_sharded(model) and any(parameter.is_meta for parameter in model.parameters()):
+            model.to_empty(device="cuda")  # only this rank's shards ever reach the device
         if any(uncompiled(part) is not part or vars(part).get(IN_PLACE_ATTRIBUTE) for part in model.modules()):
             self.tracer.warnings[prose.COMPILED] = None
-        if self.sharding == "fsdp" and not is_sharded(model):
-            if str(self.precision) in _TRUE_HALVES:
-                with self.tracer.building():
-                    model.to(_TRUE_HALVES[str(self.precision)])
-            self.tracer.assumptions[prose.SHARDED.format(blocks=shard(model))] = None
         return model

@@ -73,5 +73,5 @@ def describe_card(usable_bytes: int, context_bytes: int, nccl_bytes: int, worksp
 
 
 def describe_reads(sites: Iterable[tuple[Read, str]]) -> list[str]:
-    worth_telling = (site for site in sites if site != (Read.LOGGED, IN_FRAMEWORK))
+    worth_telling = (site for site in sites if site not in ((Read.LOGGED, IN_FRAMEWORK), (Read.DATA, IN_FRAMEWORK)))
     return list(dict.fromkeys(f"{place} {read.value}." for read, place in worth_telling))

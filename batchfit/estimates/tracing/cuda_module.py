@@ -1,6 +1,7 @@
 """What ``torch.cuda`` answers in a trace: that there is one GPU, the one that was named."""
 
 import contextlib
+import itertools
 import types
 from collections.abc import Callable, Iterator
 
@@ -29,6 +30,11 @@ class Event:
 
 
 class Stream(Event):
+    _numbers = itertools.count()
+
+    def __init__(self, *_: object, **__: object) -> None:
+        self.number = next(self._numbers)
+
     wait_event = wait_stream = nothing
 
     def record_event(self, *_: object) -> Event:
@@ -49,15 +55,18 @@ def accelerator_functions() -> dict[str, object]:
 def functions(tracer: Tracer) -> dict[str, object]:
     gpu, memory = tracer.gpu, tracer.memory
 
+    streams = [_DEFAULT_STREAM]  # the current one last
+
     @contextlib.contextmanager
     def on_stream(stream: Stream | None) -> Iterator[None]:
         memory.settle()
-        earlier = memory.stream
-        memory.stream = None if stream is _DEFAULT_STREAM else stream or earlier
+        streams.append(stream or streams[-1])
+        memory.stream_number = streams[-1].number
         try:
             yield
         finally:
-            memory.stream = earlier
+            streams.pop()
+            memory.stream_number = streams[-1].number
 
     major, minor = gpu.capability
     properties = types.SimpleNamespace(name=gpu.name, major=major, minor=minor, total_memory=gpu.usable_bytes)
@@ -66,7 +75,7 @@ def functions(tracer: Tracer) -> dict[str, object]:
         "is_available": lambda: True,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
-        "current_stream": lambda: memory.stream or _DEFAULT_STREAM,
+        "current_stream": lambda: streams[-1],
         "default_stream": lambda: _DEFAULT_STREAM,
         "is_current_stream_capturing": lambda: False,
         "get_device_name": lambda: gpu.name,

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import sys
 
 import torch
 
 from batchfit._compat.dispatch import TensorBase, without_overrides
 from batchfit.core.units import format_bytes
 from batchfit.memory.allocator import CachingAllocator
-from batchfit.memory.trace import Event
+from batchfit.memory.events import STREAM_SHIFT, Event
 from batchfit.report import estimates as prose
 
 _ATTRIBUTE = "batchfit_block"
@@ -54,9 +53,7 @@ class Memory:
         self.events: list[Event] = []
         self.tensor_bytes = self.peak_tensor_bytes = self.allocated_ever_bytes = 0
         self.workspaces: dict[object, Block] = {}  # that libraries keep
-        self.stream: object = None  # the current one; None is the default stream
-        self._pools: dict[object, CachingAllocator] = {}  # of the other streams
-        self._pooled: dict[int, CachingAllocator] = {}  # by block
+        self.stream_number = 0  # of the current one
         self._live: dict[int, int] = {}
         self._numbers = itertools.count()
         # The collector frees at any moment, also within the allocator. So frees wait here for the next request.
@@ -104,10 +101,8 @@ class Memory:
                 block.number = self._allocate(block.count)
         if self._freed:
             numbers, self._freed = self._freed, []
-            frees = [(number, 0) for number in numbers if number not in self._pooled]
-            for number in self._pooled.keys() & numbers:
-                self._pooled.pop(number).run([(number, 0)])
-            self.tensor_bytes -= sum(self._live.pop(number) for number, _ in frees)
+            frees = [(number, 0) for number in numbers]
+            self.tensor_bytes -= sum(map(self._live.pop, numbers))
             self.allocator.run(frees)
             self.events += frees
 
@@ -115,27 +110,13 @@ class Memory:
         """As in a new process, but for the blocks that are still held."""
         self._sum = None
         self.workspaces.clear()
-        self._pools.clear()
         self.settle()
         self.allocator = CachingAllocator(self.allocator.capacity_bytes)
         self.allocator.run(self._live.items())
         self.events = []
 
     def _allocate(self, count: int) -> int:
-        if self.stream is None:
-            return self._allocate_by_default(count)
-        # Streams share no cached memory. What another has reserved counts as one of the default stream's blocks.
-        pool, number = self._pools.setdefault(self.stream, CachingAllocator(sys.maxsize)), next(self._numbers)
-        before = pool.reserved_bytes
-        pool.run([(number, count)])
-        if pool.reserved_bytes > before:
-            self.workspaces[self.stream, number] = segment = Block(self)
-            segment.number = self._allocate_by_default(pool.reserved_bytes - before)
-        self._pooled[number] = pool
-        return number
-
-    def _allocate_by_default(self, count: int) -> int:
-        event = next(self._numbers), count
+        event = next(self._numbers) | self.stream_number << STREAM_SHIFT, count
         if not self.allocator.run((event,)):
             figures = map(format_bytes, (count, self.tensor_bytes, self.allocator.capacity_bytes))
             raise torch.OutOfMemoryError(prose.OUT_OF_MEMORY.format(*figures))
