@@ -7,7 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from batchfit.core.errors import InputError
-from batchfit.core.records import Coverage, Limit, MemoryUse, Outcome, Plan, Trial
+from batchfit.core.records import (
+    Coverage,
+    Limit,
+    MemoryUse,
+    ModuleMemory,
+    Moment,
+    Option,
+    Outcome,
+    Plan,
+    StepMemory,
+    Trial,
+)
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict
 
 Record = TypeVar("Record")
@@ -43,10 +54,24 @@ _TRIAL = Schema(
     Trial,
     "batch_size outcome steps peak_bytes baseline_restored pid seconds validation accumulation_steps samples "
     "budget_bytes cap_bytes extra_context_bytes leaked_bytes phase_bytes rank_peak_bytes ambiguous available_size "
-    "forecast_size message piled_bytes",
+    "forecast_size message piled_bytes seconds_per_sample",
     readers={"outcome": Outcome, "rank_peak_bytes": tuple},
 )
-_MEMORY = Schema(MemoryUse, "weights_bytes gradients_bytes optimizer_bytes activations_bytes runtime_bytes")
+_STEP = Schema(
+    StepMemory,
+    "moments modules weights_bytes optimizer_bytes passes_left_out",
+    nested={
+        "moments": Schema(Moment, "phase module used_bytes gradients_bytes"),
+        "modules": Schema(
+            ModuleMemory, "name class_name weights_bytes gradients_bytes optimizer_bytes activations_bytes"
+        ),
+    },
+)
+_MEMORY = Schema(
+    MemoryUse,
+    "weights_bytes gradients_bytes optimizer_bytes activations_bytes runtime_bytes step",
+    nested={"step": _STEP},
+)
 _COVERAGE = Schema(Coverage, "epochs steps full_size_steps reached_end unreached", readers={"unreached": tuple})
 RESULT = Schema(
     dict,
@@ -54,6 +79,18 @@ RESULT = Schema(
     "memory held_back_writes coverage estimated_for",
     readers={"limited_by": Limit},
     nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE},
+)
+_LIMIT_IF_ANY = {"limited_by": lambda stored: stored and Limit(stored)}
+_OPTION = Schema(
+    Option,
+    "changes batch_size code cost limited_by validated seconds_per_sample note warnings",
+    readers={"changes": tuple, "warnings": tuple, **_LIMIT_IF_ANY},
+)
+ADVICE = Schema(
+    dict,
+    "batch_size options device limited_by validated seconds_per_sample note warnings estimated_for",
+    readers=_LIMIT_IF_ANY,
+    nested={"options": _OPTION},
 )
 _CHECKED = Schema(
     Checked,

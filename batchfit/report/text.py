@@ -26,9 +26,20 @@ _LIMITS = {
 
 
 def describe_result(result: Result) -> str:
+    last_trial = "with longer runs" if result.estimated_for else "validation"
+    lines = [*table([_TRIAL_HEADER, *(_trial_row(trial, last_trial) for trial in result.trials)]), "", headline(result)]
+    return "\n".join([*lines, *table(summary_rows(result)), *(f"Warning: {warning}" for warning in result.warnings)])
+
+
+def headline(result: Result) -> str:
     check = "validated in a fresh process" if result.validated else "NOT validated in a fresh process"
     if (coverage := result.coverage) and (coverage.unreached or not coverage.reached_end):
         check += " for PART of the program"
+    verdict = f". {estimates.VERDICT}" if result.estimated_for else f", {check}."
+    return f"Batch size {result.batch_size} per device on {result.device}{verdict}"
+
+
+def summary_rows(result: Result) -> list[tuple[str, str]]:
     peak = f"{format_bytes(result.peak_bytes)} of {format_bytes(result.budget_bytes)}"
     if result.peak_bytes and result.budget_bytes:
         peak += f" ({result.peak_bytes / result.budget_bytes:.0%})"
@@ -41,15 +52,11 @@ def describe_result(result: Result) -> str:
     if final and len(final.rank_peak_bytes) > 1:
         peaks = (f"rank {rank} {format_bytes(peak)}" for rank, peak in enumerate(final.rank_peak_bytes))
         rows.append(("Each rank", ", ".join(peaks)))
-    rows += [("Covered", describe_coverage(coverage))] if coverage else []
+    rows += [("Covered", describe_coverage(result.coverage))] if result.coverage else []
     rows.append(("Memory", describe_memory(result.memory)))
     rows += [("Error", estimates.MEASURED_ERROR)] if result.estimated_for else []
     rows += [("" if index else "Assumed", text) for index, text in enumerate(result.assumptions)]
-    last_trial = "with longer runs" if result.estimated_for else "validation"
-    lines = [*table([_TRIAL_HEADER, *(_trial_row(trial, last_trial) for trial in result.trials)]), ""]
-    verdict = f". {estimates.VERDICT}" if result.estimated_for else f", {check}."
-    lines += [f"Batch size {result.batch_size} per device on {result.device}{verdict}", *table(rows)]
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in result.warnings)])
+    return rows
 
 
 def describe_estimates(answers: Mapping[str, Result | str]) -> str:
