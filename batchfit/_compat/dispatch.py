@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-
 Operator = Any  # torch._ops.OpOverload
 TensorBase: Any = torch._C.TensorBase
 _KEYS = torch._C.DispatchKey

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-
 from batchfit.report import estimates as prose
 from batchfit.report.estimates import Read
 
