@@ -72,6 +72,7 @@ def serve(parent: ParentConnection) -> None:
 def _open(parent: ParentConnection, opening: Open) -> tuple[DataProfile, Bounding]:
     settings, host = opening.settings, torch.device("cpu")
     opening.torch_settings.apply()
+    torch.set_num_threads(1)  # what it computes is small, and a sweep runs several of these at once
     torch.default_generator.manual_seed(opening.seed)
     torch.compiler.set_stance("force_eager")
     reader = WorkloadReader(parent.files[0], opening.layout, host)

@@ -133,7 +133,7 @@ def _reading(tracer: Tracer) -> dict[str, object]:
 
     def tolist(tensor: Tensor) -> object:
         if not is_unknown(tensor):
-            return TensorBase.tolist(known(tensor) if is_meta(tensor) else tensor)
+            return TensorBase.tolist(known(tensor) if is_meta(tensor) else values.on_host(tensor))
         reads.note(Read.LOGGED)
         (numbers := np.empty(tensor.shape, object)).fill(UnknownNumber(reads, users_line()))
         return numbers.tolist()
@@ -141,7 +141,7 @@ def _reading(tracer: Tracer) -> dict[str, object]:
     def numpy(tensor: Tensor, **named: bool) -> object:
         if is_unknown(tensor):
             tensor = torch.full(tensor.shape, stand_in(tracer, tensor.dtype), dtype=tensor.dtype, device=values.HOST)
-        return TensorBase.numpy(known(tensor) if is_meta(tensor) else tensor, **named)
+        return TensorBase.numpy(known(tensor) if is_meta(tensor) else values.on_host(tensor), **named)
 
     def truth(tensor: Tensor) -> bool:
         is_number = is_meta(tensor) and tensor.dtype is not torch.bool

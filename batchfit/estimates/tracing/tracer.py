@@ -10,7 +10,7 @@ from batchfit._compat import dispatch, operators
 from batchfit._compat.dispatch import Operator
 from batchfit.core.units import KIB
 from batchfit.estimates.gpus import Gpu
-from batchfit.estimates.tracing import kernels, scratch, value_rules, values
+from batchfit.estimates.tracing import deferred, kernels, scratch, value_rules, values
 from batchfit.estimates.tracing.memory import Memory, block_of, is_meta
 from batchfit.estimates.tracing.reads import Reads
 from batchfit.estimates.tracing.shapes import META, empty_results, mapped, tensors_in, traits_of
@@ -54,7 +54,9 @@ class Tracer(dispatch.DispatchMode):
     def dispatch(self, operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
         inputs = tensors_in((*arguments, *named.values()))
         if not any(map(is_meta, inputs)) and not self._makes_meta(operator, arguments, named):
-            return operator(*arguments, **named)
+            deferred.fill(inputs)
+            batch = deferred.stack(*arguments, **named) if operator is aten.stack.default else None
+            return operator(*arguments, **named) if batch is None else batch
         if operator.namespace == "c10d":  # there is no other rank, so nothing is sent
             return dispatch.run_kernel(operator, "CPU", *arguments, **named)
         if rule := _RULES.get(operator):

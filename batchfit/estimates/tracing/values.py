@@ -6,6 +6,7 @@ import torch
 
 from batchfit._compat.dispatch import Operator
 from batchfit.core.units import MIB
+from batchfit.estimates.tracing import deferred
 from batchfit.estimates.tracing.memory import block_of, is_meta
 from batchfit.estimates.tracing.shapes import layout_of, mapped, tensors_in, traits_of
 
@@ -27,6 +28,7 @@ def is_data(tensor: torch.Tensor) -> bool:
 def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """A view of a known tensor's values."""
     if (block := block_of(tensor)) is None:
+        deferred.fill([tensor])
         return tensor
     empty = torch.empty(0, dtype=tensor.dtype, device=HOST)
     return empty.set_(block.values, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
