@@ -26,7 +26,7 @@ class Part:
 
 def parts_of(models: Iterable[nn.Module]) -> list[Part]:
     """Each module once, also where one of the models lies within another."""
-    every = list(dict.fromkeys(map(uncompiled, models)))
+    every = list(dict.fromkeys(map(_unwrapped, models)))
     within = {id(inner) for model in every for inner in model.modules() if inner is not model}
     outermost = [model for model in every if id(model) not in within]
     found: dict[int, Part] = {}
@@ -36,6 +36,12 @@ def parts_of(models: Iterable[nn.Module]) -> list[Part]:
         for part in _split(name if len(outermost) > 1 else "", model, _LARGE_SHARE * _count(model)):
             found.setdefault(id(part.module), part)
     return list(found.values())
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """So that parts have the names that the user's code gives them."""
+    model = uncompiled(model)
+    return uncompiled(model.module) if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
 def _split(name: str, module: nn.Module, most_modules: float) -> Iterator[Part]:
