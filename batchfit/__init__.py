@@ -13,8 +13,10 @@ if TYPE_CHECKING:
     from batchfit.accumulator import Accumulator
     from batchfit.advice.api import advise
     from batchfit.api import size_program
+    from batchfit.buckets.api import find_bucket_sizes
     from batchfit.estimates.api import estimate_batch_size
     from batchfit.report.advice import Advice
+    from batchfit.report.buckets import Buckets
     from batchfit.report.preflight import Preflight
     from batchfit.runners.isolated_call import run_isolated
     from batchfit.sweeps.api import preflight
@@ -24,6 +26,7 @@ __all__ = [
     "Accumulator",
     "Advice",
     "BatchFitError",
+    "Buckets",
     "DoesNotFitError",
     "ModelLeftOnHostError",
     "Plan",
@@ -34,6 +37,7 @@ __all__ = [
     "advise",
     "estimate_batch_size",
     "find_batch_size",
+    "find_bucket_sizes",
     "plan_batches",
     "preflight",
     "run_isolated",
@@ -44,9 +48,11 @@ __all__ = [
 _LAZY = {
     "Accumulator": "batchfit.accumulator",
     "Advice": "batchfit.report.advice",
+    "Buckets": "batchfit.report.buckets",
     "Preflight": "batchfit.report.preflight",
     "advise": "batchfit.advice.api",
     "estimate_batch_size": "batchfit.estimates.api",
+    "find_bucket_sizes": "batchfit.buckets.api",
     "preflight": "batchfit.sweeps.api",
     "run_isolated": "batchfit.runners.isolated_call",
     "size_program": "batchfit.api",

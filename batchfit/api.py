@@ -173,13 +173,8 @@ def search_user_workload(
 ) -> Result:
     from batchfit.devices import resolve_device
     from batchfit.finder import search
-    from batchfit.runners.launched_ranks import LaunchedRanks
 
-    if (launched := LaunchedRanks.world_size()) > 1:
-        if settings.world_size not in (1, launched):
-            raise InputError(f"world_size={settings.world_size}, but this job was launched with {launched} ranks.")
-        settings = replace(settings, world_size=launched)
-    space = replace(Space.of(settings), stored_size=stored_size, needs_slope=needs_slope)
+    space = replace(Space.of(with_launched_ranks(settings)), stored_size=stored_size, needs_slope=needs_slope)
     device_name = resolve_device(workload.accelerator() if device is None else device)
     try:
         return search(workload, space, device_name)
@@ -189,3 +184,13 @@ def search_user_workload(
         earlier = list(error.trials)
     result = search(replace(workload, loop="lean"), space, device_name, [messages.ONLY_LEAN_FITS])
     return replace(result, trials=[*earlier, *result.trials])
+
+
+def with_launched_ranks(settings: Settings) -> Settings:
+    from batchfit.runners.launched_ranks import LaunchedRanks
+
+    if (launched := LaunchedRanks.world_size()) <= 1:
+        return settings
+    if settings.world_size not in (1, launched):
+        raise InputError(f"world_size={settings.world_size}, but this job was launched with {launched} ranks.")
+    return replace(settings, world_size=launched)

@@ -1,9 +1,11 @@
 """What a runner is asked, and what it answers."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from batchfit.core.coupling import Meetings
+from batchfit.core.mixture import Mixture
 from batchfit.core.records import MemoryUse, Outcome, Trial
 
 
@@ -24,6 +26,7 @@ class TrialRequest:
     margin: float
     validation: bool
     forecast_up_to: int | None = None  # asks for the largest size, up to this, that should pass validation
+    mixture: Mixture | None = None  # gives each range of lengths a size of its own
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class DataFacts:
     heaviest_sample: str = ""
     has_true_order: bool = False  # some of the data is sized for the very batches that it makes
     ordered_data: str = ""  # the name of the searched data, if it is
+    sample_lengths: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by field, where ranges are wanted
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from batchfit.core.errors import InputError
+from batchfit.core.mixture import LengthRange
 from batchfit.core.records import (
     Coverage,
     Limit,
@@ -91,6 +92,13 @@ ADVICE = Schema(
     "batch_size options device limited_by validated seconds_per_sample note warnings estimated_for",
     readers=_LIMIT_IF_ANY,
     nested={"options": _OPTION},
+)
+BUCKETS = Schema(
+    dict,
+    "fields ranges token_budget val_batch_size limited_by validated trials warnings assumptions device peak_bytes "
+    "budget_bytes held_back_writes range_of_sample",
+    readers={"limited_by": Limit},
+    nested={"trials": _TRIAL, "ranges": Schema(LengthRange, "lengths batch_size samples", readers={"lengths": tuple})},
 )
 _CHECKED = Schema(
     Checked,

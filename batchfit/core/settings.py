@@ -41,7 +41,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         checked: dict[str, int] = {}
-        for name in ("world_size", "min_size", "multiple_of", "steps"):
+        for name in ("world_size", "min_size", "multiple_of", "steps", "accumulation_steps"):
             checked[name] = positive_int(getattr(self, name), name)
         for name in ("target_batch_size", "max_size", "max_trials", "validation_steps"):
             if getattr(self, name) is not None:

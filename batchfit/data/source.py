@@ -3,7 +3,7 @@
 import copy
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import partial
 
 from torch.utils.data import DataLoader
@@ -29,6 +29,8 @@ class ShortBatchError(Exception):
 
 class BatchSource:
     """With ``must_fill``, only full batches are served. Otherwise a short loader serves what it has."""
+
+    sizes_vary = False
 
     def __init__(self, loader: Loader, scan: Scan, size: int, must_fill: bool = True) -> None:
         self.loader, self.scan, self.must_fill = loader, scan, must_fill
@@ -106,6 +108,9 @@ class BatchSource:
     def _real_batch(self, loader: DataLoader, number: int) -> object:
         end = min((number + 1) * self.size, self.scan.length or 0)
         keys = range(max(0, end - self.size) if self._fills_worst else number * self.size, end)
+        return self._batch_of(loader, keys)
+
+    def _batch_of(self, loader: DataLoader, keys: Sequence[int]) -> object:
         self.last_samples = len(keys)
         # Through the loader's workers, if it has any: a read here could open files that they would then share.
         workers = {"num_workers": min(1, loader.num_workers), "persistent_workers": False}

@@ -25,7 +25,7 @@ class OrderedLengths:
         kept = {max(0, heavy - back) for heavy in (*self._front(size, longest), count - 1) for back in range(3)}
         return self._batches(size, longest, sorted({0, *kept, *chance.sample(range(count), max(0, most - len(kept)))}))
 
-    def first(self, size: int, count: int) -> list[Batch]:
+    def first(self, size: int, count: int, chance: random.Random) -> list[Batch]:
         longest = self._longest(size)
         return self._batches(size, longest, [number % len(longest) for number in range(count)])
 

@@ -39,7 +39,7 @@ def followed(
         return short
     final = next(r for r in reversed(replies) if r.trial.fits and r.trial.batch_size == short.batch_size)
     code = UserCode([*workload.user_code(), *workload.data_code()])
-    if not (reason := final.change or workload.known_change() or code.change()):
+    if not (reason := reason_to_follow(workload, final, code)):
         return short
     if not isinstance(runner, WorkerRunner) or space.settings.world_size > 1:
         obstacle = prose.SEVERAL_RANKS if runner.isolated else prose.NO_PROCESS
@@ -67,6 +67,11 @@ def followed(
         finally:
             replies += whole_replies
     return _joined(short, whole, [*runner.warnings, *facts.warnings, *final.warnings], final, workload.has_known_end())
+
+
+def reason_to_follow(workload: Workload, final: TrialReply, code: UserCode | None = None) -> str:
+    code = code or UserCode([*workload.user_code(), *workload.data_code()])
+    return final.change or workload.known_change() or code.change()
 
 
 def _up_to(size: int, space: Space) -> Space:

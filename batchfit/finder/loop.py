@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, Protocol, TypeVar
 
 from batchfit.core import interrupts
 from batchfit.core.errors import InputError, ModelLeftOnHostError
@@ -24,9 +25,23 @@ from batchfit.search.bracket import best_validation, narrowed
 from batchfit.search.space import Attempt, Space
 
 
+class _Answer(Protocol):
+    @property
+    def warnings(self) -> list[str]: ...
+
+
+Answer = TypeVar("Answer", bound=_Answer)
+
+
+def _plan_line(result: Any) -> str:
+    return f"{describe_plan(result.plan)}, limited by {result.limited_by}"
+
+
 def reporting(
-    find: Callable[[contextlib.ExitStack, list[TrialReply], Progress], Result], shows_progress: bool
-) -> Result:
+    find: Callable[[contextlib.ExitStack, list[TrialReply], Progress], Answer],
+    shows_progress: bool,
+    last_line: Callable[[Answer], str] = _plan_line,
+) -> Answer:
     """Runs a search so that its result, its error or an interrupt is reported, and all is put back."""
     is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
     progress = Progress(shows_progress and is_first_rank)
@@ -35,7 +50,7 @@ def reporting(
     try:
         with interrupts.held(), contextlib.ExitStack() as exits:
             result = find(exits, replies, progress)
-            progress.say(f"{describe_plan(result.plan)}, limited by {result.limited_by}", "bold")
+            progress.say(last_line(result), "bold")
             for warning in result.warnings:
                 progress.say(f"warning: {warning}", "yellow")
     except SetupError as error:
@@ -70,7 +85,7 @@ def run_trials(
         except SetupError as error:
             if not best_validation([reply.trial for reply in replies]):
                 raise
-            return _conclude(replies, space, runner, facts, error.failure)
+            return conclude(replies, space, runner, facts, error.failure)
         progress.trial_done(reply.trial)
         fatal = reply.failure if reply.failure and reply.failure.is_fatal else None
         if reply.host_size_limit is not None and not best_validation([reply.trial for reply in replies]):
@@ -78,7 +93,7 @@ def run_trials(
             space = space.below(max(space.floor, reply.host_size_limit), Limit.HOST_MEMORY)
         if reply.needs_two_samples and facts.keeps_last_batch:
             space = replace(space, lone_sample_length=facts.length)
-    return _conclude(replies, space, runner, facts, fatal)
+    return conclude(replies, space, runner, facts, fatal)
 
 
 def _within_data(space: Space, facts: DataFacts) -> Space:
@@ -104,7 +119,7 @@ def request_for(attempt: Attempt, space: Space) -> TrialRequest:
     )
 
 
-def _conclude(
+def conclude(
     replies: list[TrialReply], space: Space, runner: Runner, facts: DataFacts, fatal: Failure | None
 ) -> Result:
     trials = [reply.trial for reply in replies]

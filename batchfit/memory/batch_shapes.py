@@ -21,7 +21,7 @@ class TrueOrder(Protocol):
     def epoch(self, size: int, most: int, chance: random.Random) -> list[Batch]:
         """At most about that many of them, the heaviest among them, in their order."""
 
-    def first(self, size: int, count: int) -> list[Batch]: ...
+    def first(self, size: int, count: int, chance: random.Random) -> list[Batch]: ...
 
     def heaviest(self, size: int) -> list[Batch]: ...
 
@@ -56,6 +56,8 @@ class BatchShapes:
     length: int | None = None  # None if there is no short last batch
     axes: tuple[tuple[str, int], ...] = ()  # where a batch shows each field's length, if that is known
     true_order: TrueOrder | None = None
+    is_mixture: bool = False  # of ranges of lengths; its ``true_order`` draws their batches at random
+    size_share: float = 1.0  # its batches' size, against the trial's
 
     def read(self, samples: int, extents: Mapping[tuple[str, int], int]) -> Batch | None:
         """None unless its fields are padded to their longest sample: a packed one is longer than any."""
@@ -75,5 +77,6 @@ class BatchShapes:
         return [max(least, field.longest_among(samples, chance)) for field in self.fields]
 
     def draw_batch(self, size: int, chance: random.Random) -> Batch:
+        size = max(1, round(size * self.size_share))
         shares = zip(self.draw(size, 0, chance), self.fields, strict=True)
         return Batch(size, tuple(max(1, round(share * field.longest)) for share, field in shares))

@@ -45,7 +45,7 @@ class LongerRun:
         training = [*trace.later("worst"), *trace.later("ordinary")]
         for shapes, steps in ((self.training, training), (self.evaluation, trace.later("evaluation"))):
             if steps and (true_order := self._true_order(shapes)):
-                first, second = true_order.first(self.size, 2)
+                first, second = true_order.first(self.size, 2, self._chance)
                 batches = [first] * (shapes is self.evaluation) + [*true_order.heaviest(self.size), second]
                 earlier = [first] * (len(steps[0].parts) - 1)
                 order += [self._nearest(shapes, [*earlier, batch]) for batch in batches]
@@ -71,7 +71,7 @@ class LongerRun:
         if not (true_order := self._true_order(self.training)):
             return [self._opening(step) for step in self.trace.opening]
         trains = [step for step in self.trace.opening if step.kind == "ordinary"]
-        batches = iter(true_order.first(self.size, sum(len(step.parts) for step in trains)))
+        batches = iter(true_order.first(self.size, sum(len(step.parts) for step in trains), self._chance))
         return [
             (step, [next(batches) for _ in step.parts]) if step in trains else self._opening(step)
             for step in self.trace.opening

@@ -12,7 +12,7 @@ from batchfit.report import estimates, messages
 if TYPE_CHECKING:
     from batchfit.report.result import Result
 
-_LIMITS = {
+LIMITS = {
     Limit.MEMORY: "the device's memory",
     Limit.HOST_MEMORY: "the host's memory",
     Limit.KERNEL: "a kernel's limit",
@@ -40,13 +40,10 @@ def headline(result: Result) -> str:
 
 
 def summary_rows(result: Result) -> list[tuple[str, str]]:
-    peak = f"{format_bytes(result.peak_bytes)} of {format_bytes(result.budget_bytes)}"
-    if result.peak_bytes and result.budget_bytes:
-        peak += f" ({result.peak_bytes / result.budget_bytes:.0%})"
     rows = [
-        ("Limited by", f"{_LIMITS[result.limited_by]}; the largest size seen to fit is {result.max_batch_size}"),
+        ("Limited by", f"{LIMITS[result.limited_by]}; the largest size seen to fit is {result.max_batch_size}"),
         ("Plan", describe_plan(result.plan)),
-        ("Peak", peak),
+        ("Peak", describe_peak(result.peak_bytes, result.budget_bytes)),
     ]
     final = next((t for t in reversed(result.trials) if t.fits and t.batch_size == result.batch_size), None)
     if final and len(final.rank_peak_bytes) > 1:
@@ -68,12 +65,17 @@ def describe_estimates(answers: Mapping[str, Result | str]) -> str:
             notes[f"Reason: {answer}"] = list(answers)
             continue
         peak = f"{format_bytes(answer.peak_bytes)} of {format_bytes(answer.budget_bytes)}"
-        rows.append((name, str(answer.batch_size), describe_plan(answer.plan), peak, _LIMITS[answer.limited_by]))
+        rows.append((name, str(answer.batch_size), describe_plan(answer.plan), peak, LIMITS[answer.limited_by]))
         for warning in answer.warnings:
             notes.setdefault(f"Warning: {warning}", []).append(name)
     lines = [*table(rows), "", estimates.VERDICT, f"Error: {estimates.MEASURED_ERROR}."]
     lines += [note + f" ({', '.join(names)})" * (len(names) < len(answers)) for note, names in notes.items()]
     return "\n".join(lines)
+
+
+def describe_peak(peak_bytes: int | None, budget_bytes: int | None) -> str:
+    share = f" ({peak_bytes / budget_bytes:.0%})" if peak_bytes and budget_bytes else ""
+    return f"{format_bytes(peak_bytes)} of {format_bytes(budget_bytes)}{share}"
 
 
 def describe_coverage(coverage: Coverage) -> str:

@@ -182,7 +182,7 @@ class TrialExecution:
         """A failure that only a longer run would meet, and the size that the replays expect to pass validation."""
         setup = self._setup
         setup.heartbeat(self._control.cap_bytes, True)
-        shapes = (setup.profile.training, setup.profile.evaluation)
+        shapes = self._notes.shapes or (setup.profile.training, setup.profile.evaluation)
         judgement = judge(self._recorder, self._control, self._device, self._request, shapes)
         self._notes.warnings += filter(None, [judgement.warning])
         return judgement.failure, judgement.forecast

@@ -9,6 +9,7 @@ from batchfit.devices.base import Device
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.memory.events import Event
+from batchfit.memory.mixture_replay import MixtureReplays
 from batchfit.memory.replay import Replays, Room
 from batchfit.memory.trace import NotTracedError
 from batchfit.report import messages
@@ -35,7 +36,8 @@ def judge(
         return Judgement()
     room = Room(min(cap, budget - device.extra_context_bytes) - held, budget - held, recorder.max_split_bytes)
     try:
-        replays = Replays(recorder.events, recorder.step_starts, request.size, shapes, room, recorder.batch_extents)
+        kind = MixtureReplays if shapes[0].is_mixture else Replays
+        replays = kind(recorder.events, recorder.step_starts, request.size, shapes, room, recorder.batch_extents)
         if request.validation and (objection := replays.objection()):
             return Judgement(fragmented(objection), _forecast(replays, request.size - 1))
     except Exception as error:  # batchfit's own trouble says nothing of the size

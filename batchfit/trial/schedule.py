@@ -131,7 +131,8 @@ class Schedule:
             self._queues.see(id(source.scan), source.loader, batch, source.size)
         if self._request.validation:
             self.counts.look()
-        self._recorder.batch_taken(taken, samples, sources[0].last_samples)
+        in_first = sources[0].last_samples
+        self._recorder.batch_taken(taken, in_first if sources[0].sizes_vary else samples, in_first)
         return taken
 
     def _steps_for(self, sources: Sequence[BatchSource]) -> int:

@@ -8,6 +8,7 @@ import torch
 from batchfit.core.requests import TrialRequest
 from batchfit.core.settings import Settings
 from batchfit.data.profile import DataProfile
+from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.trial.schedule import Schedule
 
 UNKNOWN_EPOCHS = 12  # followed of a run whose length is unknown
@@ -25,6 +26,7 @@ class Notes:
     real_steps: int | None = None  # in the whole run, if that is known
     evaluates_mid_epoch: bool = False
     inferred_step: bool = False
+    shapes: tuple[BatchShapes, BatchShapes] | None = None  # of training and evaluation, if not the profile's
 
 
 @dataclass(frozen=True)

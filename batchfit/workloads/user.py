@@ -85,12 +85,12 @@ class UserWorkload(Workload):
     def run(self, trial: TrialContext) -> None:
         model, schedule = self._model(), trial.schedule
         schedule.counts.include(model)
-        data, scans, size = self._data(), trial.profile.scans, trial.request.size
-        source = BatchSource(data["data"](size)[0], scans["data"][0], size)
-        if source.size < size:
-            raise ShortBatchError(source.size)
+        data, scans = self._data(), trial.profile.scans
+        source, size = self._source(data["data"], trial)
 
         def evaluation_sources() -> list[BatchSource]:
+            if size is None:
+                return []
             found = zip(data["val_data"](size), scans["val_data"], strict=True)
             return [BatchSource(loader, scan, size, must_fill=False) for loader, scan in found]
 
@@ -124,6 +124,14 @@ class UserWorkload(Workload):
             self._plain_loop(model, run.device, 1, Notes()).train(_epochs(loader, others, run), run.accumulation_steps)
         else:
             self._plain_loop(model, run.device, 1, Notes()).evaluate([loader, *others])
+
+    def _source(self, loaders_at: LoadersAt, trial: TrialContext) -> tuple[BatchSource, int | None]:
+        """And the size at which ``val_data`` runs, if it does."""
+        size = trial.request.size
+        source = BatchSource(loaders_at(size)[0], trial.profile.scans["data"][0], size)
+        if source.size < size:
+            raise ShortBatchError(source.size)
+        return source, size
 
     def _model(self) -> nn.Module:
         model = self.model if isinstance(self.model, nn.Module) else self.model()

@@ -1,0 +1,1 @@
+"""A batch size for each range of lengths."""

@@ -1,0 +1,127 @@
+"""Probe a few shapes, fit memory to them, choose the ranges, and validate their mixture."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from batchfit.buckets.sample_cost import SampleCost, telling_shapes
+from batchfit.core.mixture import Lengths, Mixture
+from batchfit.core.records import Limit
+from batchfit.core.requests import DataFacts, Runner, TrialReply
+from batchfit.data.length_ranges import SizesAt, choose_bounds, members_of
+from batchfit.finder.crowding import run_uncrowded
+from batchfit.finder.loop import conclude, request_for
+from batchfit.report import buckets_text as prose
+from batchfit.report.errors import error_for, nothing_fits
+from batchfit.report.progress import Progress
+from batchfit.report.result import Result
+from batchfit.search import next_attempt
+from batchfit.search.estimate import Estimate
+from batchfit.search.space import LARGEST_SIZE, Attempt, Space
+
+_EXPECTED_FILL = 0.88  # of the cap, with tensors, when shapes change at every step
+_FIRST_STEP_DOWN, _LARGEST_STEP_DOWN = 0.06, 0.5
+
+
+@dataclass
+class BucketSearch:
+    runner: Runner
+    facts: DataFacts
+    space: Space
+    replies: list[TrialReply]  # of all trials
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        count, columns = self.facts.length or 0, list(self.facts.sample_lengths.values())
+        self.lengths = np.array(columns, dtype=np.int64).reshape(len(columns), count).T
+
+    def run(self) -> tuple[Result, Mixture]:
+        """The result's size is the mixture's scale."""
+        # Until memory has been measured, it is taken to follow the padded length.
+        tokens = 4 * _tokens(self.lengths).max()
+        rough = self._bounds(lambda lengths: tokens / _tokens(lengths))
+        cost = SampleCost.fit({shape: self._largest_size(shape) for shape in telling_shapes(rough)})
+        mixture, scale = self._mixture(cost)
+        return self._validated(mixture, scale), mixture
+
+    def _largest_size(self, shape: Lengths) -> float:
+        """At which the tensors of a batch of that shape fill the cap."""
+        self.progress.say(prose.PROBING.format(lengths=prose.describe_lengths(shape)), "dim")
+        alone, replies = Mixture((shape,), (1.0,), (LARGEST_SIZE,), LARGEST_SIZE), list[TrialReply]()
+        # A slope takes two sizes, however few samples there are, or are wanted.
+        space = replace(self.space, ceiling=max(min(self.space.ceiling, len(self.lengths)), 2 * self.space.first))
+        while attempt := next_attempt(trials := [reply.trial for reply in replies], space):
+            if attempt.size in (trial.batch_size for trial in trials) or (attempt.validation and Estimate.of(trials)):
+                break
+            self._trial(Attempt(attempt.size, with_margin=True), alone, replies)
+        trials = [reply.trial for reply in replies]
+        if not (fits := [trial.batch_size for trial in trials if trial.fits]):
+            error = nothing_fits(replies, self.runner.device_name, space.settings.margin)
+            error.args = (f"{prose.AT_LENGTHS.format(lengths=prose.describe_lengths(shape))} {error.args[0]}",)
+            raise error
+        estimate = Estimate.of(trials)
+        if not (estimate and estimate.anchor.cap_bytes):  # the device gives no figures, so the probes have bisected
+            return max(fits)
+        failed = (trial.batch_size for trial in trials if not trial.fits and trial.batch_size > max(fits))
+        return max(max(fits), min(estimate.size_for(estimate.anchor.cap_bytes), *failed, LARGEST_SIZE))
+
+    def _mixture(self, cost: SampleCost) -> tuple[Mixture, int]:
+        """And the scale to begin at: the padded tokens in a batch of the costliest range."""
+        space = self.space
+
+        def expected(lengths: np.ndarray) -> np.ndarray:
+            sizes = _EXPECTED_FILL * cost.largest_sizes(lengths) // space.multiple * space.multiple
+            return np.asarray(sizes.clip(space.floor, space.ceiling))
+
+        bounds = self._bounds(expected, by=cost.largest_sizes)
+        sizes = _EXPECTED_FILL * cost.largest_sizes(np.array(bounds))
+        scale = max(1, round(sizes[-1] * _tokens(np.array(bounds))[-1]))
+        counts = tuple(map(len, members_of(self.lengths, bounds)))
+        shares = tuple((sizes / scale).tolist())
+        return Mixture(tuple(bounds), shares, counts, space.ceiling, space.floor, space.multiple), scale
+
+    def _bounds(self, sizes_at: SizesAt, by: SizesAt | None = None) -> list[Lengths]:
+        """The cheapest first, so that a sample that two ranges hold gets the larger size."""
+        bounds = choose_bounds(self.lengths, sizes_at)
+        while True:
+            bounds.sort(key=lambda bound: (-(by or sizes_at)(np.array([bound]))[0], bound))
+            held = (keys for keys in members_of(self.lengths, bounds) if len(keys))
+            if (tight := [tuple(map(int, self.lengths[keys].max(axis=0))) for keys in held]) == bounds:
+                return bounds
+            bounds = tight
+
+    def _validated(self, mixture: Mixture, scale: int) -> Result:
+        self.progress.say(prose.VALIDATING.format(count=len(mixture.bounds)), "dim")
+        most = [min(count + mixture.multiple, mixture.ceiling) for count in mixture.counts]
+        full = math.ceil(max(size / share for size, share in zip(most, mixture.shares, strict=True)))
+        reason = Limit.MAX_SIZE if mixture.ceiling < max(mixture.counts) else Limit.DATASET
+        space = Space(replace(self.space.settings, multiple_of=1), 1, 1, full, reason)
+        scale, step_down, replies = min(scale, full), _FIRST_STEP_DOWN, list[TrialReply]()
+        while not (trial := self._trial(Attempt.validating(scale), mixture, replies).trial).fits:
+            failed = mixture.sizes(scale)
+            if failed == mixture.sizes(0):
+                error = nothing_fits(replies, self.runner.device_name, space.settings.margin)
+                error.args = (f"{prose.AT_LEAST_SIZES} {error.args[0]}",)
+                raise error
+            scale = trial.forecast_size or int(scale * (1 - step_down))
+            step_down = min(_LARGEST_STEP_DOWN, step_down * (1 if trial.forecast_size else 1.5))
+            while mixture.sizes(scale) == failed:
+                scale = int(scale * (1 - _FIRST_STEP_DOWN))
+            scale = max(1, scale)
+        return conclude(replies, space, self.runner, self.facts, None)
+
+    def _trial(self, attempt: Attempt, mixture: Mixture, replies: list[TrialReply]) -> TrialReply:
+        request = replace(request_for(attempt, self.space), mixture=mixture)
+        is_last_hope = max(mixture.sizes(attempt.size)) <= self.space.floor
+        with self.progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
+            reply = run_uncrowded(self.runner, request, replies, is_last_hope, self.progress)
+        self.replies.append(reply)
+        self.progress.trial_done(reply.trial)
+        if reply.failure and reply.failure.is_fatal:
+            raise error_for(reply.failure, [one.trial for one in self.replies])
+        return reply
+
+
+def _tokens(lengths: np.ndarray) -> np.ndarray:
+    return np.asarray(lengths.sum(axis=1).clip(1))

@@ -1,0 +1,67 @@
+"""The report and the messages of ``find_bucket_sizes``."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from batchfit.report.text import LIMITS, describe_peak, printable, table
+
+if TYPE_CHECKING:
+    from batchfit.report.buckets import Buckets
+
+NEEDS_INDEXED_DATA = (
+    "A size for each length needs a batch sampler, so data must be a plain DataLoader over a dataset with an index and "
+    "a length. For a stream, pass find_batch_size a function of a token budget."
+)
+OWN_SAMPLER = (
+    "data has a {name}, and the buckets' sampler would replace it with one that yields every sample once. To train on "
+    "some of the samples, pass a loader over a Subset."
+)
+LENGTHS_CHANGE = (
+    "data gave a sample another shape when it was read or collated again, so no range can be sure to hold it. Crop and "
+    "resize at random after the batch is made, or use find_batch_size."
+)
+LENGTHS_NOT_SHOWN = (
+    "The samples' shapes vary, but not in one to three lengths of the collated batch. Pass a DataLoader with the "
+    "collate function that pads them: data=DataLoader(dataset, collate_fn=...)."
+)
+NOT_FOLLOWED = (
+    "The run may change as it goes, since {reason}. Only its first steps were sized, and later work may need more "
+    "memory: raise margin, or validation_steps."
+)
+PROBING = "measuring {lengths}"
+VALIDATING = "validating {count} range(s) together; a size now counts the padded tokens in a batch of the longest"
+AT_LENGTHS = "For {lengths}:"
+AT_LEAST_SIZES = "With every range at its least size:"
+
+
+def field_name(path: str, axis: int) -> str:
+    return f"{path or 'batch'}, axis {axis}"
+
+
+def describe_lengths(lengths: Sequence[int]) -> str:
+    return f"samples of length up to {' and '.join(map(str, lengths))}" if lengths else "samples of one shape"
+
+
+def headline(buckets: "Buckets") -> str:
+    check = "validated in a fresh process" if buckets.validated else "NOT validated in a fresh process"
+    sizes = [one.batch_size for one in buckets.ranges]
+    return f"{len(sizes)} range(s) with {min(sizes)} to {max(sizes)} samples per device on {buckets.device}, {check}."
+
+
+def describe_buckets(buckets: "Buckets") -> str:
+    steps = [math.ceil(one.samples / one.batch_size) for one in buckets.ranges]
+    ranges = [(*(f"up to ({printable(name)})" for name in buckets.fields), "samples", "size", "batches")]
+    for one, count in zip(buckets.ranges, steps, strict=True):
+        ranges.append(tuple(map(str, (*one.lengths, one.samples, one.batch_size, count))))
+    at_one_size = math.ceil(len(buckets.range_of_sample) / buckets.val_batch_size)
+    rows = [
+        ("Limited by", LIMITS[buckets.limited_by]),
+        ("An epoch", f"{sum(steps):,} batches, against {at_one_size:,} at the longest range's size"),
+        ("Tokens", f"a budget of {buckets.token_budget:,} a batch, with padding, is within every range's size"),
+        ("Evaluation", f"{buckets.val_batch_size} per device"),
+        ("Peak", describe_peak(buckets.peak_bytes, buckets.budget_bytes)),
+        *(("" if index else "Assumed", text) for index, text in enumerate(buckets.assumptions)),
+    ]
+    warnings = (f"Warning: {warning}" for warning in buckets.warnings)
+    return "\n".join([*table(ranges), "", headline(buckets), *table(rows), *warnings])
