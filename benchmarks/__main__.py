@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-GPU_PARTS = ("named", "generated", "long", "luck", "startup")
+GPU_PARTS = ("named", "generated", "long", "luck", "startup", "buckets")
 PARTS = (*GPU_PARTS, "scripts", "long_script", "cpu", "scaling", "protection", "accumulator")
 ROOT = Path(__file__).parents[1]
 

@@ -37,6 +37,16 @@ def long(arguments):
         yield from _judge_search(processes, workload, precision=0.04)
 
 
+def buckets(arguments):
+    from benchmarks import buckets
+
+    processes = Processes(*_SEARCH)
+    for seed in range(*arguments.seeds or (0, 3)):
+        for workload in buckets.workloads(seed):
+            if workload.name in (arguments.only or [workload.name]):
+                yield {"seed": seed, "device": processes.value(_device_name)} | buckets.measure(processes, workload)
+
+
 def luck(arguments):
     """How often each size survives a shuffled run, on the workload where that is most a matter of chance."""
     processes, workload = Processes(), replace(_lean_workloads()["encoder-decoder"], epochs=8)

@@ -140,6 +140,12 @@ def _scaling(rows, folder):
     return table(["Samples", "Dataset, MiB", "Seconds", "A worker's own memory, MiB"], body)
 
 
+def _buckets(rows, folder):
+    keys = ["workload", "seed", "ranges", "trials", "validations", "steps", "one_size_steps", "survived"]
+    keys.append("survives_at_118_percent")
+    return table([key.replace("_", " ").capitalize() for key in keys], [[row[key] for key in keys] for row in rows])
+
+
 def _luck(rows, folder):
     header = [f"{rows[0]['workload']}, size", *(row["size"] for row in rows)]
     return table(header, [[f"Runs that survive, of {rows[0]['runs']}", *(row["survived"] for row in rows)]])
@@ -208,6 +214,7 @@ _PARTS = {
     "named": (_named, ("workload", "finder")),
     "generated": (_generated, ("workload",)),
     "long": (_generated, ("workload",)),
+    "buckets": (_buckets, ("workload", "seed")),
     "luck": (_luck, ("size",)),
     "startup": (_startup, ("finder", "round")),
     "cpu": (_cpu, ("finder",)),

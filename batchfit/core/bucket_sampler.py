@@ -24,9 +24,7 @@ class BucketSampler:
         if world_size is not None:
             world_size = positive_int(world_size, "world_size")
             if rank not in range(world_size) and (rank, world_size) != (None, 1):
-                raise InputError(
-                    f"With world_size={world_size}, rank must be from 0 to {world_size - 1}, not {rank!r}."
-                )
+                raise InputError(f"With world_size={world_size}, rank must be 0 to {world_size - 1}, not {rank!r}.")
         self._members: list[list[int]] = [[] for _ in sizes]
         for key, number in enumerate(range_of_sample):
             self._members[number].append(key)

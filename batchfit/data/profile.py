@@ -1,5 +1,6 @@
 """Look at a workload's loaders before the first trial."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import messages
 from batchfit.report.lightning import IGNORED_SIZE
 
+_BUDGET_SHIFTS, _BUDGET_BATCHES = range(0, 24, 3), 1000
 LoadersAt = Callable[[int], Sequence[Loader]]
 
 
@@ -47,10 +49,13 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
         raise InputError(f"{main} is empty.")
     searched = longest(scans[main])
     loader, scan = pairs[main][searched][0], scans[main][searched]
-    warnings += _check_size_is_followed(main, pairs[main], scans[main], small, large, exact)
+    if len(pairs[main]) == 1 and scan.size_axis is None:
+        scan.whole_size = _whole_budget(data[main], pairs[main][0][1], large)
+    if not scan.whole_size:
+        warnings += _check_size_is_followed(main, pairs[main], scans[main], small, large, exact)
     champions = scan.heaviest.distinct_champions() if scan.heaviest and len(scan.weights) else []
     facts = DataFacts(
-        length=_length_per_rank(loader, scan.length, settings.world_size),
+        length=_length_per_rank(loader, scan.whole_size or scan.length, settings.world_size),
         keeps_last_batch=(sampler := loaders.batch_sampler_of(loader)) is not None and not sampler.drop_last,
         warnings=tuple(warnings),
         heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
@@ -74,7 +79,7 @@ def shapes_of(scans: Sequence[Scan], length: int | None) -> BatchShapes:
         shuffled=all(scan.order == "random" for scan in scans),
         fixed_order=all(scan.order == "fixed" for scan in scans),
         length=length,
-        axes=scans[0].axes if len(scans) == 1 else (),
+        axes=scans[0].axes if len(scans) == 1 and not scans[0].whole_size else (),  # a budget is no count of samples
         true_order=scans[0].true_order if len(scans) == 1 else None,
     )
 
@@ -92,6 +97,24 @@ def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds
             shows_size = (axis for axis, length in first.items() if length == small and larger.get(axis) == large)
             scan.size_axis = next((axis for axis in shows_size if axis[1] >= 0), None)
     return scan
+
+
+def _whole_budget(loaders_at: LoadersAt, loader: Loader, size: int) -> int | None:
+    """Where the batches show that the size is a budget, of tokens say: about the one that holds all the data."""
+    if not loaders.collates_samples(loader) or loaders.is_resizable(loader):
+        return None
+    first_mean = None
+    for budget in (size << shift for shift in _BUDGET_SHIFTS):
+        larger = loader if budget == size else loaders_at(budget)[0]
+        assert isinstance(larger, DataLoader)
+        counts = [len(list(keys)) for keys in itertools.islice(loaders.index_batches(larger), _BUDGET_BATCHES)]
+        if not counts or max(counts) > budget / 2:
+            return None
+        mean, samples = sum(counts) / len(counts), loaders.length_of(larger.dataset)
+        first_mean = first_mean or mean
+        if samples and mean > 2 * first_mean:  # else it may ignore the size, or make a batch of each sample so far
+            return int(budget * samples / mean)
+    return None
 
 
 def _first_extents(loader: Loader) -> dict[batches.Axis, int] | None:

@@ -50,6 +50,7 @@ class Scan:
     samples_read: int = 0
     complete: bool = True
     size_axis: Axis | None = None  # where a batch shows its size
+    whole_size: int | None = None  # about the size at which one batch holds it all, if a size counts tokens or the like
     seconds: float = 0.0  # how long each trial may look through a loader that hides its samples
 
 

@@ -82,7 +82,7 @@ class BatchSource:
             # The size does not show in a batch. It is full if the loader knows its size, or another one follows it.
             iterator = batches_of(loader)
             first = list(itertools.islice(iterator, 2))
-            is_full = len(first) == 2 or (self.scan.length or 0) >= self.size
+            is_full = len(first) == 2 or (self.scan.whole_size or self.scan.length or 0) >= self.size
             while first:
                 yield (self.size if is_full else 0), first.pop(0)
             yield from ((self.size, batch) for batch in iterator)
