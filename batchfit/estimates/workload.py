@@ -1,12 +1,16 @@
 """The user's workload on the traced GPU: built without weights, and as one rank of several."""
 
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from batchfit._compat.dynamo import IN_PLACE_ATTRIBUTE, uncompiled
+from batchfit.data.loaders import Loader, altered
+from batchfit.data.profile import LoadersAt
 from batchfit.estimates.sharding import shard
 from batchfit.estimates.tracing.tracer import Tracer
 from batchfit.estimates.weightless import parameters_without_values
@@ -42,3 +46,17 @@ class TracedWorkload(UserWorkload):
         if any(uncompiled(part) is not part or vars(part).get(IN_PLACE_ATTRIBUTE) for part in model.modules()):
             self.tracer.warnings[prose.COMPILED] = None
         return model
+
+    def _data(self) -> dict[str, LoadersAt]:
+        return {name: partial(self._without_workers, make) for name, make in super()._data().items()}
+
+    def _without_workers(self, make: LoadersAt, size: int) -> list[Loader]:
+        """This host is not the GPU's, so its room for their queues must not limit the size."""
+        made = list(make(size))
+        for index, loader in enumerate(made):
+            if isinstance(loader, DataLoader) and loader.num_workers:
+                self.tracer.assumptions[prose.NO_WORKERS] = None
+                needs_one = bool(loader.worker_init_fn) or isinstance(loader.dataset, IterableDataset)
+                fewest = {"num_workers": 1, "prefetch_factor": 1} if needs_one else {"num_workers": 0, "timeout": 0}
+                made[index] = altered(loader, persistent_workers=False, pin_memory=False, **fewest)
+        return made

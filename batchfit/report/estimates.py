@@ -35,6 +35,7 @@ NOTHING_TO_SHARD = 'sharding="fsdp" needs several ranks: pass world_size.'
 
 # What was assumed
 SHARDED = "sharding: fully_shard on each of {blocks} repeated block(s), and on the whole model"
+NO_WORKERS = "host: enough memory for the batches that the loader's workers queue, which was not checked"
 
 # Why there is no estimate
 NO_BOUND = "no bound on its memory: {place} {reason}."
