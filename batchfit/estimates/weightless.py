@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -19,7 +20,8 @@ _CONSTRUCTORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, t
 _LARGE_BYTES = 64 * MIB
 
 
-def parameters_without_values() -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def parameters_without_values() -> Iterator[None]:
     """Each becomes a meta tensor as its module takes it, which is before it is initialised. Buffers stay real."""
     emptied = WeakTensorKeyDictionary()  # so that a parameter which two modules take stays one
 
@@ -27,11 +29,39 @@ def parameters_without_values() -> contextlib.AbstractContextManager[object]:
         if type(parameter) is not nn.Parameter or not parameter.is_cpu:
             return None
         if parameter not in emptied:
-            emptied[parameter] = nn.Parameter(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
+            emptied[parameter] = _Emptied(torch.empty_like(parameter, device="meta"), parameter.requires_grad)
             vars(emptied[parameter]).update(vars(parameter))
         return emptied[parameter]
 
-    return nn.modules.module.register_module_parameter_registration_hook(empty)
+    try:
+        with nn.modules.module.register_module_parameter_registration_hook(empty), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")
+            yield
+    finally:
+        for parameter in list(_Emptied.alive):
+            parameter.__class__ = nn.Parameter
+        _Emptied.alive.clear()
+
+
+def _as_on_host(name: str, answer: object) -> property:
+    def posing(parameter: nn.Parameter) -> object:
+        caller = inspect.currentframe().f_back.f_globals.get("__name__", "")  # type: ignore[union-attr]
+        is_told = not str(caller).startswith(("torch.", "batchfit.")) and super(_Emptied, parameter).is_meta
+        return answer if is_told else getattr(super(_Emptied, parameter), name)
+
+    return property(posing)
+
+
+class _Emptied(nn.Parameter):
+    """To libraries that load weights, a meta tensor is one that is missing. So they are told that it is the host's."""
+
+    alive = WeakTensorKeyDictionary()
+    device = _as_on_host("device", torch.device("cpu"))  # type: ignore[assignment]
+    is_cpu = _as_on_host("is_cpu", True)  # type: ignore[assignment]
+    is_meta = _as_on_host("is_meta", False)  # type: ignore[assignment]
+
+    def __init__(self, *_: object, **__: object) -> None:
+        self.alive[self] = None
 
 
 def call_without_weights(factory: Callable[[], Value]) -> Value:

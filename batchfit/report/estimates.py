@@ -23,6 +23,7 @@ class Read(Enum):
 IN_FRAMEWORK = "The framework's own code"
 OUT_OF_MEMORY = "The traced GPU is out of memory: {} was asked for, with {} of {} allocated."
 ATTENTION_LIMIT = "Efficient attention cannot produce valid seed and offset outputs above a batch size of 65535."
+WRONG_WIDTH = "The recurrent layer takes {expected} features, and got {given}."
 
 # Bad input
 _OR_AMOUNT = 'Or give its memory, as in "24GiB".'
@@ -45,6 +46,7 @@ NUMBER_MATTERS = "reads a computed number, and what runs afterwards depends on i
 SHAPE_FROM_VALUES = "calls {operator}, whose result has a shape that depends on computed values"
 NO_SHAPE_RULE = "calls {operator}, which has no meta kernel to give the shapes of its results"
 SPARSE = "makes a sparse tensor, whose size depends on its values"
+SPARSE_GRADIENT = "calls an embedding with sparse=True, and a trace has no sparse tensors"
 NO_BOUND_REMEDY = (
     "An estimate has shapes and no values. Give that line a fixed size, or run find_batch_size on the GPU."
 )
@@ -52,7 +54,7 @@ MAY_BE_THE_TRACE = "If this code runs on a GPU, the cause is that an estimate tr
 
 # Warnings
 COMPILED = "torch.compile was left out of the trace. Compiled code mostly needs less memory, but it can need more."
-RECURRENT = "Recurrent layers were traced step by step. cuDNN's fused ones keep other buffers, so raise margin."
+RECURRENT = "cuDNN does not publish what its recurrent layers keep. It was taken to be every gate and state; raise margin."
 NO_BF16 = "{name} has no bfloat16 arithmetic. PyTorch emulates it slowly, without fused attention; use 16-mixed."
 ALLOCATOR_SETTINGS = "{variable} is set, but the estimate is for the allocator's default settings."
 TRACING_ON = "tracing {steps} steps, since {reason}"

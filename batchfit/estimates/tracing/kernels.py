@@ -10,7 +10,8 @@ import torch
 
 from batchfit._compat import dispatch, operators
 from batchfit._compat.dispatch import Operator
-from batchfit.estimates.tracing import attention
+from batchfit.estimates.tracing import attention, recurrent
+from batchfit.estimates.tracing.memory import block_of
 from batchfit.estimates.tracing.shapes import META
 from batchfit.report import estimates as prose
 
@@ -83,14 +84,7 @@ def _rms_norm(_: Tracer, values: Tensor, shape: list[int], weight: Tensor | None
     return _FusedRmsNorm.apply(values, len(shape), weight)  # type: ignore[no-untyped-call]
 
 
-def _recurrent(operator: Operator, tracer: Tracer, *arguments: Any) -> Any:
-    tracer.warnings[prose.RECURRENT] = None
-    return dispatch.run_kernel(operator, _COMPOSITE, *arguments)
-
-
-_RECURRENT = [
-    getattr(layer, form) for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu) for form in ("input", "data")
-]
+_RECURRENT = [form for layer in recurrent.GATES for form in (layer.input, layer.data)]
 _COMPOSITES: dict[Operator, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.linear.default: _linear,
@@ -98,7 +92,7 @@ _COMPOSITES: dict[Operator, Callable[..., Any]] = {
     aten.softmax.int: partial(_softmax, operators.softmax),
     aten.log_softmax.int: partial(_softmax, operators.log_softmax),
     aten.rms_norm.default: _rms_norm,
-    **{operator: partial(_recurrent, operator) for operator in _RECURRENT},
+    **{operator: partial(recurrent.run_layers, operator) for operator in _RECURRENT},
 }
 
 
@@ -122,6 +116,32 @@ def _grouped_mm(tracer: Tracer, _: Operator, left: Tensor, right: Tensor, ends: 
     return tracer.placed(torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device=META))
 
 
+def _ctc_loss(tracer: Tracer, _: Operator, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
+    """It keeps a number for each frame and each place in the longest target."""
+    frames, size = scores.shape[:2]
+    if targets.dim() > 1:
+        longest = targets.shape[1]
+    else:  # they are joined end to end
+        block = block_of(rest[1])
+        longest = min(len(targets), block.most if block and block.most is not None else len(targets))
+    made = (size,), (size, frames, 2 * longest + 1)
+    return tracer.placed(tuple(torch.empty(shape, dtype=scores.dtype, device=META) for shape in made))
+
+
+def _ctc_loss_backward(tracer: Tracer, _: Operator, gradient: Tensor, scores: Tensor, *rest: Any) -> Tensor:
+    workspace = tracer.memory.new_block(rest[4].nbytes)  # as large as what the forward pass kept
+    gradient = tracer.placed(torch.empty(scores.shape, dtype=scores.dtype, device=META))
+    del workspace
+    return gradient
+
+
+def _embedding(position: int, tracer: Tracer, operator: Operator, weight: Tensor, *arguments: Any) -> Any:
+    """``position`` is that of ``sparse``."""
+    if weight.requires_grad and any(arguments[position : position + 1]):
+        tracer.reads.refuse(prose.SPARSE_GRADIENT)
+    return tracer.run(operator, (weight, *arguments), {})
+
+
 # Below autograd.
 RULES: dict[Operator, Callable[..., Any]] = {
     operators.encoder_layer: _made_of(attention.encoder_layer),
@@ -129,4 +149,8 @@ RULES: dict[Operator, Callable[..., Any]] = {
     operators.is_left_aligned: lambda *_: False,  # so the padded batch runs, which bounds the nested one
     operators.pack_sequences: _pack,
     operators.grouped_mm: _grouped_mm,
+    operators.ctc_loss: _ctc_loss,
+    operators.ctc_loss_backward: _ctc_loss_backward,
+    aten.embedding.default: partial(_embedding, 3),
+    operators.embedding_bag: partial(_embedding, 4),
 }

@@ -95,7 +95,8 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
 def _to(tensor: Tensor, *arguments: Any, copy: bool = False, **named: Any) -> Tensor:
     if torch.nn.parameter.is_lazy(tensor):
         with dispatch.without_overrides():
-            return _to(tensor.detach(), *arguments, copy=copy, **named)
+            _set_data(tensor, _to(tensor.detach(), *arguments, copy=copy, **named))
+        return tensor  # a module would put a plain tensor in place of its lazy buffer
     if len(arguments) == 1 and type(arguments[0]) is torch.dtype:
         return TensorBase.to(tensor, *arguments, copy=copy, **named)
     if arguments and isinstance(arguments[0], Tensor):

@@ -18,6 +18,7 @@ from batchfit.report import estimates as prose
 
 aten = torch.ops.aten
 _RULES = value_rules.RULES | kernels.RULES
+_OTHERS_RULES = {"torchvision::nms": value_rules.suppress_boxes}  # by name, as their libraries may be absent
 # Autograd uses their in-place forms to sum and to scatter gradients, except under a dispatch mode.
 _IN_PLACE_IN_BACKWARD = {aten.add.Tensor, aten.index_put.default, aten.index_add.default, aten.scatter_add.default}
 _LEAST_WEIGHT_BYTES = 256 * KIB  # smaller tensors keep their values while a model is built, as it may read them
@@ -59,7 +60,7 @@ class Tracer(dispatch.DispatchMode):
             return operator(*arguments, **named) if batch is None else batch
         if operator.namespace == "c10d":  # there is no other rank, so nothing is sent
             return dispatch.run_kernel(operator, "CPU", *arguments, **named)
-        if rule := _RULES.get(operator):
+        if rule := _RULES.get(operator) or (operator.namespace != "aten" and _OTHERS_RULES.get(operator.name())):
             return rule(self, operator, *arguments, **named)
         if kernels.is_composite(operator):  # inference mode skips the layer that takes these apart
             with self:
@@ -89,6 +90,10 @@ class Tracer(dispatch.DispatchMode):
             results = scratch.laid_out(operator, arguments, empty_results(operator, arguments, named))
         except NotImplementedError:
             return self._without_meta_kernel(operator, arguments, named)
+        except RuntimeError as error:
+            if "get_ctx()" in str(error):  # a library's own operator asks for a size that only values could give
+                self.reads.refuse(prose.SHAPE_FROM_VALUES.format(operator=operator.name()))
+            raise
         if not is_on_device:
             return results
         made = tensors_in([results])

@@ -142,6 +142,29 @@ def _bincount(tracer: Tracer, operator: Operator, tensor: torch.Tensor, weights:
     return tracer.placed(_longs(least) if weights is None else torch.empty(least, dtype=weights.dtype, device=META))
 
 
+def _absorbing(answer: bool) -> Callable[..., Any]:
+    """``x | True`` is known whatever x is, and so is ``x & False``. That is how a loop's greatest length ends it."""
+
+    def rule(tracer: Tracer, operator: Operator, *operands: torch.Tensor) -> Any:
+        result = tracer.run(operator, operands, {})
+        if not values.is_known(result) and (result.dtype is torch.bool or not answer):
+            for operand in filter(values.is_known, operands):
+                if not values.is_data(operand) and bool((values.on_host(operand).bool() == answer).all()):
+                    values.remember(result, torch.tensor(answer, device=values.HOST), from_data=False)
+        return result
+
+    return rule
+
+
+def suppress_boxes(tracer: Tracer, _: Operator, boxes: torch.Tensor, *rest: Any) -> Any:
+    """torchvision's ``nms``. It compares all pairs of boxes, at a bit for each."""
+    tracer.reads.note(Read.MASK)
+    pairs = tracer.memory.new_block(len(boxes) * math.ceil(len(boxes) / 64) * 8)
+    kept = tracer.placed(_longs(len(boxes)))
+    del pairs
+    return kept
+
+
 def _no_overflow(tracer: Tracer, operator: Operator, *arguments: Any) -> Any:
     """``GradScaler`` then reads the zero that it put there, and skips no step."""
     return arguments[0] if operator is operators.update_scale else None
@@ -161,6 +184,8 @@ RULES: dict[Operator, Callable[..., Any]] = {
     aten.masked_select.default: _masked_select,
     aten.repeat_interleave.Tensor: _needing_values,
     aten.bincount.default: _bincount,
+    **dict.fromkeys((aten.bitwise_or.Tensor, aten.logical_or.default), _absorbing(True)),
+    **dict.fromkeys((aten.bitwise_and.Tensor, aten.logical_and.default), _absorbing(False)),
     operators.check_overflow: _no_overflow,
     operators.update_scale: _no_overflow,
 }
