@@ -17,12 +17,16 @@ def main():
         from benchmarks.estimates import main as estimates
 
         return estimates(sys.argv[2:])
+    if sys.argv[1:2] == ["advice"]:
+        from benchmarks.advice import main as advice
+
+        return advice(sys.argv[2:])
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "parts",
         nargs="*",
         metavar="PART",
-        help=f"any of {', '.join(PARTS)}, report (default: all); or hardware; or estimates",
+        help=f"any of {', '.join(PARTS)}, report (default: all); or hardware; or estimates; or advice",
     )
     parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads")

@@ -1,92 +1,125 @@
-"""Whether each option that ``advise`` gives a size survives at it, with its code applied as printed."""
+"""python -m benchmarks advice: whether each option survives at its size, with its code applied as printed."""
 
-import time
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import torch
+from torch import nn
 
 from benchmarks.advice_judge import run_as_printed
 from benchmarks.data import Fixed, Sequences, lengths, log_normal_lengths, pad
-from benchmarks.named import language_model_loss
 from benchmarks.processes import Processes
 from benchmarks.workload import MIB, Workload
 
-_LIBRARIES = ("torchvision", "transformers.models.llama.modeling_llama", "batchfit.advice.searches")
+ROOT = Path(__file__).parents[1]
+WAYS = ("tried", "traced")  # on the device, or for a GPU with as much memory
+_LIBRARIES = ("timm", "transformers.models.distilbert.modeling_distilbert", "batchfit.advice.searches")
 
 
-def from_torchvision(name):
-    import torchvision
+def from_timm(name):
+    import timm
 
-    return torchvision.models.get_model(name, num_classes=100)
+    return timm.create_model(name, num_classes=100)
 
 
-def llama(width, depth, vocabulary):
-    from transformers import LlamaConfig, LlamaForCausalLM
+def distilbert(width, depth, vocabulary):
+    from transformers import DistilBertConfig, DistilBertForMaskedLM
 
-    sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": depth, "vocab_size": vocabulary}
+    sizes = {"dim": width, "hidden_dim": 4 * width, "n_layers": depth, "n_heads": width // 64, "vocab_size": vocabulary}
+    return DistilBertForMaskedLM(DistilBertConfig(**sizes))
+
+
+def masked_model_loss(model, batch):
+    return model(input_ids=batch[0], labels=batch[1]).loss
+
+
+def wide_blocks(width, depth):
     with torch.device("meta"):  # values do not change memory, and drawing them takes seconds
-        model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=width // 64, use_cache=False))
+        blocks = [
+            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
+            for _ in range(depth)
+        ]
+        model = nn.Sequential(nn.Embedding(1000, width), *blocks, nn.Linear(width, 1000))
     return model.to_empty(device="cpu")
 
 
 def advice_workloads():
-    text = {"step": language_model_loss, "collate": pad}
     workloads = [
-        Workload("regnet", 2048, partial(from_torchvision, "regnet_x_400mf"), Fixed(1200, 3, 160, 160)),
         Workload(
-            "vgg",
-            4096,
-            partial(from_torchvision, "vgg11_bn"),
-            Fixed(500, 3, 160, 160),
-            val_dataset=Fixed(300, 3, 192, 192),
-            optimizer=partial(torch.optim.Adam, lr=1e-4),
+            "resnet10t",
+            2048,
+            partial(from_timm, "resnet10t"),
+            Fixed(600, 3, 224, 224),
+            val_dataset=Fixed(200, 3, 256, 256),
+            optimizer=partial(torch.optim.SGD, momentum=0.9),
         ),
-        Workload("llama", 2048, partial(llama, 256, 3, 4000), Sequences(log_normal_lengths(1500, 384)), **text),
+        Workload(
+            "distilbert",
+            2048,
+            partial(distilbert, 384, 3, 3000),
+            Sequences(log_normal_lengths(800, 512, seed=3)),
+            step=masked_model_loss,
+            collate=pad,
+        ),
         # Its weights, gradients and optimizer state leave no room for AdamW's temporaries, so nothing fits as it is.
-        Workload("llama-too-large", 2048, partial(llama, 1024, 5, 16000), Sequences(lengths(200, 256, 256)), **text),
+        Workload("too-large", 2048, partial(wide_blocks, 1664, 4), Sequences(lengths(300, 256, 256)), collate=pad),
     ]
     return {workload.name: workload for workload in workloads}
 
 
-def advice(arguments):
-    """Each workload is advised on twice: by trials on the device, and by traces for a GPU with as much memory."""
-    processes = Processes(*_LIBRARIES)
-    for workload in advice_workloads().values():
-        if not arguments.only or workload.name in arguments.only:
-            for how in arguments.finders or ("tried", "traced"):
-                yield from _judged(processes, workload, how)
+def main(words):
+    workloads = advice_workloads()
+    parser = argparse.ArgumentParser(prog="python -m benchmarks advice", description=__doc__)
+    parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
+    parser.add_argument("--only", nargs="+", choices=workloads, default=list(workloads))
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    arguments = parser.parse_args(words)
+    if "EMULATED_GPU_BYTES" not in os.environ:
+        command = [ROOT / "tests/emulated_gpu/run", "--memory", "24000", "--", sys.executable, "-m", "benchmarks"]
+        sys.exit(subprocess.call([*command, "advice", *words], env={**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"}))
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    processes, survived = Processes(*_LIBRARIES), Counter()
+    for name in arguments.only:
+        for way in arguments.ways:
+            for row in _judged(processes, workloads[name], way):
+                survived[row.get("survived")] += 1
+                print(json.dumps(row), flush=True)
+                with open(arguments.out / "advice.jsonl", "a") as file:
+                    print(json.dumps(row), file=file)
+    print(f"Emulated GPU: {survived[True]} options survived, {survived[False]} did not, {survived[None]} had no size.")
+    sys.exit(survived[False] > 0)
 
 
-def _judged(processes, workload, how):
+def _judged(processes, workload, way):
     with processes.device_left_with(workload):
-        status, found = processes.call(_advise, workload, how)
-        if status != "ok":
-            raise RuntimeError(found)
-        today, options, seconds = found
+        today, options = processes.value(_advise, workload, way)
         for changes, size, code, note in options:
-            row = {"workload": workload.name, "how": how, "today": today, "changes": " + ".join(changes), "size": size}
+            row = {"workload": workload.name, "way": way, "today": today, "changes": " + ".join(changes), "size": size}
             if size is None:
                 yield row | {"note": note}
                 continue
             status, detail = processes.call(run_as_printed, workload, code, size)
             if status != "ok" and "out of memory" not in detail:
                 raise RuntimeError(detail)
-            peak = detail // MIB if status == "ok" else None
-            yield row | {"survived": status == "ok", "peak_mib": peak, "advice_seconds": round(seconds)}
+            yield row | {"survived": status == "ok", "peak_mib": detail // MIB if status == "ok" else None}
 
 
-def _advise(workload, how):
+def _advise(workload, way):
     import batchfit
 
-    started = time.monotonic()
     found = batchfit.advise(
         workload.model,
         workload.loader(1),
-        gpu=f"{workload.memory_mib}MiB" if how == "traced" else None,
+        gpu=f"{workload.memory_mib}MiB" if way == "traced" else None,
         step=workload.step,
         optimizer=workload.optimizer,
         val_data=workload.val_loader(1),
-        progress=False,
     )
-    options = [(option.changes, option.batch_size, option.code, option.note) for option in found.options]
-    return found.batch_size, options, time.monotonic() - started
+    return found.batch_size, [(option.changes, option.batch_size, option.code, option.note) for option in found.options]

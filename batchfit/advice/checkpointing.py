@@ -15,6 +15,7 @@ from batchfit.core.records import ChangeName
 from batchfit.report import advice_text as prose
 
 _STACKS = (nn.Sequential, nn.ModuleList)
+_TRANSFORMERS_NAMES = ("activation_checkpointing", "gradient_checkpointing")  # the newer deprecates the older
 _FEWEST_LAYERS = 6  # of a flat Sequential that is worth cutting into segments
 _LONGEST_LIST = 80  # letters on one line
 
@@ -91,8 +92,8 @@ def _child_path(parent: nn.Module, path: str, name: str, child: nn.Module) -> st
 def _library_switch(module: nn.Module) -> str:
     """Asked of the class, since wrappers such as PEFT's pass unknown names on to the model inside."""
     if getattr(type(module), "supports_gradient_checkpointing", False) and hasattr(module, "config"):
-        has_options = hasattr(type(module), "gradient_checkpointing_enable")
-        return 'gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})' * has_options
+        name = next((name for name in _TRANSFORMERS_NAMES if hasattr(type(module), f"{name}_enable")), None)
+        return f'{name}_enable({name}_kwargs={{"use_reentrant": False}})' if name else ""
     if switch := getattr(type(module), "set_grad_checkpointing", None):
         try:
             switch(module)

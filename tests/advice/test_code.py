@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 
 import pytest
 import torch
@@ -87,9 +88,11 @@ def test_a_hugging_face_model_gets_its_own_switch_and_is_left_without_it():
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=2, n_head=2))
     before = [(dict(vars(module)), len(module._forward_hooks)) for module in model.modules()]
     change = checkpointing(model)
-    assert change.model_code.startswith("model.gradient_checkpointing_enable(")
-    with applied([change], {"model": model}):
-        assert model.is_gradient_checkpointing
+    assert "_checkpointing_enable(" in change.model_code
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        with applied([change], {"model": model}):
+            assert model.transformer.gradient_checkpointing
     assert [(vars(module), len(module._forward_hooks)) for module in model.modules()] == before
 
 

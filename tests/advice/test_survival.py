@@ -35,14 +35,12 @@ def test_each_option_survives_at_its_size_with_its_code_applied_as_printed(emula
     ]
     assert all(sizes[name,] > advice.batch_size for name in gaining)
     assert sizes["fused optimizer",] >= advice.batch_size
-    best, *_, last = advice.options
+    best = advice.options[0]
     assert len(best.changes) > 2
     assert best.batch_size > max(sizes[name,] for name in gaining)
 
-    # The emulated GPU has no expandable segments.
-    assert (last.changes, last.batch_size) == (("expandable segments",), None)
-    assert "Not checked" in last.note
-    for option in advice.options[:-1]:
+    assert sizes["expandable segments",]
+    for option in advice.options:
         assert option.validated
         assert "Measured" in option.cost
         assert emulated_gpu.survives(WORKLOAD.memory_mib, run_as_printed, WORKLOAD, option.code, option.batch_size)
