@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -16,20 +15,19 @@ from torch.utils.data import DataLoader
 
 from batchfit.advice.change import Change
 from batchfit.data import loaders
+from batchfit.devices.cuda_settings import allocator_to_try
 from batchfit.runners.offload import offloaded, training_tensors
-
-ALLOCATOR_VARIABLE = "PYTORCH_CUDA_ALLOC_CONF"  # it wins over PYTORCH_ALLOC_CONF
 
 
 @contextlib.contextmanager
 def applied(changes: Sequence[Change], arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """On leaving, the caller's model and environment are as they were."""
+    """On leaving, the caller's model and settings are as they were."""
     changed = dict(arguments)
     with contextlib.ExitStack() as undo:
         for change in changes:
             changed |= {name: value for name in ("precision", "loop") if (value := getattr(change, name))}
             if change.allocator_settings:
-                undo.enter_context(_allocator_settings(change.allocator_settings))
+                undo.callback(allocator_to_try.reset, allocator_to_try.set(change.allocator_settings))
                 changed["isolation"] = "process"  # only a new process reads them
             if change.loader_code:
                 changed["data"] = _data(change, arguments["data"])
@@ -38,17 +36,6 @@ def applied(changes: Sequence[Change], arguments: dict[str, Any]) -> Iterator[di
             if change.optimizer_code:
                 changed["optimizer"] = _optimizer(change, arguments, undo)
         yield changed
-
-
-@contextlib.contextmanager
-def _allocator_settings(value: str) -> Iterator[None]:
-    earlier = os.environ.get(ALLOCATOR_VARIABLE)
-    os.environ[ALLOCATOR_VARIABLE] = value
-    try:
-        yield
-    finally:
-        del os.environ[ALLOCATOR_VARIABLE]
-        os.environ.update({} if earlier is None else {ALLOCATOR_VARIABLE: earlier})
 
 
 def _data(change: Change, data: Any) -> object:

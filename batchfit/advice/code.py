@@ -4,9 +4,9 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from batchfit.advice.applying import ALLOCATOR_VARIABLE
 from batchfit.advice.change import Change
 from batchfit.advice.survey import Survey
+from batchfit.devices.cuda_settings import TEXT as ALLOCATOR_VARIABLE
 from batchfit.report import advice_text as prose
 from batchfit.workloads.user import UserWorkload
 

@@ -1,14 +1,15 @@
 """Find which changes apply to a run. That means building its model and reading its data, so a worker does it."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import nn
 
+from batchfit._compat.cuda import allocator_settings
 from batchfit._compat.dynamo import uncompiled
-from batchfit.advice.applying import ALLOCATOR_VARIABLE
 from batchfit.advice.change import Change
 from batchfit.advice.checkpointing import checkpointing
 from batchfit.advice.cutting import cutting
@@ -18,6 +19,7 @@ from batchfit.core.requests import DataFacts, SetupError
 from batchfit.core.settings import Settings
 from batchfit.data import loaders
 from batchfit.data.profile import DataProfile
+from batchfit.devices.cuda_settings import TEXT as ALLOCATOR_VARIABLE
 from batchfit.estimates.gpus import Gpu
 from batchfit.estimates.weightless import call_without_weights
 from batchfit.memory.batch_shapes import BatchShapes
@@ -102,6 +104,12 @@ class _Surveyed(UserWorkload):
 
     def _expandable_segments(self, settings: Settings) -> Change | None:
         now = os.environ.get(ALLOCATOR_VARIABLE) or os.environ.get("PYTORCH_ALLOC_CONF", "")
+        if not self.gpu:
+            if sys.platform == "win32" or torch.cuda.get_allocator_backend() != "native":  # they have none
+                return None
+            if (in_force := allocator_settings())["expandable_segments"]:
+                return None
+            now = in_force[ALLOCATOR_VARIABLE]  # the user's code may have set them
         others = [one for one in now.replace(" ", "").split(",") if one and one != "expandable_segments:False"]
         if {"expandable_segments:True", "backend:cudaMallocAsync"} & set(others):
             return None

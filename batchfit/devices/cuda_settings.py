@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import warnings
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,8 @@ from batchfit.devices import cuda_driver
 
 TEXT = "PYTORCH_CUDA_ALLOC_CONF"  # also the key of the settings' text in a snapshot
 _VARIABLES = (TEXT, "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")  # the first that is set wins
+# In place of the caller's, for advice. No variable would do: a caller that has started CUDA hands on what it read then.
+allocator_to_try: ContextVar[str] = ContextVar("allocator_to_try", default="")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,8 @@ class CudaSettings:
         if not (torch.version.hip or (torch.version.cuda and cuda_driver.is_installed())):
             return cls()
         has_settled = torch.cuda.is_initialized() or sys.platform != "linux"
-        return cls((_changed_allocator() if has_settled else _changed_allocator_in_a_fork()) or None, _moved_cards())
+        allocator = allocator_to_try.get() or (_changed_allocator() if has_settled else _changed_allocator_in_a_fork())
+        return cls(allocator or None, _moved_cards())
 
     def apply(self) -> None:
         """Before anything starts CUDA."""

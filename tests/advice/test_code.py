@@ -1,7 +1,6 @@
 """The printed lines, executed on the CPU."""
 
 import copy
-import os
 import warnings
 
 import pytest
@@ -206,13 +205,3 @@ def test_training_and_evaluation_are_both_in_the_runs_precision(changes, today, 
     assert seen == {(True, dtype), (False, dtype)}
     assert ("GradScaler" in code) == (dtype is torch.float16)
     assert model.training
-
-
-def test_allocator_settings_hold_only_for_their_own_search(monkeypatch):
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64")
-    change = Change(ChangeName.EXPANDABLE_SEGMENTS, "", allocator_settings="expandable_segments:True")
-    with applied([change], {}) as changed:
-        assert (os.environ["PYTORCH_CUDA_ALLOC_CONF"], changed["isolation"]) == ("expandable_segments:True", "process")
-    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
-    executed(printed([change]))
-    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "expandable_segments:True"

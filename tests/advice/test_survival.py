@@ -18,6 +18,7 @@ WORKLOAD = Workload("tagger", 1024, tagger, Sequences(lengths(600, 64, 64, outli
 
 
 def advise():
+    torch.ones(1, device="cuda")  # from here on, this process's allocator takes no notice of the variable
     model = WORKLOAD.model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
     return batchfit.advise(model, WORKLOAD.loader(1), step=WORKLOAD.step, optimizer=optimizer, progress=False)
@@ -39,6 +40,8 @@ def test_each_option_survives_at_its_size_with_its_code_applied_as_printed(emula
     assert len(best.changes) > 2
     assert best.batch_size > max(sizes[name,] for name in gaining)
 
+    for option in advice.options:  # which shows the allocator that its trials really had
+        assert ("expandable segments" in option.changes) == ("no model of expandable_segments" in str(option.warnings))
     assert sizes["expandable segments",]
     for option in advice.options:
         assert option.validated
