@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from benchmarks.advice_judge import run_as_printed
 from benchmarks.data import Fixed, Sequences, lengths, log_normal_lengths, pad
@@ -35,18 +34,18 @@ def distilbert(width, depth, vocabulary):
     return DistilBertForMaskedLM(DistilBertConfig(**sizes))
 
 
-def masked_model_loss(model, batch):
-    return model(input_ids=batch[0], labels=batch[1]).loss
+def opt(width, depth, vocabulary):
+    from transformers import OPTConfig, OPTForCausalLM
 
-
-def wide_blocks(width, depth):
+    sizes = {"hidden_size": width, "ffn_dim": 4 * width, "num_hidden_layers": depth, "vocab_size": vocabulary}
     with torch.device("meta"):  # values do not change memory, and drawing them takes seconds
-        blocks = [
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.SiLU(), nn.Linear(4 * width, width))
-            for _ in range(depth)
-        ]
-        model = nn.Sequential(nn.Embedding(1000, width), *blocks, nn.Linear(width, 1000))
-    return model.to_empty(device="cpu")
+        model = OPTForCausalLM(OPTConfig(**sizes, num_attention_heads=width // 64, use_cache=False))
+    model.to_empty(device="cpu").tie_weights()
+    return model
+
+
+def own_loss(model, batch):
+    return model(input_ids=batch[0], labels=batch[1]).loss
 
 
 def advice_workloads():
@@ -64,11 +63,11 @@ def advice_workloads():
             2048,
             partial(distilbert, 384, 3, 3000),
             Sequences(log_normal_lengths(800, 512, seed=3)),
-            step=masked_model_loss,
+            step=own_loss,
             collate=pad,
         ),
         # Its weights, gradients and optimizer state leave no room for AdamW's temporaries, so nothing fits as it is.
-        Workload("too-large", 2048, partial(wide_blocks, 1664, 4), Sequences(lengths(300, 256, 256)), collate=pad),
+        Workload("opt", 2048, partial(opt, 1280, 4, 4000), Sequences(lengths(150, 256, 256)), own_loss, pad),
     ]
     return {workload.name: workload for workload in workloads}
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from batchfit._compat.dynamo import uncompiled
 from batchfit._compat.training import BatchNorm
@@ -16,6 +17,8 @@ from batchfit.report import advice_text as prose
 
 _STACKS = (nn.Sequential, nn.ModuleList)
 _TRANSFORMERS_NAMES = ("activation_checkpointing", "gradient_checkpointing")  # the newer deprecates the older
+_SIGNS_OF_A_SWITCH = ("supports_gradient_checkpointing", "set_grad_checkpointing")
+_FEWEST_NAMED_BLOCKS = 3
 _FEWEST_LAYERS = 6  # of a flat Sequential that is worth cutting into segments
 _LONGEST_LIST = 80  # letters on one line
 
@@ -55,7 +58,8 @@ def _is_checkpointed(module: nn.Module) -> bool:
 
 def _places(module: nn.Module, path: str) -> Iterator[tuple[str, str]]:
     """Whole lines, and items for a list of blocks. ``path`` is an expression for the module."""
-    inner = uncompiled(module)
+    if isinstance(inner := uncompiled(module), ScriptModule):  # no Python runs in there
+        return
     if switch := _library_switch(inner):
         yield "line", f"{path}.{switch}"
         return
@@ -74,6 +78,7 @@ def _places(module: nn.Module, path: str) -> Iterator[tuple[str, str]]:
         yield "line", f"{path}.forward = partial(checkpoint_sequential, {path}, {segments}, use_reentrant=False)"
         return
     chosen_ids = {id(child) for child, chosen in zip(children, is_block, strict=True) if chosen}
+    chosen_ids |= set() if children else set(map(id, _named_blocks(inner)))
     for name, child in inner.named_children():
         if id(child) not in chosen_ids:
             yield from _places(child, _child_path(module, path, name, child))
@@ -105,10 +110,31 @@ def _library_switch(module: nn.Module) -> str:
 
 def _is_block(module: nn.Module, siblings: list[nn.Module]) -> bool:
     """Several layers with weights, but not a stage. Stages hold blocks themselves, and no two weigh the same."""
-    if type(module).forward is nn.Module.forward or not _is_composite(module):  # a bare list is never called
+    if isinstance(module, ScriptModule) or not _is_composite(module):
+        return False
+    if type(module).forward is nn.Module.forward:  # a bare list is never called
         return False
     holds_blocks = any(_repeats_blocks(inner) for inner in module.modules())
     return not holds_blocks or sum(_weight(other) == _weight(module) for other in siblings) > 1
+
+
+def _named_blocks(module: nn.Module) -> list[nn.Module]:
+    """Blocks that are attributes, as a U-Net's are. A child that is most of the model would save nothing as one."""
+    most = _count(module) / 2
+    found = [
+        child
+        for child in module.children()
+        if _is_block(child, []) and _count(child) < most and not any(map(_has_switch, child.modules()))
+    ]
+    return found if len(found) >= _FEWEST_NAMED_BLOCKS else []
+
+
+def _has_switch(module: nn.Module) -> bool:
+    return any(getattr(type(module), name, False) for name in _SIGNS_OF_A_SWITCH)
+
+
+def _count(module: nn.Module) -> int:
+    return sum(1 for _ in module.modules())
 
 
 def _repeats_blocks(module: nn.Module) -> bool:

@@ -32,7 +32,7 @@ Attempt = Callable[[Sequence[Change]], Answer | None]  # None if the changes cou
 
 
 def explore(changes: Sequence[Change], today: Answer, attempt: Attempt) -> Iterator[tuple[Change, ...]]:
-    """Yields what is worth showing, once it has been attempted. A combination is shown if its last change gained."""
+    """Yields what is worth showing, once it has been attempted. A combination is shown if its newest change gained."""
     alone: dict[ChangeName, Answer | None] = {}
     ordered = sorted(changes, key=lambda change: _ORDER.index(change.name))
     for change in ordered:
@@ -40,14 +40,24 @@ def explore(changes: Sequence[Change], today: Answer, attempt: Attempt) -> Itera
         yield (change,)
 
     kept: list[Change] = []
-    best = today
-    for change in ordered:
+    best, met = today, dict[ChangeName, int]()  # the best size when each change last had its turn
+    # While weights and optimizer state fill the device, saving activations shows no gain. So what was passed over
+    # gets a second turn, once later changes have made room.
+    early = [change for change in ordered if not change.allocator_settings]
+    again = [change for change in early if not change.optimizer_code]
+    for change in [*early, *again, *ordered[len(early) :]]:
         if best.limit is not Limit.MEMORY:
             return
-        if (single := alone[change.name]) is None or not _may_help(change, single, today):
+        is_again = change.name in met
+        if change in kept or (is_again and not gains_on(best.size, met[change.name])):
             continue
-        together = [*(other for other in kept if not (other.optimizer_code and change.optimizer_code)), change]
-        if (answer := attempt(together) if len(together) > 1 else single) is None:
+        met[change.name] = best.size
+        single = alone[change.name]
+        if single is None or not (_may_help(change, single, today) or (is_again and today.size < _COARSE)):
+            continue
+        others = [other for other in kept if not (other.optimizer_code and change.optimizer_code)]
+        together = sorted([*others, change], key=ordered.index)
+        if (answer := attempt(together) if others else single) is None:
             continue
         gains = gains_on(answer.size, best.size)
         beats_its_parts = all(gains_on(answer.size, one.size) for part in together if (one := alone[part.name]))

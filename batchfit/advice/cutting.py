@@ -141,9 +141,9 @@ def _within(columns: list[np.ndarray], limits: list[int]) -> np.ndarray:
 
 
 def _is_rebuildable(loader: DataLoader) -> bool:
-    """Other samplers hold indices, weights or ranks that belong to the whole dataset."""
+    """Other samplers hold indices, weights or ranks that belong to the whole dataset. A batch sampler would be lost."""
     sampler = loaders.sampler_of(loader)
-    is_simple = type(sampler) in (RandomSampler, SequentialSampler)
+    is_simple = type(sampler) in (RandomSampler, SequentialSampler) and loader.batch_size is not None
     return type(loader) is DataLoader and is_simple and loaders.length_of(sampler) == loaders.length_of(loader.dataset)
 
 

@@ -22,6 +22,7 @@ _NO_STEP = (
 )
 _NO_PEAKS = "No trial has a figure for its peak, since the device reports none."
 _NO_CALLS = "No call of a module was seen inside the model, as under torch.compile, so activations are not split."
+_NO_FORWARD = "The forward pass is not drawn: no call of a module was seen in it, as under torch.compile."
 _LEFT_OUT = "The step has {count:,} more forward and backward passes, none of them fuller."
 _PEAK_ELSEWHERE = "The run's highest use, {used}, came outside this step ({phase})."
 _CACHE = "The peak of {peak} in the other plot is what the allocator reserved, which includes its cache."
@@ -55,6 +56,8 @@ def render_page(result: Result, is_whole: bool = True) -> str:
 
 
 def _step_notes(result: Result, step: StepMemory, runtime_bytes: int) -> Iterator[str]:
+    if all(moment.phase != Phase.FORWARD for moment in step.moments):
+        yield _NO_FORWARD
     if runtime_bytes:
         yield _RUNTIME.format(runtime=format_bytes(runtime_bytes))
     if step.passes_left_out:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler, WeightedRandomSampler
 
 from batchfit.advice.applying import applied
 from batchfit.advice.change import Change
@@ -51,6 +51,18 @@ class Staged(nn.Module):
         return self.stages(values)
 
 
+class Skipping(nn.Module):
+    """Its blocks are attributes, as a U-Net's are."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.middle, self.up, self.head = Block(), Block(16), Block(), nn.Linear(8, 2)
+
+    def forward(self, values):
+        skipped = self.down(values)
+        return self.head(self.up(self.middle(skipped) + skipped))
+
+
 def flat():
     return nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(8, 8), nn.ReLU(inplace=True))))
 
@@ -67,6 +79,7 @@ def saved_and_gradients(model):
     [
         (Staged, "for block in [*model.stages[0], *model.stages[1]]:"),
         (lambda: nn.Sequential(nn.Linear(8, 8), Block(), Block(), nn.Linear(8, 2)), "for block in model[1:3]:"),
+        (Skipping, "for block in [model.down, model.middle, model.up]:"),
         (flat, "partial(checkpoint_sequential, model, 4,"),  # a third of it would begin with a ReLU in place
     ],
 )
@@ -95,8 +108,10 @@ def test_a_hugging_face_model_gets_its_own_switch_and_is_left_without_it():
     assert [(vars(module), len(module._forward_hooks)) for module in model.modules()] == before
 
 
-def test_a_model_without_blocks_has_nothing_to_checkpoint():
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_without_blocks_that_python_calls_has_nothing_to_checkpoint():
     assert checkpointing(classifier()) is None
+    assert checkpointing(torch.jit.trace(Skipping(), torch.ones(1, 8))) is None
 
 
 @pytest.mark.parametrize("is_instance", [True, False])
@@ -164,6 +179,8 @@ def test_cutting_gets_no_size_where_it_cannot_be_tried():
     weighted = DataLoader(pairs(), sampler=WeightedRandomSampler([1] * 400, 400))
     assert "rebuilt" in cutting(weighted, 20, True).obstacle
     assert "rebuilt" in cutting(DataLoader(Stream()), 20, True).obstacle
+    batched = DataLoader(pairs(), batch_sampler=BatchSampler(SequentialSampler(range(400)), 4, drop_last=False))
+    assert "rebuilt" in cutting(batched, 20, True).obstacle
     assert "scan_seconds" in cutting(DataLoader([pair["source"] for pair in pairs()]), 1e-9, True).obstacle
 
 

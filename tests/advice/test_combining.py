@@ -42,5 +42,14 @@ def test_changes_that_fit_only_together_are_found():
     assert explored(0.2, {FUSED: 2, CHECKPOINTING: 2, MIXED: 2})[0] == [(FUSED, CHECKPOINTING, MIXED)]
 
 
+def test_a_change_that_gains_only_after_a_later_one_gets_a_second_turn():
+    sizes = {(FUSED,): 2, (LIGHTER,): 9, (FUSED, CHECKPOINTING): 2, (CHECKPOINTING, LIGHTER): 40}
+    changes = [
+        Change(name, "", optimizer_code="x" * (name != CHECKPOINTING)) for name in (FUSED, CHECKPOINTING, LIGHTER)
+    ]
+    *_, last = explore(changes, Answer(0), lambda some: Answer(sizes.get(tuple(one.name for one in some), 0)))
+    assert [change.name for change in last] == [CHECKPOINTING, LIGHTER]
+
+
 def test_combining_stops_when_memory_is_no_longer_the_limit():
     assert explored(100, {LEAN: 2, CHECKPOINTING: 2, MIXED: 2}, ceiling=300)[1] == [(LEAN, CHECKPOINTING)]

@@ -76,6 +76,14 @@ def test_an_old_result_shows_its_trials_and_says_what_it_lacks():
     assert "no record of a step" in text
 
 
+def test_a_forward_pass_without_readings_is_said_to_be_missing():
+    whole = step_of()
+    pages = [
+        replace(STORED, memory=MemoryUse(step=step)) for step in (whole, replace(whole, moments=whole.moments[2:]))
+    ]
+    assert ["forward pass is not drawn" in page.to_html() for page in pages] == [False, True]
+
+
 def test_a_device_without_figures_gets_a_page_that_says_so():
     trials = [Trial(trial.batch_size, trial.outcome) for trial in STORED.trials]
     assert "reports none" in replace(STORED, trials=trials, peak_bytes=None, budget_bytes=None).to_html()
