@@ -35,10 +35,12 @@ def timm(arguments):
     for row in random.Random(0).sample(uncapped, min(60, len(uncapped))):
         if arguments.only and row["model"] not in arguments.only:
             continue
-        maxima = [_timm_maximum(row, limit) for limit in (None, _OLD_ROOM_BYTES)]
-        rungs = [next((rung for rung in _RUNGS if rung <= maximum), 0) for maximum in maxima]
-        found = {"name": row["model"], "published": int(row["train_batch_size"]), "maxima": maxima}
-        yield found | {"rung": rungs[0], "rung_with_old_context": rungs[1]}
+        maximum = _timm_maximum(row, max_size=_RUNGS[0])
+        rungs = [rung for rung in _RUNGS if rung <= maximum]
+        # As timm's script does, fall through the rungs.
+        fitting = (r for r in rungs if _timm_maximum(row, min_size=r, max_size=r, memory_limit=_OLD_ROOM_BYTES))
+        found = {"name": row["model"], "published": int(row["train_batch_size"]), "maximum": maximum}
+        yield found | {"rung": max(rungs, default=0), "rung_with_old_context": next(fitting, 0)}
 
 
 def xmem(arguments):
@@ -74,7 +76,7 @@ def _rows(arguments, name):
         return list(csv.DictReader(lines))
 
 
-def _timm_maximum(row, memory_limit):
+def _timm_maximum(row, **limits):
     try:
         return batchfit.estimate_batch_size(
             partial(_timm_model, row["model"]),
@@ -84,11 +86,12 @@ def _timm_maximum(row, memory_limit):
             gpu="RTX 3090",
             precision="16-mixed",
             loop="lean",
-            memory_limit=memory_limit,
             margin=0,
-            max_size=_RUNGS[0],
             progress=False,
+            **limits,
         ).max_batch_size
+    except batchfit.DoesNotFitError:
+        return 0
     except batchfit.BatchFitError as error:
         print(f"{row['model']}: {str(error)[:300]}")
         return 0

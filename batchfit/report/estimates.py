@@ -54,7 +54,9 @@ MAY_BE_THE_TRACE = "If this code runs on a GPU, the cause is that an estimate tr
 
 # Warnings
 COMPILED = "torch.compile was left out of the trace. Compiled code mostly needs less memory, but it can need more."
-RECURRENT = "cuDNN does not publish what its recurrent layers keep. It was taken to be every gate and state; raise margin."
+RECURRENT = (
+    "cuDNN does not publish what its recurrent layers keep. It was taken to be every gate and state; raise margin."
+)
 NO_BF16 = "{name} has no bfloat16 arithmetic. PyTorch emulates it slowly, without fused attention; use 16-mixed."
 ALLOCATOR_SETTINGS = "{variable} is set, but the estimate is for the allocator's default settings."
 TRACING_ON = "tracing {steps} steps, since {reason}"
