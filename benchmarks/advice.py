@@ -61,7 +61,7 @@ def advice_workloads():
         Workload(
             "distilbert",
             2048,
-            partial(distilbert, 384, 3, 3000),
+            partial(distilbert, 384, 2, 3000),
             Sequences(log_normal_lengths(800, 512, seed=3)),
             step=own_loss,
             collate=pad,
