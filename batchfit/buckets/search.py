@@ -20,8 +20,8 @@ from batchfit.search import next_attempt
 from batchfit.search.estimate import Estimate
 from batchfit.search.space import LARGEST_SIZE, Attempt, Space
 
-_EXPECTED_FILL = 0.88  # of the cap, with tensors, when shapes change at every step
-_FIRST_STEP_DOWN, _LARGEST_STEP_DOWN = 0.06, 0.5
+_EXPECTED_FILL = 0.82  # of the cap, with tensors, when shapes change at every step
+_FIRST_STEP_DOWN, _LARGEST_STEP_DOWN = 0.1, 0.5
 
 
 @dataclass

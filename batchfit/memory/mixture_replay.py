@@ -6,7 +6,7 @@ from batchfit.memory.longer_run import LongerRun
 from batchfit.memory.replay import Replays
 from batchfit.report import messages
 
-_RUNS, _LEAST_RUNS = 32, 8
+_RUNS, _LEAST_RUNS = 16, 8
 _MOST_REQUESTS = 4_000_000
 _STEP_DOWN = 0.96
 
