@@ -7,7 +7,7 @@ from batchfit.data import loaders
 
 def last_batch_size(loader: loaders.Loader, length: int | None) -> int:
     """0 if the epoch has no short batch after a full one, or none can be made."""
-    if not loaders.is_plain(loader) or not (sampler := loaders.batch_sampler_of(loader)) or sampler.drop_last:
+    if not loaders.is_plain(loader) or (sampler := loaders.batch_sampler_of(loader)) is None or sampler.drop_last:
         return 0
     left = length % sampler.batch_size if length and length > sampler.batch_size > 2 else 0
     return left and max(2, left)  # BatchNorm refuses a lone sample, and the search has its own rule for that

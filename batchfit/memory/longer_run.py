@@ -36,7 +36,7 @@ class LongerRun:
         for _ in range(_REPEATED_EPOCHS if is_repetitive else _EPOCHS):
             order += self._epoch(trace.later("worst"), self.training)
             order += self._epoch(trace.later("evaluation"), self.evaluation)
-        return trace.spliced(order, self.seed, self.moves_first)
+        return trace.spliced(order, self.seed, self.moves_first, has_few_shapes=not self.training.shapes_vary)
 
     def as_validated(self) -> Iterator[Event]:
         """The steps that a validation at this size would run, where some of the data has a true order."""

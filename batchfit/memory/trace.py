@@ -17,6 +17,7 @@ from batchfit.memory.sizes import tensor_limit
 StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch", "left out", "rare"]
 # By the first event after each batch was taken: its samples, and its fields' lengths along each axis.
 BatchExtents = dict[int, tuple[int, dict[tuple[str, int], int]]]
+_LEAST_TUNED_BYTES = 10 << 20  # a smaller tensor gets no segment of its own
 
 
 class NotTracedError(Exception):
@@ -104,12 +105,15 @@ class Trace:
         steps = [*self.opening, *self.later("ordinary")[:1] * repeats]
         return self.spliced([(step, [[size]] * len(step.parts)) for step in steps])
 
-    def spliced(self, order: list[Scaled], seed: int = 0, moves_first: bool = False) -> Iterator[Event]:
+    def spliced(
+        self, order: list[Scaled], seed: int = 0, moves_first: bool = False, has_few_shapes: bool = False
+    ) -> Iterator[Event]:
         """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
         # Which field an allocation follows is unknown, so the seed guesses.
         fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
         left: dict[_Role, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count)
         new_block, training_steps, freed = 0, 0, self._freed
+        is_tuned, tuned_for = has_few_shapes and (FLUSH, 0) in self.events, set[object]()
         for position, (step, part_sizes) in enumerate(order):
             is_opening = position < len(self.opening)
             evaluates = step.kind == "evaluation"
@@ -123,8 +127,13 @@ class Trace:
                     part, scaled = self.scalings[evaluates].scaled(part, sizes, seed), {}
                 else:
                     scaled = {count: self._scaled(count, sizes[guess % len(sizes)]) for count, guess in fields.items()}
+                # cudnn.benchmark empties the cache at each convolution of a new shape, such as the short last batch's.
+                flushes = is_tuned and not is_opening and (evaluates, *sizes) not in tuned_for
+                tuned_for.add((evaluates, *sizes))
                 for block, count in self._moving_first(part) if moves_first else part:
                     if count:
+                        if flushes and count in self._batch_sizes and count >= _LEAST_TUNED_BYTES:
+                            yield FLUSH, 0
                         new_block += 1
                         name = new_block + stream_bits(block) if block > LAST_POSITION else new_block
                         if not is_opening or block in freed:  # weights and optimizer state stay

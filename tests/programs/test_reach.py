@@ -180,4 +180,4 @@ def test_a_compiled_program_gets_its_short_last_batch_though_its_epochs_are_cut(
     program.size(time_budget=4)
     sizes = [size for _, size in program.notes(16)]
     assert len(sizes) < 10_000
-    assert 5 in sizes and sizes[-1] == 16
+    assert sizes[sizes.index(5) + 1] == 16
