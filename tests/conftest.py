@@ -16,6 +16,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail, rather than skip, where CUDA tests cannot run")
+    parser.addoption("--slow", action="store_true", help="also run the slow cases of tests that have a quicker one")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("pass --slow")
 
 
 @pytest.fixture(scope="session")

@@ -161,7 +161,7 @@ def plan_and_train_on_two_ranks(compiled):
     return result
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_dlrm_plan_survives_20_steps_on_two_unequal_ranks(gpu, compiled):
     result = gpu.run(3072, plan_and_train_on_two_ranks, compiled) or pytest.skip("needs two GPUs")
     assert (result.plan.effective_batch_size, result.plan.world_size, result.limited_by) == (72_000, 2, "memory")

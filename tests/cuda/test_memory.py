@@ -45,7 +45,7 @@ def search_without_touching_cuda(workload, **options):
     ("name", "mode"),
     [
         ("resnet50", "binsearch"),
-        ("gpt2", "binsearch"),
+        pytest.param("gpt2", "binsearch", marks=pytest.mark.slow),
         ("heavy-validation", "auto"),
         ("dlrm", "auto"),
         ("kernel-limit", "auto"),

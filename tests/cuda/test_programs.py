@@ -36,7 +36,9 @@ def run(script, batch_size):
             raise RuntimeError(ending.code) from None
 
 
-@pytest.mark.parametrize(("name", "memory_mib"), [("step_gpt", 3072), ("skips_on_error", 2048)])
+@pytest.mark.parametrize(
+    ("name", "memory_mib"), [pytest.param("step_gpt", 3072, marks=pytest.mark.slow), ("skips_on_error", 2048)]
+)
 def test_the_size_survives_and_is_close_to_the_largest(gpu, name, memory_mib):
     script = str(SCRIPTS / f"{name}.py")
     result = gpu.run(memory_mib, size, script)

@@ -196,7 +196,7 @@ TWO_RANKS = """
 
 @pytest.mark.parametrize(
     "launcher",
-    [(), TORCHRUN],
+    [(), pytest.param(TORCHRUN, marks=pytest.mark.slow)],
     ids=["tuner under Lightning's launcher", "callback under torchrun"],
 )
 def test_under_ddp_the_rank_with_least_room_decides_and_the_target_is_global(in_tmp_path, launcher):
