@@ -22,6 +22,7 @@ multi_head_attention = _aten._native_multi_head_attention.default
 is_left_aligned = _aten._nested_tensor_from_mask_left_aligned.default
 pack_sequences = _aten._pack_padded_sequence.default
 ctc_loss, ctc_loss_backward = _aten._ctc_loss.Tensor, _aten._ctc_loss_backward.Tensor
+cdist_backward = _aten._cdist_backward.default
 embedding_bag = _aten._embedding_bag.default
 # These two came after torch 2.6.
 fused_rms_norm = getattr(getattr(_aten, "_fused_rms_norm", None), "default", None)

@@ -129,7 +129,7 @@ def _ctc_loss(tracer: Tracer, _: Operator, scores: Tensor, targets: Tensor, *res
 
 
 def _ctc_loss_backward(tracer: Tracer, _: Operator, gradient: Tensor, scores: Tensor, *rest: Any) -> Tensor:
-    workspace = tracer.memory.new_block(rest[4].nbytes)  # as large as what the forward pass kept
+    workspace = tracer.memory.new_block(2 * rest[4].nbytes)  # the forward pass's table backwards, and their sums
     gradient = tracer.placed(torch.empty(scores.shape, dtype=scores.dtype, device=META))
     del workspace
     return gradient

@@ -65,10 +65,10 @@ class Memory:
         self.resize(block, count)
         return block
 
-    def place(self, tensor: torch.Tensor) -> Block:
+    def place(self, tensor: torch.Tensor, least_bytes: int = 0) -> Block:
         """Puts a new meta tensor on the device."""
         storage = tensor.untyped_storage()
-        setattr(storage, _ATTRIBUTE, block := self.new_block(storage.nbytes()))
+        setattr(storage, _ATTRIBUTE, block := self.new_block(max(least_bytes, storage.nbytes())))
         return block
 
     def place_sum(self, tensor: torch.Tensor, first_term: Block) -> None:

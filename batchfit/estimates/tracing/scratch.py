@@ -34,7 +34,7 @@ def allocate(tracer: Tracer, operator: Operator, arguments: tuple[Any, ...], res
     scratch = rule(*arguments) if rule else Scratch()
     held = [memory.new_block(count) for count in scratch.before if count]
     for result in reversed(results) if operator is aten.native_dropout.default else results:
-        memory.place(result)
+        memory.place(result, arguments[0].nbytes if operator in _REDUCED_IN_PLACE else 0)
     held += [memory.new_block(count) for count in scratch.after if count]
     # cuBLAS keeps one for each thread, and backward has a thread of its own.
     if operator in _PRODUCTS and (thread := dispatch.is_in_backward()) not in memory.workspaces:
@@ -90,6 +90,30 @@ def _reduction(values: Tensor, dims: list[int] | None, *_: object) -> Scratch:
     return Scratch(after=[staging_bytes(values, dims)])
 
 
+def _dense(count: int) -> Callable[..., Scratch]:
+    """For a kernel whose first arguments must be contiguous, or else channels-last."""
+    return lambda *arguments: Scratch(
+        _copies(*(one.movedim(1, -1) if _is_channels_last(one) else one for one in arguments[:count]))
+    )
+
+
+def _sum(values: Tensor, dims: list[int] | None = None, *_: object) -> Scratch:
+    is_widened = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.long)
+    return Scratch(after=[8 * values.numel() * is_widened, staging_bytes(values, dims)])
+
+
+def _sort(values: Tensor, *_: object) -> Scratch:
+    """Rows above 4,096 take a radix sort, with two copies of the keys and of their positions."""
+    is_long = max(values.shape, default=0) > 4096
+    return Scratch(after=[2 * values.nbytes + 24 * values.numel()] * is_long)
+
+
+def _index_put(_: Tensor, indices: list[Tensor | None], values: Tensor, accumulates: bool = False) -> Scratch:
+    """To add without races, it sorts the positions. Indexing's backward does so."""
+    count = math.prod(torch.broadcast_shapes(*(one.shape for one in indices if one is not None))) if accumulates else 0
+    return Scratch(after=[*_copies(values), 48 * count] * accumulates)
+
+
 def _rounded(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
@@ -115,6 +139,7 @@ def _efficient_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Ten
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 _CONVOLUTIONS = {aten.convolution.default: 0, aten.convolution_backward.default: 1}  # where the input stands
+_REDUCED_IN_PLACE = {aten.mse_loss.default, aten.smooth_l1_loss.default}  # the loss keeps the storage of its terms
 _PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, aten.mv.default}
 _RULES: dict[Operator, Callable[..., Scratch]] = {
     **dict.fromkeys(_PRODUCTS, _product),
@@ -124,7 +149,30 @@ _RULES: dict[Operator, Callable[..., Scratch]] = {
     ),
     aten.native_layer_norm.default: _contiguous(1),
     aten.native_layer_norm_backward.default: _contiguous(2),
-    aten.sum.dim_IntList: _reduction,
+    aten.native_group_norm.default: _dense(1),
+    aten.native_group_norm_backward.default: _dense(2),
+    aten.native_batch_norm.default: _dense(1),
+    aten.avg_pool2d.default: _dense(1),
+    aten.avg_pool2d_backward.default: _dense(2),
+    aten.max_pool2d_with_indices.default: _dense(1),
+    aten.max_pool2d_with_indices_backward.default: _dense(2),
+    aten.reflection_pad2d.default: _contiguous(1),
+    aten.im2col.default: _contiguous(1),
+    aten.col2im.default: _contiguous(1),
+    aten.reflection_pad2d_backward.default: _contiguous(2),
+    aten.sort.default: _sort,
+    aten.sort.stable: _sort,
+    aten.randperm.default: lambda count: Scratch(after=[40 * count]),
+    aten.index_put.default: _index_put,
+    aten.index_put_.default: _index_put,
+    aten.masked_scatter.default: lambda values, *_: Scratch(after=[9 * values.numel()]),  # the mask's running sum
+    aten.where.self: lambda _, one, other: Scratch(
+        after=[max(one.itemsize, other.itemsize) * min(one, other, key=Tensor.element_size).numel()]
+        * (one.dtype is not other.dtype)
+    ),
+    operators.cdist_backward: lambda gradient, values, *_: Scratch(after=[gradient.nbytes * values.shape[-1]]),
+    aten.sum.default: _sum,
+    aten.sum.dim_IntList: _sum,
     aten.mean.dim: _reduction,
     aten.roll.default: lambda values, shifts, *_: Scratch([*_copies(values), values.nbytes * (len(shifts) > 1)]),
     aten.embedding_dense_backward.default: _embedding_backward,

@@ -98,6 +98,7 @@ class Tracer(dispatch.DispatchMode):
             return results
         made = tensors_in([results])
         if operator in _IN_PLACE_IN_BACKWARD and (first_term := self._gradient_to_add_to(arguments[0], results)):
+            scratch.allocate(self, operator, arguments, [])
             self.memory.place_sum(results, first_term)
             return results
         scratch.allocate(self, operator, arguments, made)
