@@ -1,4 +1,4 @@
-"""cuDNN's fused recurrent layers. It does not publish its buffers' sizes, so they are taken to hold all that could help."""
+"""cuDNN's fused recurrent layers. Their buffers' sizes are not published, so they are taken to hold every gate."""
 
 from __future__ import annotations
 

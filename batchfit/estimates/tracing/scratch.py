@@ -160,6 +160,9 @@ _RULES: dict[Operator, Callable[..., Scratch]] = {
     aten.im2col.default: _contiguous(1),
     aten.col2im.default: _contiguous(1),
     aten.reflection_pad2d_backward.default: _contiguous(2),
+    **dict.fromkeys(
+        _REDUCED_IN_PLACE, lambda values, _, reduction=1, *__: Scratch(after=[values.nbytes] * bool(reduction))
+    ),
     aten.sort.default: _sort,
     aten.sort.stable: _sort,
     aten.randperm.default: lambda count: Scratch(after=[40 * count]),
