@@ -14,7 +14,7 @@ def join_absent_ranks(world_size: int) -> None:
 
     dist.init_process_group("fake", rank=0, world_size=world_size, store=FakeStore())
     # It compares values that no other rank has sent.
-    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None  # type: ignore[attr-defined]
+    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *_: None
     forward = DistributedDataParallel.forward
 
     @functools.wraps(forward)

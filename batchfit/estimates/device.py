@@ -1,5 +1,7 @@
 """The traced GPU, as trials measure, cap and release it."""
 
+from __future__ import annotations
+
 import math
 
 from batchfit.devices.base import Device, DeviceSpec, Peak
@@ -46,7 +48,7 @@ class TracedDevice(Device):
     def retry_count(self) -> int:
         return self._memory.allocator.retries
 
-    def start_trace(self) -> "_Trace":
+    def start_trace(self) -> _Trace:
         return _Trace(self)
 
     def events(self) -> list[Event]:

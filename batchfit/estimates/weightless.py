@@ -1,5 +1,7 @@
 """Build a model without its weights."""
 
+from __future__ import annotations
+
 import contextlib
 import inspect
 import warnings
@@ -25,7 +27,7 @@ def parameters_without_values() -> Iterator[None]:
     """Each becomes a meta tensor as its module takes it, which is before it is initialised. Buffers stay real."""
     emptied = WeakTensorKeyDictionary()  # so that a parameter which two modules take stays one
 
-    def empty(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def empty(_: nn.Module, __: str, parameter: nn.Parameter) -> Any:  # PyTorch's hook is declared to return None
         if type(parameter) is not nn.Parameter or not parameter.is_cpu:
             return None
         if parameter not in emptied:
@@ -44,7 +46,7 @@ def parameters_without_values() -> Iterator[None]:
 
 
 def _as_on_host(name: str, answer: object) -> property:
-    def posing(parameter: nn.Parameter) -> object:
+    def posing(parameter: _Emptied) -> object:
         caller = inspect.currentframe().f_back.f_globals.get("__name__", "")  # type: ignore[union-attr]
         is_told = not str(caller).startswith(("torch.", "batchfit.")) and super(_Emptied, parameter).is_meta
         return answer if is_told else getattr(super(_Emptied, parameter), name)
@@ -56,9 +58,9 @@ class _Emptied(nn.Parameter):
     """To libraries that load weights, a meta tensor is one that is missing. So they are told that it is the host's."""
 
     alive = WeakTensorKeyDictionary()
-    device = _as_on_host("device", torch.device("cpu"))  # type: ignore[assignment]
-    is_cpu = _as_on_host("is_cpu", True)  # type: ignore[assignment]
-    is_meta = _as_on_host("is_meta", False)  # type: ignore[assignment]
+    device = _as_on_host("device", torch.device("cpu"))
+    is_cpu = _as_on_host("is_cpu", True)
+    is_meta = _as_on_host("is_meta", False)
 
     def __init__(self, *_: object, **__: object) -> None:
         self.alive[self] = None
@@ -104,7 +106,7 @@ class _OnHost(TorchFunctionMode):
 
 def _is_called_by_a_module() -> bool:
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name in ("_is_called_by_a_module", "__torch_function__"):
+    while frame and frame.f_code.co_name in (_is_called_by_a_module.__name__, "__torch_function__"):
         frame = frame.f_back
     return (
         frame is not None and frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module)

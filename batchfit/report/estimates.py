@@ -67,7 +67,7 @@ MAY_CHANGE = (
 
 # The report. The figures are those of docs/estimates.md.
 VERDICT = "This is an estimate, NOT validated: no GPU ran it."
-MEASURED_ERROR = "ERRORFIGURES"
+MEASURED_ERROR = "see docs/estimates.md for the error on the emulated GPU and on real ones"
 PREFLIGHT = f"These verdicts are estimates for {{name}}, and no GPU ran them. Their error: {MEASURED_ERROR}."
 
 

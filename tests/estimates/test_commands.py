@@ -47,7 +47,7 @@ def test_a_factory_makes_no_weights(project, capsys):
     flags = ["--gpu", "H200", "--world-size", "64", "--sharding", "fsdp", "--quiet"]
     assert main(["estimate", "rented.py:vast", *flags]) == 1  # no card holds its one vast layer
     assert main(["estimate", "rented.py:vast", "--gpu", "8TiB", "--max-size", "2", "--quiet"]) == 0
-    assert "weights 596.05 GiB" in capsys.readouterr().out
+    assert "weights 596.06 GiB" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -18,18 +18,19 @@ PACKAGE = Path(batchfit.__file__).parent
 _PRIVATE = re.compile(r"(?<![\w*])_[A-Za-z]\w*")
 # batchfit's own, namedtuple's, and the ends of names that are put together.
 NOT_THEIRS = {"_compat", "_batchfit_prepared", "_fields", "_asdict"}
-NOT_THEIRS |= {"_end", "_dataloader", "_batches", "_server", "_sdp", "_sdp_enabled", "_loop"}
+NOT_THEIRS |= {"_end", "_dataloader", "_batches", "_server", "_sdp", "_sdp_enabled", "_loop", "_enable"}
 # A documented keyword of Hydra's.
 NOT_THEIRS |= {"_global_"}
 # The standard library's.
 NOT_THEIRS |= {"_io", "_sqlite3", "_NormalAccessor", "_bootstrap_external", "_frozen_importlib_external"}
+OWN = ("self", "cls", "super()", "os", "LaunchedRanks")
 
 
 def private_names(file):
     """Those taken from others: attributes of anything but self, imports, and names in one-word strings."""
     found = set()
     for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "os", "LaunchedRanks"):
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in OWN:
             found |= set(_PRIVATE.findall(node.attr))
         elif isinstance(node, (ast.Import, ast.ImportFrom)):
             found |= set(_PRIVATE.findall(ast.unparse(node)))
@@ -78,7 +79,26 @@ OWNERS = {
         torch._C if torch.__version__ >= "2.11" else pytest.skip("older versions have _set_allocator_settings")
     ),
     "_cudnn_init_dropout_state": lambda: torch,
-    "_pytree": lambda: torch.utils,
+    "_pytree _python_dispatch": lambda: torch.utils,
+    "_DisableTorchDispatch _ExcludeDispatchKeyGuard _TorchDispatchModeKey _current_graph_task_id _nn "
+    "_disabled_torch_dispatch_impl _dispatch_get_all_op_names _dispatch_has_kernel_for_dispatch_key "
+    "_dispatch_tls_set_dispatch_key_included _get_dispatch_mode _len_torch_dispatch_stack _set_only_lift_cpu_tensors "
+    "_swap_tensor_impl": lambda: torch._C,
+    "_ensureCUDADeviceGuardSet": lambda: torch._C if torch.__version__ >= "2.9" else pytest.skip("it came later"),
+    "_parse_to": lambda: torch._C._nn,
+    "_has_compatible_shallow_copy_type": lambda: torch,
+    "_exchange_device _maybe_exchange_device _lazy_init": lambda: torch.cuda,
+    "_is_view": lambda: torch.Tensor,
+    "_op_dk _schema": lambda: torch.ops.aten.add.Tensor,
+    "_amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_ _cdist_backward _ctc_loss _ctc_loss_backward "
+    "_embedding_bag _local_scalar_dense _log_softmax _log_softmax_backward_data _native_multi_head_attention "
+    "_nested_tensor_from_mask_left_aligned _pack_padded_sequence _scaled_dot_product_attention_math "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_efficient_attention_backward "
+    "_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_backward _softmax _softmax_backward_data "
+    "_to_copy _transformer_encoder_layer_fwd _unique2": lambda: torch.ops.aten,
+    "_fused_rms_norm _grouped_mm": lambda: torch.ops.aten if torch.__version__ >= "2.9" else pytest.skip("came later"),
+    "_comm_hooks": source_of("torch.nn.parallel.distributed"),
+    "_verify_param_shape_across_processes": imported("torch.nn.parallel.distributed"),
     "_cdata": torch.UntypedStorage,
     "_untyped_storage": lambda: torch.TypedStorage(_internal=True),
     "_values _nnz _backward_hooks _post_accumulate_grad_hooks": lambda: torch.ones(1),

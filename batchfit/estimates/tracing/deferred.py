@@ -32,7 +32,7 @@ def fill(tensors: list[torch.Tensor]) -> None:
             if _is_plain(tensor) and (samples := vars(storage := tensor.untyped_storage()).pop(_ATTRIBUTE, None)):
                 with dispatch.outside_modes():
                     whole = torch.empty(0, dtype=samples[0].dtype, device=storage.device)
-                    torch.stack(samples, out=whole.set_(storage, 0, (len(samples), *samples[0].shape)))
+                    torch.stack(samples, out=whole.set_(storage).view(len(samples), *samples[0].shape))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -72,7 +72,7 @@ class _FusedRmsNorm(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (values, weight, _), (of_values, _, of_weight) = context.saved_tensors, context.needs_input_grad
         gradient = gradient.contiguous()
         return torch.empty_like(values) if of_values else None, None, torch.empty_like(weight) if of_weight else None
@@ -81,7 +81,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 def _rms_norm(_: Tracer, values: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
     if operators.fused_rms_norm is None or (weight is not None and weight.dtype is not values.dtype):
         return dispatch.run_kernel(aten.rms_norm.default, _COMPOSITE, values, shape, weight, eps)
-    return _FusedRmsNorm.apply(values, len(shape), weight)  # type: ignore[no-untyped-call]
+    return _FusedRmsNorm.apply(values, len(shape), weight)
 
 
 _RECURRENT = [form for layer in recurrent.GATES for form in (layer.input, layer.data)]

@@ -19,16 +19,16 @@ _is_meta = TensorBase.is_meta.__get__
 class Block:
     """It hangs on its storage, and so is freed when the last view of that is."""
 
-    __slots__ = ("_memory", "count", "is_data", "most", "number", "values")
+    __slots__ = ("count", "is_data", "memory", "most", "number", "values")
 
     def __init__(self, memory: Memory) -> None:
-        self._memory, self.count, self.number = memory, 0, -1
+        self.memory, self.count, self.number = memory, 0, -1
         self.values: torch.UntypedStorage | None = None  # on the host, where they are known
         self.is_data = False  # those values came from the host, so another batch may have others
         self.most: int | None = None  # a bound on values that are not known
 
     def __del__(self) -> None:
-        self._memory.free(self)
+        self.memory.free(self)
 
 
 def is_meta(tensor: torch.Tensor) -> bool:

@@ -81,7 +81,7 @@ def _resize_storage(storage: torch.UntypedStorage, tracer: Tracer, count: int) -
     if block := block_of_storage(storage):
         tracer.memory.resize(block, count)
         block.values = None
-    return super(torch.UntypedStorage, storage).resize_(count)  # type: ignore[misc]
+    return super(torch.UntypedStorage, storage).resize_(count)
 
 
 def _set_data(tensor: Tensor, value: Tensor) -> None:

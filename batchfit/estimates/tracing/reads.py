@@ -74,25 +74,25 @@ class Reads:
 class UnknownNumber(float):
     """What ``item()`` gives. It can be logged and calculated with; comparing it is a branch, and it is no size."""
 
-    _reads: Reads
-    _place: str
+    reads: Reads
+    place: str
 
     def __new__(cls, reads: Reads, place: str) -> UnknownNumber:
         number = super().__new__(cls, 1.0)
-        number._reads, number._place = reads, place
+        number.reads, number.place = reads, place
         return number
 
     def __index__(self) -> NoReturn:
-        self._reads.refuse(prose.NUMBER_AS_SIZE, self._place)
+        self.reads.refuse(prose.NUMBER_AS_SIZE, self.place)
 
     def __int__(self) -> int:
-        return 1 + self._reads.note(Read.NUMBER)
+        return 1 + self.reads.note(Read.NUMBER)
 
     def __round__(self, digits: Any = None) -> Any:
         return int(self) if digits is None else self
 
     def __bool__(self) -> bool:
-        return self._reads.branch()
+        return self.reads.branch()
 
     def __format__(self, specification: str) -> str:
         return format(1 if specification.endswith("d") else 1.0, specification)

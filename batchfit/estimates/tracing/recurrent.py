@@ -30,7 +30,7 @@ def run_layers(operator: Operator, tracer: Tracer, values: Tensor, *arguments: A
     if values.shape[-1] != weights[0].shape[-1]:
         raise RuntimeError(prose.WRONG_WIDTH.format(expected=weights[0].shape[-1], given=values.shape[-1]))
     sizes = GATES[layer], 1 + is_bidirectional, len(states), torch.is_grad_enabled()
-    return _Fused.apply(sizes, values.contiguous(), *states, *weights)  # type: ignore[no-untyped-call]
+    return _Fused.apply(sizes, values.contiguous(), *states, *weights)
 
 
 class _Fused(torch.autograd.Function):

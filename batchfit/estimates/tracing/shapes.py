@@ -38,7 +38,7 @@ def traits_of(operator: Operator) -> Traits:
         returns_nothing=not schema.returns,
         is_random=torch.Tag.nondeterministic_seeded in operator.tags,
         is_foreach="foreach" in name.split("_"),
-        reads_shape_only=name.endswith("_like") or name.startswith("new_"),
+        reads_shape_only=name.split("_")[-1] == "like" or name.startswith("new_"),
     )
 
 

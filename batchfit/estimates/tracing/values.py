@@ -30,8 +30,9 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     if (block := block_of(tensor)) is None:
         deferred.fill([tensor])
         return tensor
+    assert block.values is not None
     empty = torch.empty(0, dtype=tensor.dtype, device=HOST)
-    return empty.set_(block.values, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+    return empty.set_(block.values, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def run_on_host(operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
