@@ -10,6 +10,8 @@ from torch.utils.data import DataLoader
 
 import batchfit
 from batchfit.core.units import MIB
+from batchfit.estimates.weightless import call_without_weights
+from batchfit.runners.process import template
 from benchmarks.workload import classify
 
 _RUNGS = (512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)  # the first is only a cap
@@ -31,14 +33,16 @@ def timm(arguments):
     except ImportError:
         print("timm: skipped, since timm is not installed")
         return
+    template._SAFE_TO_IMPORT += ("timm",)  # or each estimate's worker would import it again
     uncapped = [row for row in rows if int(row["train_batch_size"]) < _RUNGS[0] and is_model(row["model"])]
     for row in random.Random(0).sample(uncapped, min(60, len(uncapped))):
         if arguments.only and row["model"] not in arguments.only:
             continue
-        maximum = _timm_maximum(row, max_size=_RUNGS[0])
+        model = call_without_weights(partial(_timm_model, row["model"]))
+        maximum = _timm_maximum(model, row, max_size=_RUNGS[0])
         rungs = [rung for rung in _RUNGS if rung <= maximum]
         # As timm's script does, fall through the rungs.
-        fitting = (r for r in rungs if _timm_maximum(row, min_size=r, max_size=r, memory_limit=_OLD_ROOM_BYTES))
+        fitting = (r for r in rungs if _timm_maximum(model, row, min_size=r, max_size=r, memory_limit=_OLD_ROOM_BYTES))
         found = {"name": row["model"], "published": int(row["train_batch_size"]), "maximum": maximum}
         yield found | {"rung": max(rungs, default=0), "rung_with_old_context": next(fitting, 0)}
 
@@ -76,10 +80,10 @@ def _rows(arguments, name):
         return list(csv.DictReader(lines))
 
 
-def _timm_maximum(row, **limits):
+def _timm_maximum(model, row, **limits):
     try:
         return batchfit.estimate_batch_size(
-            partial(_timm_model, row["model"]),
+            model,
             _images(int(row["train_img_size"])),
             _first_output_loss,
             partial(torch.optim.SGD, lr=1e-4, momentum=0.9, nesterov=True, foreach=False),

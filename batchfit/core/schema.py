@@ -101,7 +101,7 @@ _CHECKED = Schema(
 PREFLIGHT = Schema(
     dict,
     "verdict safe_micro_batch_size configs failing_share failing_share_range effects batch_key space_size complete "
-    "warnings fingerprint safe_size_coverage sources",
+    "warnings fingerprint safe_size_coverage sources estimated_for",
     readers={"verdict": lambda stored: stored and Verdict(stored)},
     nested={
         "configs": _CHECKED,

@@ -25,6 +25,7 @@ class Preflight:
     fingerprint: str = ""  # of the space, the factory and the options, for resuming
     safe_size_coverage: SafeSizeCoverage | None = None
     sources: dict[str, str] = field(default_factory=dict)  # while incomplete, a digest of each file of the user's code
+    estimated_for: str | None = None  # the GPU, if no trial ran on it
 
     def __str__(self) -> str:
         return describe_preflight(self)

@@ -33,6 +33,7 @@ def render_page(report: Preflight) -> str:
         headline=headline(report),
         summary=summary_rows(report),
         warnings=report.warnings,
+        is_estimate=bool(report.estimated_for),
         plots=[plot for name in plotted if (plot := plot_of(name, report.configs))],
         budget=budget and format_bytes(budget),
         header=["verdict", "batch", "plan", "peak", "chosen as", *names],

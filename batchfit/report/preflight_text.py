@@ -101,7 +101,7 @@ def summary_rows(report: Preflight) -> list[tuple[str, str]]:
     if safe and (failed := sum(checked.verdict is Verdict.FAILED for checked in report.configs)):
         rows.append(("Not for", f"the {failed} configuration(s) that failed, named below, or others like them"))
     if report.safe_size_coverage:
-        lines = _coverage_lines(report.safe_size_coverage)
+        lines = _coverage_lines(report.safe_size_coverage, "was traced" if report.estimated_for else "ran")
         rows += [("" if index else "Checked against", line) for index, line in enumerate(lines)]
     if report.failing_share is not None and report.failing_share_range:
         low, high = report.failing_share_range
@@ -121,7 +121,7 @@ def summary_rows(report: Preflight) -> list[tuple[str, str]]:
     return rows
 
 
-def _coverage_lines(coverage: SafeSizeCoverage) -> list[str]:
+def _coverage_lines(coverage: SafeSizeCoverage, tried: str) -> list[str]:
     lines = []
     if coverage.parameters:
         possible = coverage.combinations - coverage.refused
@@ -134,7 +134,7 @@ def _coverage_lines(coverage: SafeSizeCoverage) -> list[str]:
         lines.append(f"only some values of {printable(', '.join(coverage.continuous))}")
     lines = lines or ["all that may move memory, which is only the batch size"]
     count = f"{coverage.validated} " * (coverage.validated > 1)
-    return [*lines, f"the size itself ran on the {count}heaviest of those checked"]
+    return [*lines, f"the size itself {tried} on the {count}heaviest of those checked"]
 
 
 def show(value: object) -> str:

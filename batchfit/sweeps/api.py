@@ -108,6 +108,7 @@ def preflight(
         space_size=count,
         complete=False,
         warnings=[estimates.PREFLIGHT.format(name=card.name)] if card else [],
+        estimated_for=card.name if card else None,
         fingerprint=fingerprint_of(sweep, checker, most, seed),
         sources=Project(factory).imported_files(),
     )

@@ -71,6 +71,8 @@ def test_a_sweep_is_checked_for_a_gpu_that_is_not_there(project, capsys):
     report = batchfit.Preflight.from_json((project / "report.json").read_text())
     verdicts = {checked.config["width"]: checked.verdict for checked in report.configs}
     assert verdicts == {1000: "fits", 24_000: "needs_plan", 400_000: "does_not_fit"}
+    assert report.estimated_for == "L4"
+    assert "peak was estimated" in report.to_html()
     assert "estimates for L4, and no GPU ran them" in capsys.readouterr().out
 
 
