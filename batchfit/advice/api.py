@@ -24,7 +24,7 @@ def advise(
 ) -> Advice:
     """Find what would make a larger batch fit: the size that each change gives, its cost, and its code.
 
-    Every size comes from a search of its own with the change applied, so this takes as long as some ten searches.
+    Every size comes from a search of its own with the change applied, so this takes as long as ten or more.
     It works where nothing fits today.
 
     Args:

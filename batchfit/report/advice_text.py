@@ -55,6 +55,7 @@ ONLY_WITH_GPU = "{name} is for estimates, so it needs gpu too."
 SURVEYING = "looking for changes that apply"
 INTERRUPTED = "Interrupted, with this much advice:"
 
+_WIDTH = 116
 _TODAY = "none (today)"
 _OTHER_LIMITS = {
     Limit.HOST_MEMORY: "the host's memory",
@@ -100,9 +101,13 @@ def describe_advice(advice: Advice) -> str:
     for option in shown:
         size = f"batch size {option.batch_size}" if option.batch_size else "no size"
         notes = filter(None, [option.note, option.cost, *(f"Warning: {warning}" for warning in option.warnings)])
-        lines += ["", f"{_joined(option.changes).capitalize()}: {size}", *(f"  {printable(note)}" for note in notes)]
+        lines += ["", f"{_joined(option.changes).capitalize()}: {size}", *map(_paragraph, notes)]
         lines += ["", textwrap.indent(option.code, "    ")]
     return "\n".join(lines)
+
+
+def _paragraph(note: str) -> str:
+    return textwrap.indent(textwrap.fill(printable(note), _WIDTH, break_long_words=False, break_on_hyphens=False), "  ")
 
 
 def _is_worth_making(option: Option, advice: Advice) -> bool:
