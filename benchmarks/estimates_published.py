@@ -10,7 +10,6 @@ from torch.utils.data import DataLoader
 
 import batchfit
 from batchfit.core.units import MIB
-from batchfit.estimates.weightless import call_without_weights
 from batchfit.runners.process import template
 from benchmarks.workload import classify
 
@@ -29,7 +28,7 @@ def timm(arguments):
     """timm's own benchmark on an RTX 3090: SGD, float16 autocast, zero_grad first, and no fused attention."""
     rows = _rows(arguments, "timm-train-amp-rtx3090.csv")
     try:
-        from timm import is_model
+        from timm import create_model, is_model
     except ImportError:
         print("timm: skipped, since timm is not installed")
         return
@@ -38,7 +37,7 @@ def timm(arguments):
     for row in random.Random(0).sample(uncapped, min(60, len(uncapped))):
         if arguments.only and row["model"] not in arguments.only:
             continue
-        model = call_without_weights(partial(_timm_model, row["model"]))
+        model = partial(_timm_model, create_model, row["model"])
         maximum = _timm_maximum(model, row, max_size=_RUNGS[0])
         rungs = [rung for rung in _RUNGS if rung <= maximum]
         # As timm's script does, fall through the rungs.
@@ -101,13 +100,13 @@ def _timm_maximum(model, row, **limits):
         return 0
 
 
-def _timm_model(name):
+def _timm_model(create_model, name):
     import timm
 
     timm.layers.set_fused_attn(False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # some have been renamed
-        return timm.create_model(name)
+        return create_model(name)
 
 
 def _first_output_loss(model, batch):
