@@ -67,7 +67,10 @@ MAY_CHANGE = (
 
 # The report. The figures are those of docs/estimates.md.
 VERDICT = "This is an estimate, NOT validated: no GPU ran it."
-MEASURED_ERROR = "see docs/estimates.md for the error on the emulated GPU and on real ones"
+MEASURED_ERROR = (
+    "the peak was off by a median of 4.3% (worst 17%) in 7 runs on a real GPU, "
+    "and of 0.0% (worst 43%) in 62 on the emulated GPU"
+)
 PREFLIGHT = f"These verdicts are estimates for {{name}}, and no GPU ran them. Their error: {MEASURED_ERROR}."
 
 
