@@ -19,16 +19,16 @@ _is_meta = TensorBase.is_meta.__get__
 class Block:
     """It hangs on its storage, and so is freed when the last view of that is."""
 
-    __slots__ = ("_memory", "count", "is_data", "most", "number", "values")
+    __slots__ = ("count", "is_data", "memory", "most", "number", "values")
 
     def __init__(self, memory: Memory) -> None:
-        self._memory, self.count, self.number = memory, 0, -1
+        self.memory, self.count, self.number = memory, 0, -1
         self.values: torch.UntypedStorage | None = None  # on the host, where they are known
         self.is_data = False  # those values came from the host, so another batch may have others
         self.most: int | None = None  # a bound on values that are not known
 
     def __del__(self) -> None:
-        self._memory.free(self)
+        self.memory.free(self)
 
 
 def is_meta(tensor: torch.Tensor) -> bool:
@@ -65,10 +65,10 @@ class Memory:
         self.resize(block, count)
         return block
 
-    def place(self, tensor: torch.Tensor) -> Block:
+    def place(self, tensor: torch.Tensor, least_bytes: int = 0) -> Block:
         """Puts a new meta tensor on the device."""
         storage = tensor.untyped_storage()
-        setattr(storage, _ATTRIBUTE, block := self.new_block(storage.nbytes()))
+        setattr(storage, _ATTRIBUTE, block := self.new_block(max(least_bytes, storage.nbytes())))
         return block
 
     def place_sum(self, tensor: torch.Tensor, first_term: Block) -> None:
