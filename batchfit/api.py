@@ -176,13 +176,18 @@ def search_user_workload(
 
     space = replace(Space.of(with_launched_ranks(settings)), stored_size=stored_size, needs_slope=needs_slope)
     device_name = resolve_device(workload.accelerator() if device is None else device)
+    return ordinary_or_else_lean(workload, lambda one, warnings: search(one, space, device_name, warnings))
+
+
+def ordinary_or_else_lean(workload: UserWorkload, search: Callable[[UserWorkload, list[str]], Result]) -> Result:
+    """``search`` also takes the warnings to begin with."""
     try:
-        return search(workload, space, device_name)
+        return search(workload, [])
     except DoesNotFitError as error:
         if workload.loop is not None or not workload.has_plain_loop() or not any(t.samples for t in error.trials):
             raise
         earlier = list(error.trials)
-    result = search(replace(workload, loop="lean"), space, device_name, [messages.ONLY_LEAN_FITS])
+    result = search(replace(workload, loop="lean"), [messages.ONLY_LEAN_FITS])
     return replace(result, trials=[*earlier, *result.trials])
 
 

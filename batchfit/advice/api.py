@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from batchfit.api import find_batch_size
 from batchfit.core.errors import InputError
-from batchfit.core.settings import Settings, one_of
+from batchfit.core.settings import Settings, one_of, taken_by
 from batchfit.estimates.api import estimate_batch_size
 from batchfit.estimates.gpus import find_gpu
 from batchfit.report import advice_text as prose
@@ -44,12 +43,8 @@ def advise(
             raise InputError(prose.ONLY_WITH_GPU.format(name=name))
         one_of(name, known, "Each argument of advise")
     arguments = {"model": model, "data": data, **options} | ({"gpu": gpu} if card else {})
-    settings = Settings(**_taken_by(Settings, arguments))
+    settings = Settings(**taken_by(Settings, arguments))
     from batchfit.advice.searches import Searches
     from batchfit.workloads.user import UserWorkload
 
-    return Searches(arguments, UserWorkload(**_taken_by(UserWorkload, arguments)), settings, card).advice()
-
-
-def _taken_by(kind: type, arguments: dict[str, Any]) -> dict[str, Any]:
-    return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}
+    return Searches(arguments, UserWorkload(**taken_by(UserWorkload, arguments)), settings, card).advice()

@@ -1,7 +1,6 @@
 """Run a search for today's run and for each change, and make advice of their results."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,7 @@ from batchfit.advice.change import Change
 from batchfit.advice.code import code_for
 from batchfit.advice.combining import Answer, explore
 from batchfit.advice.survey import Survey, survey
-from batchfit.api import find_batch_size
+from batchfit.api import find_batch_size, with_launched_ranks
 from batchfit.core.errors import BatchFitError, DoesNotFitError, ModelLeftOnHostError
 from batchfit.core.records import Option
 from batchfit.core.settings import Settings
@@ -21,10 +20,9 @@ from batchfit.estimates.gpus import Gpu
 from batchfit.report import advice_text as prose
 from batchfit.report.advice import Advice
 from batchfit.report.errors import ASK_FOR_ADVICE
-from batchfit.report.progress import Progress
+from batchfit.report.progress import Progress, is_first_rank
 from batchfit.report.result import Result
 from batchfit.report.text import first_line
-from batchfit.runners.launched_ranks import LaunchedRanks
 from batchfit.runners.process.template import shared_template
 from batchfit.workloads.user import UserWorkload
 
@@ -34,8 +32,7 @@ _TIMED_VALIDATION_STEPS = 6  # three of them are ordinary, and not the first
 class Searches:
     def __init__(self, arguments: dict[str, Any], workload: UserWorkload, settings: Settings, gpu: Gpu | None) -> None:
         self._workload, self._settings, self._gpu = workload, settings, gpu
-        self._is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-        self._progress = Progress(settings.progress and self._is_first_rank)
+        self._progress = Progress(settings.progress and is_first_rank())
         # Left to itself, a search would turn to the lean loop, which is one of the changes.
         self._arguments = {**arguments, "progress": False, "loop": workload.loop or "ordinary"}
         if gpu:
@@ -46,8 +43,7 @@ class Searches:
                 workload.accelerator() if device is None else device
             )
             self._arguments["validation_steps"] = max(settings.validation_steps or 0, _TIMED_VALIDATION_STEPS)
-            if (launched := LaunchedRanks.world_size()) > 1:
-                self._settings = replace(settings, world_size=launched)
+            self._settings = with_launched_ranks(settings)
         self._outcomes: dict[tuple[str, ...], Result | str] = {}  # by the changes' names; a text says why there is none
 
     def advice(self) -> Advice:
@@ -66,7 +62,7 @@ class Searches:
                     advice.options.append(self._option(changes, found, advice))
                     advice.options.sort(key=lambda option: (-(option.batch_size or 0), len(option.changes)))
             except KeyboardInterrupt:
-                Progress(self._is_first_rank).say(f"{prose.INTERRUPTED}\n{advice}")
+                Progress(is_first_rank()).say(f"{prose.INTERRUPTED}\n{advice}")
                 raise
         return advice
 

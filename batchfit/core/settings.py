@@ -4,8 +4,9 @@ import difflib
 import math
 import numbers
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 from batchfit.core.errors import InputError
 from batchfit.core.units import parse_bytes
@@ -114,3 +115,8 @@ def _is_number(value: object) -> bool:
 def check_seconds(value: float, argument: str) -> None:
     if not _is_number(value) or not value > 0:
         raise InputError(f"{argument} must be a positive number of seconds, not {value!r}.")
+
+
+def taken_by(kind: type, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the arguments that are fields of the dataclass."""
+    return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}

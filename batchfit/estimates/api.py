@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from batchfit.core.errors import DoesNotFitError, InputError
+from batchfit.api import ordinary_or_else_lean
+from batchfit.core.errors import InputError
 from batchfit.core.requests import TrialReply
-from batchfit.core.settings import Paths, Settings, one_of
+from batchfit.core.settings import Paths, Settings, one_of, taken_by
 from batchfit.estimates.gpus import Gpu, find_gpu
 from batchfit.finder.loop import reporting, run_trials
 from batchfit.report import estimates as prose
-from batchfit.report import messages
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.runners.process.template import shared_template
@@ -74,15 +74,11 @@ def estimate_batch_size(
 
 def estimate_arguments(arguments: Mapping[str, Any], gpu: object, sharding: str | None = None) -> Result:
     """``arguments`` are those of ``find_batch_size``, as a factory gives them."""
-
-    def taken_by(kind: type) -> dict[str, Any]:
-        return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}
-
-    settings, card = Settings(**taken_by(Settings)), find_gpu(gpu)
+    settings, card = Settings(**taken_by(Settings, arguments)), find_gpu(gpu)
     with shared_template():  # it imports while this process does
         from batchfit.workloads.user import UserWorkload
 
-        return estimate_user_workload(UserWorkload(**taken_by(UserWorkload)), settings, card, sharding)
+        return estimate_user_workload(UserWorkload(**taken_by(UserWorkload, arguments)), settings, card, sharding)
 
 
 def estimate_user_workload(
@@ -100,14 +96,7 @@ def estimate_user_workload(
     if sharding == "fsdp" and settings.world_size == 1:
         raise InputError(prose.NOTHING_TO_SHARD)
     space = replace(Space.of(settings), stored_size=stored_size, needs_slope=needs_slope)
-    try:
-        return _search(workload, space, card, sharding)
-    except DoesNotFitError as error:
-        if workload.loop is not None or not workload.has_plain_loop() or not any(t.samples for t in error.trials):
-            raise
-        earlier = list(error.trials)
-    result = _search(replace(workload, loop="lean"), space, card, sharding, [messages.ONLY_LEAN_FITS])
-    return replace(result, trials=[*earlier, *result.trials])
+    return ordinary_or_else_lean(workload, lambda one, warnings: _search(one, space, card, sharding, warnings))
 
 
 def _search(

@@ -8,6 +8,7 @@ from batchfit.core.errors import DoesNotFitError, WorkloadError
 from batchfit.core.records import Limit
 from batchfit.core.requests import DataFacts, TrialReply
 from batchfit.estimates.runner import TracingRunner
+from batchfit.finder.following import reason_to_follow
 from batchfit.finder.loop import run_trials
 from batchfit.report import estimates as prose
 from batchfit.report.progress import Progress
@@ -32,7 +33,7 @@ def with_late_work(
     """``short`` is the result of the short trials. More steps can only lower its size."""
     final = next(r for r in reversed(replies) if r.trial.fits and r.trial.batch_size == short.batch_size)
     code = UserCode([*workload.user_code(), *workload.data_code()])
-    if final.growth_warning or not (reason := final.change or workload.known_change() or code.change()):
+    if final.growth_warning or not (reason := reason_to_follow(workload, final, code)):
         return short
     result, steps = short, final.trial.steps
     affordable = min(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
@@ -16,7 +15,7 @@ from batchfit.finder.crowding import run_uncrowded
 from batchfit.protection.patching import active_overlay
 from batchfit.report import messages
 from batchfit.report.errors import error_for, nothing_fits
-from batchfit.report.progress import Progress
+from batchfit.report.progress import Progress, is_first_rank
 from batchfit.report.result import Result
 from batchfit.report.text import describe_held_back, describe_interruption, describe_plan
 from batchfit.report.warnings import lean_loop_gain, search_warnings
@@ -43,8 +42,7 @@ def reporting(
     last_line: Callable[[Answer], str] = _plan_line,
 ) -> Answer:
     """Runs a search so that its result, its error or an interrupt is reported, and all is put back."""
-    is_first_rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
-    progress = Progress(shows_progress and is_first_rank)
+    progress = Progress(shows_progress and is_first_rank())
     replies: list[TrialReply] = []
     result = None
     try:
@@ -59,7 +57,7 @@ def reporting(
         error.result, error.trials = result, [reply.trial for reply in replies]
         raise
     except KeyboardInterrupt:
-        Progress(is_first_rank).say(str(result or describe_interruption([reply.trial for reply in replies])))
+        Progress(is_first_rank()).say(str(result or describe_interruption([reply.trial for reply in replies])))
         raise
     return result
 

@@ -1,10 +1,15 @@
 """Show what a search is doing, on standard error."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from batchfit.core.records import Trial
 from batchfit.core.units import format_bytes
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0"
 
 
 class Progress:

@@ -66,7 +66,8 @@ def _stateful(owned: Iterable[object]) -> Iterator[object]:
         if isinstance(item, nn.Module):
             for module in item.modules():
                 yield module
-                yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
+                # Through the base class, since users override these and leave out the argument.
+                yield from (*nn.Module.parameters(module, False), *nn.Module.buffers(module, False))
         elif isinstance(item, Optimizer):
             yield item
             yield from (parameter for group in item.param_groups for parameter in group["params"])

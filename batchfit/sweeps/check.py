@@ -4,13 +4,13 @@ import copy
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from batchfit.api import search_user_workload
 from batchfit.core.errors import BatchFitError, DoesNotFitError, InputError, WorkloadError
 from batchfit.core.records import Limit, Outcome
-from batchfit.core.settings import Settings, positive_int
+from batchfit.core.settings import Settings, positive_int, taken_by
 from batchfit.core.sweep_records import Checked, Verdict
 from batchfit.estimates.api import estimate_user_workload
 from batchfit.factory import call_factory, load_factory, merged
@@ -136,10 +136,7 @@ def _search(arguments: dict[str, Any], stored_size: int | None = None, needs_slo
     """``arguments`` are those of ``find_batch_size``, as the factory gave them."""
     from batchfit.workloads.user import UserWorkload
 
-    def taken_by(kind: type) -> dict[str, Any]:
-        return {one.name: arguments[one.name] for one in fields(kind) if one.name in arguments}
-
-    workload, settings = UserWorkload(**taken_by(UserWorkload)), Settings(**taken_by(Settings))
+    workload, settings = UserWorkload(**taken_by(UserWorkload, arguments)), Settings(**taken_by(Settings, arguments))
     if "gpu" in arguments:
         return estimate_user_workload(workload, settings, arguments["gpu"], None, stored_size, needs_slope)
     return search_user_workload(workload, settings, arguments.get("device"), stored_size, needs_slope)

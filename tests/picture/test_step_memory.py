@@ -121,12 +121,13 @@ def test_a_loaders_worker_may_call_modules(gpu):
     assert gpu.run(1024, search_with_a_transform_in_a_worker).memory.step.moments
 
 
-def test_a_model_may_have_its_own_parameters_method():
+@pytest.mark.parametrize("isolation", ["process", "none"])
+def test_a_model_may_have_its_own_parameters_method(isolation):
     class Own(nn.Sequential):
         def parameters(self):
             return super().parameters()
 
-    step = in_workers(Own(nn.Linear(4, 3)), target_batch_size=2).memory.step
+    step = in_workers(Own(nn.Linear(4, 3)), target_batch_size=2, isolation=isolation).memory.step
     assert [module.weights_bytes for module in step.modules if module.name == "0"] == [60]
 
 
