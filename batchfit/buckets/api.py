@@ -87,7 +87,7 @@ def find_bucket_sizes(
     def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Buckets:
         search = BucketSearch(*opened(workload, space.settings, device_name, exits, progress), space, replies, progress)
         result, mixture = search.run()
-        reason = reason_to_follow(workload, replies[-1])
+        reason = reason_to_follow(workload, next(reply for reply in reversed(replies) if reply.trial.fits))
         return _buckets(search, result, mixture, [prose.NOT_FOLLOWED.format(reason=reason)] if reason else [])
 
     return reporting(find, settings.progress, prose.headline)

@@ -21,6 +21,7 @@ from batchfit.search.estimate import Estimate
 from batchfit.search.space import LARGEST_SIZE, Attempt, Space
 
 _EXPECTED_FILL = 0.82  # of the cap, with tensors, when shapes change at every step
+_CLOSE_ENOUGH = 1.15
 _FIRST_STEP_DOWN, _LARGEST_STEP_DOWN = 0.1, 0.5
 
 
@@ -109,7 +110,13 @@ class BucketSearch:
             while mixture.sizes(scale) == failed:
                 scale = int(scale * (1 - _FIRST_STEP_DOWN))
             scale = max(1, scale)
-        return conclude(replies, space, self.runner, self.facts, None)
+        # A blind step down can overshoot. One that replays chose has had the sizes between tried.
+        too_large = replies[-2].trial if len(replies) > 1 else None
+        while too_large and not too_large.forecast_size and too_large.batch_size > _CLOSE_ENOUGH * scale + 1:
+            trial = self._trial(Attempt.validating((scale + too_large.batch_size) // 2), mixture, replies).trial
+            scale, too_large = (trial.batch_size, too_large) if trial.fits else (scale, trial)
+        kept = [reply for reply in replies if reply.trial.batch_size >= scale]
+        return conclude(kept, space, self.runner, self.facts, None)
 
     def _trial(self, attempt: Attempt, mixture: Mixture, replies: list[TrialReply]) -> TrialReply:
         request = replace(request_for(attempt, self.space), mixture=mixture)
