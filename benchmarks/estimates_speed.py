@@ -11,7 +11,7 @@ import psutil
 _CASES = {
     "resnet50": ["--gpu", "RTX 3090"],
     "llama_8b_lora": ["--gpu", "A100-80GB"],
-    "llama_70b": ["--gpu", "H100", "--world-size", "32", "--sharding", "fsdp"],
+    "llama_70b": ["--gpu", "1TiB", "--max-size", "1"],
 }
 
 
