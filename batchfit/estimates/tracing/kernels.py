@@ -129,9 +129,11 @@ def _ctc_loss(tracer: Tracer, _: Operator, scores: Tensor, targets: Tensor, *res
 
 
 def _ctc_loss_backward(tracer: Tracer, _: Operator, gradient: Tensor, scores: Tensor, *rest: Any) -> Tensor:
-    workspace = tracer.memory.new_block(2 * rest[4].nbytes)  # the forward pass's table backwards, and their sums
+    table = rest[4]  # of the forward pass
+    held = [tracer.memory.new_block(table.nbytes)]  # the same, backwards
     gradient = tracer.placed(torch.empty(scores.shape, dtype=scores.dtype, device=META))
-    del workspace
+    blanks_bytes = table.nbytes // table.shape[-1] * (table.shape[-1] // 2 + 1)
+    held += [tracer.memory.new_block(blanks_bytes) for _ in range(2)]  # their sum at the blanks, and its exponentials
     return gradient
 
 
