@@ -12,7 +12,7 @@ _STEP_DOWN = 0.96
 
 
 class MixtureReplays(Replays):
-    """The runs get only the validation's cap. They sample a long run's steps, and the margin is left for the rest."""
+    """The runs do without the margin. They sample a long run's steps, and the margin is left for the rest."""
 
     def objection(self) -> str | None:
         done = self._runs_survived(self._trace.size)
@@ -34,6 +34,6 @@ class MixtureReplays(Replays):
             if seed >= _LEAST_RUNS and self._requests > _MOST_REQUESTS:
                 return seed
             run = LongerRun(self._trace, *self._shapes, size, seed, moves_first=seed % 2 == 1)
-            if self._retries(run.events(), self._room.cap_bytes) is None:
+            if self._retries(run.events(), self._room.budget_bytes - self._room.margin_bytes) is None:
                 return None
         return _RUNS

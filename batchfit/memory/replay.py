@@ -32,6 +32,7 @@ class Room:
     cap_bytes: int  # in a validation
     budget_bytes: int  # in the real run
     max_split_bytes: float
+    margin_bytes: int = 0  # of the budget
 
 
 class Replays:

@@ -34,7 +34,8 @@ def judge(
     cap, budget, held = control.cap_bytes, control.budget_bytes, device.baseline_bytes or 0
     if not (recorder.step_starts and cap and budget) or recorder.not_traced:
         return Judgement()
-    room = Room(min(cap, budget - device.extra_context_bytes) - held, budget - held, recorder.max_split_bytes)
+    in_trial = min(cap, budget - device.extra_context_bytes)
+    room = Room(in_trial - held, budget - held, recorder.max_split_bytes, budget - cap)
     try:
         kind = MixtureReplays if shapes[0].is_mixture else Replays
         replays = kind(recorder.events, recorder.step_starts, request.size, shapes, room, recorder.batch_extents)

@@ -112,3 +112,16 @@ def test_a_token_budget_can_exceed_the_number_of_samples(gpu):
     result = gpu.run(1536, search_a_token_budget, workload)
     assert (result.batch_size > 4 * 800, result.limited_by) == (True, "memory")
     assert gpu.survives(1536, full_run, workload, result.batch_size)
+
+
+def sizes_before_and_after_the_caller_has_a_context():
+    data = Sequences([16] * 300 + [64] * 100)
+    workload = replace(TAGGER, model=lambda: nn.Sequential(nn.Embedding(2, 8), nn.Linear(8, 8000)), dataset=data)
+    before = search(workload, memory_limit="500MiB")
+    torch.ones(1, device="cuda")
+    return before.token_budget, search(workload, memory_limit="500MiB").token_budget
+
+
+def test_the_callers_own_context_takes_nothing_from_a_memory_limit(gpu):
+    before, after = gpu.run(2048, sizes_before_and_after_the_caller_has_a_context)
+    assert after >= 0.9 * before
