@@ -16,6 +16,8 @@ from batchfit.data.scan import Scan
 from batchfit.data.source import BatchSource
 from batchfit.memory.batch_shapes import Batch
 
+_MOST_DRAWN = 64  # for an epoch of a replay; drawing a batch takes longer than replaying a small model's step
+
 
 @dataclass(frozen=True, eq=False)
 class MixedOrder:
@@ -62,7 +64,7 @@ class MixedOrder:
         return found
 
     def epoch(self, size: int, most: int, chance: random.Random) -> list[Batch]:
-        return self.first(size, most, chance)
+        return self.first(size, min(most, _MOST_DRAWN), chance)
 
     def _shape(self, keys: np.ndarray | list[int]) -> Batch:
         return Batch(len(keys), tuple(map(int, self.lengths[keys].max(axis=0))))
