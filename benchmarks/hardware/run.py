@@ -31,6 +31,8 @@ def run(arguments):
     for name, stage in _order(rows):
         processes.deadline = min(end, time.monotonic() + (arguments.seconds or _MOST_SECONDS_EACH))
         _measure(stage, cases[name], rows[name], processes, folder)
+        if stage not in rows[name] and stage not in rows[name]["missing"]:  # the case has no such figure
+            continue
         results["seconds"] = time.monotonic() - started
         text = _write(results, folder)
         print(f"{results['seconds']:4.0f} s  {name}: {stage}", rows[name]["missing"].get(stage, "")[-300:], flush=True)

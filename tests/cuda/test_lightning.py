@@ -24,8 +24,10 @@ LATE = Workload(
     collate=pad,
     shuffle=False,
 )
-WORKLOADS = [LATE] + [
-    NAMED[name] for name in ("heavy-validation", "unfreezing", "kernel-limit", "accumulation", "weight-averaging")
+WORKLOADS = [
+    LATE,
+    *(NAMED[name] for name in ("heavy-validation", "unfreezing", "accumulation", "weight-averaging")),
+    pytest.param(NAMED["kernel-limit"], marks=pytest.mark.slow),
 ]
 
 
