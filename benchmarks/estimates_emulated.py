@@ -38,9 +38,7 @@ def _judged(processes, workload):
         survived, maximum = judge.survives(size), judge.true_maximum(size, precision=0.02)
     # With memory to spare, since near the limit any two peaks are close.
     traced = _first_peak(batchfit.estimate_batch_size, workload, size, {"gpu": "A100-80GB"})
-    status, real = processes.call(_first_peak, batchfit.find_batch_size, workload, size, {"isolation": "none"})
-    if status != "ok":
-        raise RuntimeError(real)
+    real = processes.value(_first_peak, batchfit.find_batch_size, workload, size, {"isolation": "none"})
     row = {"name": workload.name, "size": size, "maximum": maximum, "survived": survived}
     return row | {"traced_bytes": traced, "real_bytes": real, "peak_error": traced / real - 1}
 

@@ -14,6 +14,7 @@ from batchfit._compat.training import BatchNorm
 from batchfit.advice.change import Change
 from batchfit.core.records import ChangeName
 from batchfit.report import advice_text as prose
+from batchfit.trial.model_parts import module_count
 
 _STACKS = (nn.Sequential, nn.ModuleList)
 _TRANSFORMERS_NAMES = ("activation_checkpointing", "gradient_checkpointing")  # the newer deprecates the older
@@ -120,21 +121,17 @@ def _is_block(module: nn.Module, siblings: list[nn.Module]) -> bool:
 
 def _named_blocks(module: nn.Module) -> list[nn.Module]:
     """Blocks that are attributes, as a U-Net's are. A child that is most of the model would save nothing as one."""
-    most = _count(module) / 2
+    most = module_count(module) / 2
     found = [
         child
         for child in module.children()
-        if _is_block(child, []) and _count(child) < most and not any(map(_has_switch, child.modules()))
+        if _is_block(child, []) and module_count(child) < most and not any(map(_has_switch, child.modules()))
     ]
     return found if len(found) >= _FEWEST_NAMED_BLOCKS else []
 
 
 def _has_switch(module: nn.Module) -> bool:
     return any(getattr(type(module), name, False) for name in _SIGNS_OF_A_SWITCH)
-
-
-def _count(module: nn.Module) -> int:
-    return sum(1 for _ in module.modules())
 
 
 def _repeats_blocks(module: nn.Module) -> bool:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from batchfit.advice.cutting import cutting
 from batchfit.advice.optimizers import optimizer_changes
 from batchfit.core.records import ChangeName
 from batchfit.core.requests import DataFacts, SetupError
-from batchfit.core.settings import Settings
+from batchfit.core.settings import Settings, taken_by
 from batchfit.data import loaders
 from batchfit.data.profile import DataProfile
 from batchfit.devices.cuda_settings import TEXT as ALLOCATOR_VARIABLE
@@ -42,7 +42,7 @@ class Survey(DataFacts):
 
 
 def survey(workload: UserWorkload, settings: Settings, device_name: str, gpu: Gpu | None) -> Survey:
-    given = {one.name: getattr(workload, one.name) for one in fields(UserWorkload)}
+    given = taken_by(UserWorkload, vars(workload))
     if gpu:
         settings, device_name = replace(settings, world_size=1, memory_limit=None, isolation="auto"), "cpu"
     try:

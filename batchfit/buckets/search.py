@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from batchfit.buckets.sample_cost import SampleCost, telling_shapes
+from batchfit.core.errors import BatchFitError
 from batchfit.core.mixture import Lengths, Mixture
 from batchfit.core.records import Limit
 from batchfit.core.requests import DataFacts, Runner, TrialReply
@@ -58,9 +59,7 @@ class BucketSearch:
             self._trial(Attempt(attempt.size, with_margin=True), alone, replies)
         trials = [reply.trial for reply in replies]
         if not (fits := [trial.batch_size for trial in trials if trial.fits]):
-            error = nothing_fits(replies, self.runner.device_name, space.settings.margin)
-            error.args = (f"{prose.AT_LENGTHS.format(lengths=prose.describe_lengths(shape))} {error.args[0]}",)
-            raise error
+            raise self._nothing_fits(prose.AT_LENGTHS.format(lengths=prose.describe_lengths(shape)), replies)
         estimate = Estimate.of(trials)
         if not (estimate and estimate.anchor.cap_bytes):  # the device gives no figures, so the probes have bisected
             return max(fits)
@@ -102,9 +101,7 @@ class BucketSearch:
         while not (trial := self._trial(Attempt.validating(scale), mixture, replies).trial).fits:
             failed = mixture.sizes(scale)
             if failed == mixture.sizes(0):
-                error = nothing_fits(replies, self.runner.device_name, space.settings.margin)
-                error.args = (f"{prose.AT_LEAST_SIZES} {error.args[0]}",)
-                raise error
+                raise self._nothing_fits(prose.AT_LEAST_SIZES, replies)
             scale = trial.forecast_size or int(scale * (1 - step_down))
             step_down = min(_LARGEST_STEP_DOWN, step_down * (1 if trial.forecast_size else 1.5))
             while mixture.sizes(scale) == failed:
@@ -117,6 +114,11 @@ class BucketSearch:
             scale, too_large = (trial.batch_size, too_large) if trial.fits else (scale, trial)
         kept = [reply for reply in replies if reply.trial.batch_size >= scale]
         return conclude(kept, space, self.runner, self.facts, None)
+
+    def _nothing_fits(self, where: str, replies: list[TrialReply]) -> BatchFitError:
+        error = nothing_fits(replies, self.runner.device_name, self.space.settings.margin)
+        error.args = (f"{where} {error.args[0]}",)
+        return error
 
     def _trial(self, attempt: Attempt, mixture: Mixture, replies: list[TrialReply]) -> TrialReply:
         request = replace(request_for(attempt, self.space), mixture=mixture)

@@ -77,7 +77,7 @@ class MixedSource(BatchSource):
 
     def __init__(self, loader: DataLoader, scan: Scan, order: MixedOrder, size: int, only_worst: bool) -> None:
         self._worst_keys = order.heaviest_keys(size)
-        members = [keys.tolist() for keys in order.members]
+        members = (keys.tolist() for keys in order.members)
         self._keys = (
             self._worst_keys if only_worst else epoch_batches(members, order.mixture.sizes(size), random.Random(0))
         )

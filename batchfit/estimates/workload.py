@@ -1,6 +1,6 @@
 """The user's workload on the traced GPU: built without weights, and as one rank of several."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchfit._compat.dynamo import IN_PLACE_ATTRIBUTE, uncompiled
+from batchfit.core.settings import taken_by
 from batchfit.data.loaders import Loader, altered
 from batchfit.data.profile import LoadersAt
 from batchfit.estimates.sharding import shard
@@ -31,8 +32,7 @@ class TracedWorkload(UserWorkload):
     def of(cls, workload: Workload, tracer: Tracer, sharding: str | None) -> Workload:
         if not isinstance(workload, UserWorkload):
             return workload
-        given = {one.name: getattr(workload, one.name) for one in fields(UserWorkload)}
-        return cls(**given, tracer=tracer, sharding=sharding)
+        return cls(**taken_by(UserWorkload, vars(workload)), tracer=tracer, sharding=sharding)
 
     def _model(self) -> nn.Module:
         with self.tracer.building(), parameters_without_values():

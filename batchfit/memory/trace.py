@@ -113,7 +113,7 @@ class Trace:
         fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
         left: dict[_Role, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count)
         new_block, training_steps, freed = 0, 0, self._freed
-        is_tuned, tuned_for = has_few_shapes and (FLUSH, 0) in self.events, set[object]()
+        is_tuned, tuned_for = has_few_shapes and self._has_flushes, set[object]()
         for position, (step, part_sizes) in enumerate(order):
             is_opening = position < len(self.opening)
             evaluates = step.kind == "evaluation"
@@ -233,6 +233,10 @@ class Trace:
     @cached_property
     def _bytes(self) -> dict[int, int]:
         return {EARLIER_BLOCK: 0, FLUSH: 0} | {block: count for block, count in self.events if count}
+
+    @cached_property
+    def _has_flushes(self) -> bool:
+        return (FLUSH, 0) in self.events
 
     @cached_property
     def _freed(self) -> set[int]:

@@ -10,8 +10,8 @@ import jinja2
 from batchfit.core.records import Phase, StepMemory
 from batchfit.core.units import MIB, format_bytes
 from batchfit.report.module_rows import module_rows
-from batchfit.report.result_plots import LAYERS, describe_place, final_trial, size_plot, step_plot
-from batchfit.report.text import first_line, headline, printable, summary_rows
+from batchfit.report.result_plots import LAYERS, describe_place, size_plot, step_plot
+from batchfit.report.text import final_trial, first_line, headline, printable, summary_rows
 
 if TYPE_CHECKING:
     from batchfit.report.result import Result

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from batchfit.core.records import Moment, Phase, StepMemory, Trial
 from batchfit.core.units import GIB, KIB, MIB, format_bytes
-from batchfit.report.text import first_line
+from batchfit.report.text import final_trial, first_line
 from batchfit.search.estimate import Estimate
 
 if TYPE_CHECKING:
@@ -101,10 +101,6 @@ def size_plot(result: Result) -> SizePlot | None:
         answer=_percent(result.batch_size / right),
         off_scale=sorted({trial.batch_size for trial in result.trials} - {trial.batch_size for trial in shown}),
     )
-
-
-def final_trial(result: Result) -> Trial | None:
-    return next((t for t in reversed(result.trials) if t.fits and t.batch_size == result.batch_size), None)
 
 
 def step_plot(step: StepMemory, runtime_bytes: int) -> StepPlot | None:

@@ -45,7 +45,7 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         ("Plan", describe_plan(result.plan)),
         ("Peak", describe_peak(result.peak_bytes, result.budget_bytes)),
     ]
-    final = next((t for t in reversed(result.trials) if t.fits and t.batch_size == result.batch_size), None)
+    final = final_trial(result)
     if final and len(final.rank_peak_bytes) > 1:
         peaks = (f"rank {rank} {format_bytes(peak)}" for rank, peak in enumerate(final.rank_peak_bytes))
         rows.append(("Each rank", ", ".join(peaks)))
@@ -54,6 +54,10 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     rows += [("Error", estimates.MEASURED_ERROR)] if result.estimated_for else []
     rows += [("" if index else "Assumed", text) for index, text in enumerate(result.assumptions)]
     return rows
+
+
+def final_trial(result: Result) -> Trial | None:
+    return next((t for t in reversed(result.trials) if t.fits and t.batch_size == result.batch_size), None)
 
 
 def describe_estimates(answers: Mapping[str, Result | str]) -> str:

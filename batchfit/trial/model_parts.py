@@ -33,7 +33,7 @@ def parts_of(models: Iterable[nn.Module]) -> list[Part]:
     kinds = [type(model).__name__ for model in outermost]
     for index, (kind, model) in enumerate(zip(kinds, outermost, strict=True)):
         name = f"{kind}#{kinds[: index + 1].count(kind)}" if kinds.count(kind) > 1 else kind
-        for part in _split(name if len(outermost) > 1 else "", model, _LARGE_SHARE * _count(model)):
+        for part in _split(name if len(outermost) > 1 else "", model, _LARGE_SHARE * module_count(model)):
             found.setdefault(id(part.module), part)
     return list(found.values())
 
@@ -47,12 +47,14 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 def _split(name: str, module: nn.Module, most_modules: float) -> Iterator[Part]:
     module = uncompiled(module)
     children = dict(module.named_children())
-    holds_blocks = isinstance(module, nn.Sequential) and any(_count(child) > 1 for child in children.values())
-    is_split = bool(children) and (isinstance(module, _CONTAINERS) or holds_blocks or _count(module) > most_modules)
+    holds_blocks = isinstance(module, nn.Sequential) and any(module_count(child) > 1 for child in children.values())
+    is_split = bool(children) and (
+        isinstance(module, _CONTAINERS) or holds_blocks or module_count(module) > most_modules
+    )
     yield Part(name, module, is_split)
     for child_name, child in children.items() if is_split else ():
         yield from _split(f"{name}.{child_name}" if name else child_name, child, most_modules)
 
 
-def _count(module: nn.Module) -> int:
+def module_count(module: nn.Module) -> int:
     return sum(1 for _ in module.modules())
