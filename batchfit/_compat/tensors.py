@@ -44,3 +44,12 @@ def hooks_of(tensor: torch.Tensor) -> dict[str, list[Callable[..., object]]]:
         "register_post_accumulate_grad_hook": tensor._post_accumulate_grad_hooks,
     }
     return {method: list(hooks.values()) for method, hooks in held.items() if hooks}
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def stands_alone(tensor: torch.Tensor) -> bool:
+    """Contiguous, and the base of no view."""
+    return tensor._use_count() == 1 and tensor.is_contiguous()  # type: ignore[attr-defined]

@@ -47,7 +47,7 @@ class Searches:
         self._outcomes: dict[tuple[str, ...], Result | str] = {}  # by the changes' names; a text says why there is none
 
     def advice(self) -> Advice:
-        with shared_template():
+        with shared_template(real_speed=self._device == "cpu"):
             advice = self._today()
             try:
                 with self._progress.doing(prose.SURVEYING):

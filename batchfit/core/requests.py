@@ -1,12 +1,12 @@
 """What a runner is asked, and what it answers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from batchfit.core.coupling import Meetings
 from batchfit.core.mixture import Mixture
-from batchfit.core.records import MemoryUse, Outcome, Trial
+from batchfit.core.records import MemoryUse, Outcome, Plan, Trial
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class TrialRequest:
     validation: bool
     forecast_up_to: int | None = None  # asks for the largest size, up to this, that should pass validation
     mixture: Mixture | None = None  # gives each range of lengths a size of its own
+    plan_within: Callable[[int], Plan | None] | None = None  # under a target, whose plans use only a few sizes
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from batchfit.core.units import parse_bytes
 
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
 MODES = ("auto", "power", "binsearch")
+OBJECTIVES = ("largest", "throughput")
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "bf16-true", "16-true", "64-true")
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
 
@@ -38,6 +39,7 @@ class Settings:
     validation_steps: int | None = None
     scan_seconds: float = 20.0
     allow_writes: Paths | None = None
+    objective: str = "largest"
     accumulation_steps: int = 1  # what the run accumulates when there is no target
 
     def __post_init__(self) -> None:
@@ -55,6 +57,7 @@ class Settings:
 
         allowed_paths(self.allow_writes)
         one_of(self.mode, MODES, "mode")
+        one_of(self.objective, OBJECTIVES, "objective")
         one_of(self.isolation, ("auto", "process", "none"), "isolation")
         if not _is_number(self.margin) or not 0 <= self.margin < 1:
             raise InputError(f"margin must be a share of memory from 0 to below 1, such as 0.05, not {self.margin!r}.")

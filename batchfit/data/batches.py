@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -81,6 +81,23 @@ def extents(value: object) -> tuple[dict[Axis, int], int]:
             if length > lengths.get((path, axis), -1):
                 lengths[path, axis] = length
     return lengths, weight
+
+
+def plain_signature(sample: Any) -> Hashable | None:
+    """Equal for samples of equal extents, and far quicker to get. None unless it is a flat record of tensors."""
+    kind = type(sample)
+    if kind is not dict and kind is not tuple:
+        return None
+    shapes: list[object] = [tuple(sample) if kind is dict else None]
+    for item in sample.values() if kind is dict else sample:
+        is_dense = type(item) is torch.Tensor and item.layout is torch.strided and not item.is_nested
+        if is_dense or type(item) is np.ndarray:
+            shapes.append(item.shape)
+        elif type(item) is int or type(item) is float:
+            shapes.append(None)
+        else:
+            return None
+    return tuple(shapes)
 
 
 def describe_shapes(value: object) -> str:

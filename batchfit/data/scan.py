@@ -6,7 +6,7 @@ import pickle
 import time
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,6 +27,7 @@ _Extents = tuple[tuple[Axis, int], ...]
 _BLOCK = 256
 _MOST_FIELDS = 3  # whose lengths replays tell apart
 _PILOT_SAMPLES = 32
+_MOST_KNOWN_SHAPES = 10_000
 # Randomly augmented data is read again and again, up to this many draws.
 _AUGMENTED_DRAWS = 20_000
 # A length before collation, such as characters before tokenizing, only approximates the length after.
@@ -113,6 +114,7 @@ class _Measure:
     def __init__(self, collate_one: Callable[[object], object] | None, per_field: int) -> None:
         self.collate_one = collate_one
         self.seen = Heaviest(per_field)
+        self._known: dict[Hashable, tuple[int, _Extents]] = {}  # shapes that have been offered, and set no record
 
     def __call__(
         self, samples: list[object]
@@ -121,6 +123,10 @@ class _Measure:
         extents: list[_Extents] = []
         for position, sample in enumerate(samples):
             measured = self.collate_one(sample) if self.collate_one else sample
+            if known := self._known.get(signature := batches.plain_signature(measured)):
+                weights.append(known[0])
+                extents.append(known[1])
+                continue
             lengths, weight = batches.extents(measured)
             extents.append(tuple(lengths.items()))
             lengths[batches.WHOLE] = weight
@@ -133,6 +139,8 @@ class _Measure:
             )
             if saved:
                 records.append((lengths, saved))
+            elif signature is not None and len(self._known) < _MOST_KNOWN_SHAPES:
+                self._known[signature] = weight, extents[-1]
         return weights, records, extents
 
 

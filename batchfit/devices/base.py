@@ -111,6 +111,9 @@ class Device(ABC):
     def prefer_repeatable(self) -> None:  # noqa: B027
         """Trade the real run's allocator for one whose fit is monotonic. Lasts for the life of the process."""
 
+    def waste_in_proportion(self, share: float) -> None:  # noqa: B027
+        """For a probe that fills this share of the room: waste that share of what the allocator will in a full run."""
+
     def finish_step(self) -> None:  # noqa: B027
         """Make lazy or asynchronous work run, so that its errors and its memory belong to this step."""
 

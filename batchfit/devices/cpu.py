@@ -15,6 +15,8 @@ from batchfit.core.units import MIB
 from batchfit.devices import glibc
 from batchfit.devices.base import Device, DeviceSpec, Peak
 
+_WASTE_ALLOWANCE = 1.15  # the heap's waste makes the largest size about this much smaller than its tensors would
+
 
 class CpuDevice(Device):
     """Counts resident memory and cannot cap it: the caller's process watches the worker and stops it."""
@@ -26,7 +28,7 @@ class CpuDevice(Device):
         self._process = psutil.Process()
         self._peak_bytes = 0
         self._sampler: threading.Thread | None = None
-        self._capped = False
+        self._capped = self._has_fixed_threshold = False
         self._budget_bytes = 0
         # Start the thread pools now: under a tight limit, a thread that cannot start ends the process.
         weight = torch.ones(512, 512, requires_grad=True)
@@ -85,6 +87,12 @@ class CpuDevice(Device):
 
     def prefer_repeatable(self) -> None:
         glibc.fix_mmap_threshold()
+        self._has_fixed_threshold = True
+
+    def waste_in_proportion(self, share: float) -> None:
+        """The tensors that will be small enough for the heap at the largest size then lie there at this one too."""
+        if self._has_fixed_threshold:
+            glibc.fix_mmap_threshold(int(_WASTE_ALLOWANCE * share * glibc.MOST_THRESHOLD))
 
     def _cache_allowance_bytes(self) -> int:
         """The maths libraries keep buffers for each thread, and kernels for each shape."""

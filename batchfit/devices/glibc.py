@@ -3,7 +3,9 @@
 import ctypes
 import platform
 
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LEAST_THRESHOLD = 1 << 16
+MOST_THRESHOLD = 32 << 20  # where the moving threshold stops
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -27,7 +29,9 @@ def trim() -> None:
         _libc.malloc_trim(0)
 
 
-def fix_mmap_threshold() -> None:
+def fix_mmap_threshold(count: int = 0) -> None:
     """Under the default, moving threshold, the heap fragments and a size can fail where a larger one passes."""
     if _libc is not None:
-        _libc.mallopt(_M_MMAP_THRESHOLD, 65536)
+        count = min(max(count, _LEAST_THRESHOLD), MOST_THRESHOLD)
+        _libc.mallopt(_M_MMAP_THRESHOLD, count)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 2 * count)  # as glibc moves it

@@ -114,6 +114,7 @@ def request_for(attempt: Attempt, space: Space) -> TrialRequest:
         margin=settings.margin if attempt.with_margin else 0.0,
         validation=attempt.validation,
         forecast_up_to=attempt.forecast_up_to,
+        plan_within=space.plans_for_target(),
     )
 
 

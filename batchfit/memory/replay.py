@@ -1,9 +1,10 @@
 """Replay a trial's allocations on the allocator's model: at other sizes, and as longer runs."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from batchfit.core.records import Plan
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.batch_shapes import Batch, BatchShapes
 from batchfit.memory.events import Event
@@ -83,12 +84,20 @@ class Replays:
     def forecast(self, most: int) -> int | None:
         """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
         self._requests, room = 0, int(_FORECAST_ROOM * self._room.budget_bytes)
-        limit = self._trace.tensor_limit(self._room.cap_bytes)
-        for size in itertools.chain(self._lucky_sizes(limit, most), descending(min(most, limit))):
+        for size in self._candidates(most):
             # Once the work is spent, this is the largest size that nothing speaks against. Validation will judge it.
             if self._fits_cap(size) and (self._requests > _MOST_REQUESTS or not self._objection(size, room)[0]):
                 return size
         return None
+
+    def forecast_among(self, plan_within: Callable[[int], Plan | None], most: int) -> int | None:
+        """Planned sizes lie far apart, and seldom near the limit, so their longer runs are left to validation."""
+        plans = filter(None, map(plan_within, self._candidates(most)))
+        return next(filter(self._fits_cap, dict.fromkeys(plan.micro_batch_size for plan in plans)), None)
+
+    def _candidates(self, most: int) -> Iterator[int]:
+        limit = self._trace.tensor_limit(self._room.cap_bytes)
+        return itertools.chain(self._lucky_sizes(limit, most), descending(min(most, limit)))
 
     def _lucky_sizes(self, limit: int, most: int) -> Iterator[int]:
         """Above the traced batches' limit, those at which the true order makes no heavier ones. The largest first."""

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchfit.memory.batch_shapes import Batch
 from batchfit.memory.events import Event
@@ -18,11 +18,20 @@ _LEAST_MATCHED = 0.85
 _TIE = 0.002  # in the logarithm of a size
 
 
+class _Kinds(NamedTuple):
+    """A part has thousands of events, but only a few dozen kinds of them to scale."""
+
+    blocks: list[int]
+    numbers: list[int]  # of each event's kind
+    kinds: list[tuple[int, tuple[Powers, ...]]]  # bytes, and their explanations
+
+
 class Scaling:
     def __init__(self, parts: Sequence[tuple[list[Event], Batch]], fixed_counts: Container[int]) -> None:
         """``parts`` are one loop's micro-batches. ``fixed_counts`` are the weights' sizes, which follow nothing."""
         self._batches = {id(events): batch for events, batch in parts}
         self._powers: dict[int, list[Powers]] = {}  # by block: all that explain it equally well
+        self._kinds_by_part: dict[int, _Kinds] = {}
         self.is_sound = True  # not so where sizes follow the data's values, as in a mixture of experts
         allocations = [([event for event in events if event[1]], batch) for events, batch in parts]
         heaviest, its_batch = max(reversed(allocations), key=lambda one: one[1].samples * sum(one[1].lengths))
@@ -54,15 +63,24 @@ class Scaling:
 
     def scaled(self, part: list[Event], batch: Batch, seed: int) -> list[Event]:
         """The seed decides between explanations."""
-        traced, powers = self._batches[id(part)], self._powers
+        traced = self._batches[id(part)]
         factor = cache(lambda chosen: _factor(chosen, traced, batch))
 
-        def scale(block: int, count: int) -> int:
-            options = powers[block]
+        def scale(count: int, options: Sequence[Powers]) -> int:
             chosen = options[hash((count // (count & -count), seed)) % len(options)] if options[1:] else options[0]
             return max(1, round(count * factor(chosen)))
 
-        return [(block, count and scale(block, count)) for block, count in part]
+        blocks, numbers, kinds = self._kinds(part)
+        counts = [count and scale(count, options) for count, options in kinds]
+        return list(zip(blocks, map(counts.__getitem__, numbers), strict=True))
+
+    def _kinds(self, part: list[Event]) -> _Kinds:
+        if id(part) not in self._kinds_by_part:
+            kinds: dict[tuple[int, tuple[Powers, ...]], int] = {}
+            keys = ((count, tuple(self._powers[block]) if count else ()) for block, count in part)
+            numbers = [kinds.setdefault(key, len(kinds)) for key in keys]
+            self._kinds_by_part[id(part)] = _Kinds([block for block, _ in part], numbers, list(kinds))
+        return self._kinds_by_part[id(part)]
 
 
 def _aligned(events: list[Event], others: list[Event], factors: set[float]) -> list[int | None]:

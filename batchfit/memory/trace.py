@@ -55,6 +55,7 @@ class Trace:
     starts: dict[int, StepKind]  # by the first event of each
     size: int
     scalings: dict[bool, Scaling] = field(default_factory=dict)  # by whether it is evaluation's
+    _roles: dict[int, _Role] = field(default_factory=dict, init=False)
 
     def learn_scaling(self, shapes: BatchShapes, extents: BatchExtents, evaluates: bool) -> None:
         """Nothing is learned unless every batch of that loop shows its lengths."""
@@ -95,7 +96,8 @@ class Trace:
 
     def at_size(self, size: int) -> list[Event]:
         """The same trial at another size."""
-        return [(block, self._scaled(count, size)) for block, count in self.events]
+        scaled = {count: self._scaled(count, size) for count in self._batch_sizes}
+        return [(block, scaled.get(count, count)) for block, count in self.events]
 
     def tensor_limit(self, cap_bytes: int) -> int:
         return tensor_limit(self.events, self._batch_sizes, self.size, cap_bytes)
@@ -205,8 +207,10 @@ class Trace:
         return per_sample // (per_sample & -per_sample)
 
     def _role(self, block: int) -> _Role:
-        count = self._bytes[block]
-        return _Role(0 if count in self._batch_sizes else count, block in self._evaluations_blocks, stream_bits(block))
+        if block not in self._roles:
+            fixed_bytes = 0 if (count := self._bytes[block]) in self._batch_sizes else count
+            self._roles[block] = _Role(fixed_bytes, block in self._evaluations_blocks, stream_bits(block))
+        return self._roles[block]
 
     @cached_property
     def _evaluations_blocks(self) -> set[int]:

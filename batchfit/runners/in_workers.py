@@ -27,6 +27,7 @@ from batchfit.runners.pickling.workload_file import WorkloadFile
 from batchfit.runners.process.parent import Process
 from batchfit.runners.process.template import shared_template
 from batchfit.runners.sent_workload import SentWorkload
+from batchfit.runners.table_template import with_table
 from batchfit.runners.torch_settings import TorchSettings
 from batchfit.runners.watch import PendingReply, Timeouts, wait_for
 from batchfit.runners.worker_group import GroupMember
@@ -57,11 +58,14 @@ class WorkerRunner:
 
         # The model returns to the device only after the workers have left it.
         offloading = exits.enter_context(contextlib.ExitStack())
-        self._template = exits.enter_context(shared_template())  # it imports while the workload is written
+        # It imports while the workload is written.
+        template = exits.enter_context(shared_template(real_speed=self._on_cpu and settings.objective == "throughput"))
         self._file = exits.enter_context(contextlib.closing(WorkloadFile()))
-        exits.callback(self._end_workers)
         with interrupts.allowed():
             self._layout = self._file.write(workload, vars(workload))
+        self._table = exits.enter_context(contextlib.ExitStack())
+        self._template = self._table.enter_context(with_table(template, self._file.handle, self._layout))
+        exits.callback(self._end_workers)
         self._torch_settings = TorchSettings.capture()
         self.warnings += self._torch_settings.warnings
         if not self._on_cpu:
@@ -104,6 +108,7 @@ class WorkerRunner:
     def hand_over(self) -> SentWorkload:
         """Ends the workers, so that another process has the device to itself."""
         self._end_workers()
+        self._table.close()
         (spec,) = self._specs
         return SentWorkload(self._file.handle, self._layout, self._torch_settings, spec.name, spec.caller)
 

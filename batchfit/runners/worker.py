@@ -74,6 +74,7 @@ def _open(parent: ParentConnection, opening: Open, overlay: Overlay) -> TrialSet
         group = WorkerGroup(opening.member, device) if opening.member else None
         try:
             reader = WorkloadReader(parent.files[0], opening.layout, device.torch_device)
+            gc.freeze()  # the data stays, and no collection need walk it
             workload = None if opening.profile else reader.load()
         except Exception as error:
             if not classify(error, on_cpu=False).is_fatal:
@@ -88,7 +89,7 @@ def _open(parent: ParentConnection, opening: Open, overlay: Overlay) -> TrialSet
         assert profile is not None
         del workload
         gc.collect()
-        gc.freeze()  # the data stays, and collecting after each trial need not walk it
+        gc.freeze()  # and so does what the scan has loaded
         device.set_baseline()
     except (Exception, SystemExit) as error:
         parent.send("failed", classify(error, on_cpu=opening.device.kind == "cpu"))

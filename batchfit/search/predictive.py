@@ -16,6 +16,7 @@ from batchfit.search.space import Attempt, Space
 
 EXPECTED_FILL = 0.95  # the share of its cap that a caching allocator can usually fill with tensors
 EXPECTED_FILL_UNCACHED = 0.985
+LEAST_SEEN_UNCACHED = 1 << 16  # bytes; less than this may lie in a gap of the heap, and add nothing to the process
 FIRST_STEP_DOWN = 0.04  # of the size; doubles with each miss
 CLOSE_ENOUGH = 0.06  # stop when no more than this share could be gained
 MAX_PREDICTIONS = 4  # after that many misses the estimate is plainly wrong, and bisection takes over
@@ -79,13 +80,13 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     if forecast and not (failure and failure.batch_size <= forecast):
         guess = possible = min(high, forecast)
     else:
-        keeps_cache = fit.peak_bytes != fit.tensor_peak_bytes
-        guess = estimate.size_for(fit.cap_bytes * (EXPECTED_FILL if keeps_cache else EXPECTED_FILL_UNCACHED))
+        guess = estimate.size_for(fit.cap_bytes * (EXPECTED_FILL if _keeps_cache(fit) else EXPECTED_FILL_UNCACHED))
         if failure and guess > failure.batch_size * (1 - FIRST_STEP_DOWN):
             recent = sum(bounds_from_above(trial) and trial.batch_size <= 1.3 * failure.batch_size for trial in trials)
             guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (recent - 1), space) or low
         if fit.validation or guess <= low:
-            guess = max(guess if failure is None else low, (low + possible) / 2, low + space.multiple)
+            reach = 0.5 if failure or _keeps_cache(fit) else 0.75  # nothing has yet spoken against the lines
+            guess = max(guess if failure is None else low, low + reach * (possible - low), low + space.multiple)
         if possible >= space.ceiling and guess >= space.ceiling * (1 - CLOSE_ENOUGH):
             guess = space.ceiling
     # Small gains are not worth another validation, except the one that reaches what the user asked for.
@@ -96,6 +97,10 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         if size and size > low:
             return replace(Attempt.validating(size), forecast_up_to=high if size < high else None)
     return None
+
+
+def _keeps_cache(trial: Trial) -> bool:
+    return trial.peak_bytes != trial.tensor_peak_bytes
 
 
 def _forecast(trials: Sequence[Trial], estimate: Estimate, cap_bytes: int, space: Space) -> int | None:
@@ -118,7 +123,8 @@ def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, 
     """From one size alone: charge all that the forward pass added to the samples, which errs on the low side."""
     phases = fit.phase_bytes
     added = max(phases.get(Phase.FORWARD, 0), phases.get(Phase.EVALUATION, 0)) - phases.get(Phase.RESIDENT, 0)
-    guess = fit.batch_size * (cap_bytes - phases.get(Phase.RESIDENT, 0)) / max(added, 1)
+    least = 1 if _keeps_cache(fit) else LEAST_SEEN_UNCACHED
+    guess = fit.batch_size * (cap_bytes - phases.get(Phase.RESIDENT, 0)) / max(added, least)
     if failure is None and guess * space.probe_share >= high and (size := space.usable(high)):
         return Attempt.validating(size)
     size = min(high, space.clip(max(2 * fit.batch_size, min(guess, high) * space.probe_share)))

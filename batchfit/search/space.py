@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from batchfit.core.errors import InputError
 from batchfit.core.plan import best_plan
@@ -88,12 +89,17 @@ class Space:
 
     def plan(self, size: int) -> Plan | None:
         """The plan that a limit of ``size`` per device leads to."""
-        settings = self.settings
         if size < self.floor:
             return None
-        if settings.target_batch_size is None:
-            return Plan(size, settings.accumulation_steps, settings.world_size)
-        return best_plan(settings.target_batch_size, size, settings.world_size, self.floor, self.multiple)
+        if plan_within := self.plans_for_target():
+            return plan_within(size)
+        return Plan(size, self.settings.accumulation_steps, self.settings.world_size)
+
+    def plans_for_target(self) -> Callable[[int], Plan | None] | None:
+        if (target := self.settings.target_batch_size) is None:
+            return None
+        ranks = self.settings.world_size
+        return partial(best_plan, target, world_size=ranks, min_size=self.floor, multiple_of=self.multiple)
 
     def usable(self, limit: float) -> int | None:
         """The size to recommend when nothing above ``limit`` may be."""

@@ -49,6 +49,12 @@ class Control:
             self.budget_bytes, self.cap_bytes = budget, int(budget * (1 - self._request.margin))
             self._device.cap(self.cap_bytes)
 
+    def scale_waste(self, recording: Recording) -> None:
+        """After the first step of a probe that a size will be predicted from."""
+        level, peak = self._device.reserved_bytes(), recording.peak_bytes
+        if self._request.forecast_up_to and not self._request.validation and level and peak and self.cap_bytes:
+            self._device.waste_in_proportion((peak - level) / max(1, self.cap_bytes - level))
+
     def wants_step(self, recording: Recording, planned: int, is_traced: bool) -> bool:
         """True for the planned steps, and then for as long as the last one leaves a doubt on any rank."""
         done = len(recording.steps)

@@ -40,13 +40,13 @@ def judge(
         kind = MixtureReplays if shapes[0].is_mixture else Replays
         replays = kind(recorder.events, recorder.step_starts, request.size, shapes, room, recorder.batch_extents)
         if request.validation and (objection := replays.objection()):
-            return Judgement(fragmented(objection), _forecast(replays, request.size - 1))
+            return Judgement(fragmented(objection), _forecast(replays, request, request.size - 1))
     except Exception as error:  # batchfit's own trouble says nothing of the size
         recorder.not_traced = str(error) if isinstance(error, NotTracedError) else f"a replay raised {error!r}"
         return Judgement()
     if request.validation and max(recorder.recording.phase_bytes.values(), default=0) > _FULL_SHARE * cap:
         return Judgement(None, request.size, replays.warning)
-    return Judgement(None, _forecast(replays, request.forecast_up_to), replays.warning)
+    return Judgement(None, _forecast(replays, request, request.forecast_up_to), replays.warning)
 
 
 def over_cap(recorder: Recorder, events: list[Event], control: Control, device: Device) -> Failure | None:
@@ -63,8 +63,10 @@ def fragmented(message: str) -> Failure:
     return Failure(Outcome.OUT_OF_MEMORY, message, remedy=f"{message} {messages.LESS_FRAGMENTATION}")
 
 
-def _forecast(replays: Replays, most: int | None) -> int | None:
+def _forecast(replays: Replays, request: TrialRequest, most: int | None) -> int | None:
     try:
+        if most and request.plan_within:
+            return replays.forecast_among(request.plan_within, most)
         return replays.forecast(most) if most else None
     except Exception:  # it only saves trials: the search does without, and validation is replayed anew
         return None

@@ -80,6 +80,7 @@ class Schedule:
             self._recorder.end_step()
             if self.steps_served == 1:
                 self._control.cap()  # the workload's own set-up may have replaced it
+                self._control.scale_waste(self._recorder.recording)
             self._control.follow_budget()
 
     def close(self) -> None:
@@ -136,6 +137,8 @@ class Schedule:
         return taken
 
     def _steps_for(self, sources: Sequence[BatchSource]) -> int:
+        if self._recorder.trace is None and not any(source.worst for source in sources):
+            return max(self._request.steps, self.lead + 2)  # all steps are alike, so those that lead count too
         return self.lead + max(self._request.steps, _period(sources))
 
 

@@ -2,7 +2,8 @@
 
 It has two sections. *Resident* objects (datasets, datamodules, long lists) are loaded once in each worker; the
 rest is loaded anew for every trial, which therefore starts from the caller's exact state. Large buffers are mapped
-copy-on-write, so they are never copied, however many workers and trials use them.
+copy-on-write, so they are never copied, however many workers and trials use them. Where the residents hold very many
+tensors, a table of those follows their pickle.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import gc
 import io
 import mmap
 import os
@@ -17,6 +19,7 @@ import pickle
 import sys
 import tempfile
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -30,10 +33,13 @@ from batchfit.data.loaders import lightning_instance
 from batchfit.runners.pickling.code import CodePickler, ModuleFiles
 from batchfit.runners.pickling.culprit import find_culprit, pickles
 from batchfit.runners.pickling.reducers import reduce_special
+from batchfit.runners.pickling.tensor_table import belongs_in_table, grouped, ungrouped
+from batchfit.runners.process.child import without_collecting
 
 _MAPPED_FROM_BYTES = 1 << 16
 _LONG_LIST = 1000
 _ALIGNMENT = 64
+_MANY_TENSORS = 10_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class Section:
     start: int
     buffer_bytes: int
     pickle_bytes: int
+    table_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -79,18 +86,20 @@ class WorkloadFile:
         file = self._file
         start = file.seek(-file.seek(0, os.SEEK_END) % mmap.ALLOCATIONGRANULARITY, os.SEEK_END)
         stream = io.BytesIO()
-        pickler = (
-            _Writer(stream, file, start) if residents is None else _SplittingWriter(stream, file, start, residents)
-        )
-        with warnings.catch_warnings():
+        place = stream, file, start
+        pickler = _ResidentWriter(*place) if residents is None else _SplittingWriter(*place, residents)
+        with warnings.catch_warnings(), without_collecting():
             warnings.simplefilter("ignore")  # torch warns of TypedStorage, and of hooks that are in fact sent
             pickler.dump(value)
+            pickle_bytes = stream.tell()
+            if isinstance(pickler, _ResidentWriter):
+                pickler.dump_table()
         buffer_bytes = file.tell() - start
         file.write(stream.getbuffer())
         file.flush()
         self.device_tensors += pickler.device_tensors
         self._module_files |= pickler.module_files
-        return Section(start, buffer_bytes, stream.tell())
+        return Section(start, buffer_bytes, pickle_bytes, stream.tell() - pickle_bytes)
 
 
 def can_send(value: object) -> bool:
@@ -125,7 +134,8 @@ class _Writer(CodePickler):
         if isinstance(obj, _Storage):
             on_host = obj.storage.cpu()
             data = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr()) if on_host.nbytes() else b""
-            return _load_storage, (self._place(memoryview(data)), obj.storage.device.type != "cpu")
+            obj.place = obj.place or self._place(memoryview(data))
+            return _load_storage, (obj.place, obj.storage.device.type != "cpu")
         if type(obj) is np.ndarray and obj.nbytes >= _MAPPED_FROM_BYTES and not obj.dtype.hasobject:
             data_bytes = np.ascontiguousarray(obj).reshape(-1).view(np.uint8)
             return _load_array, (self._place(data_bytes.data), obj.dtype, obj.shape)
@@ -143,6 +153,27 @@ class _Writer(CodePickler):
         offset = self._file.tell() - self._start
         self._file.write(data)
         return offset, data.nbytes
+
+
+class _ResidentWriter(_Writer):
+    def __init__(self, stream: IO[bytes], file: IO[bytes], start: int) -> None:
+        super().__init__(stream, file, start)
+        self._table: list[torch.Tensor] = []
+        self._before_table = _MANY_TENSORS
+
+    def reducer_override(self, obj: Any) -> object:
+        if _is_bare_tensor(obj):
+            self._before_table -= 1
+            if self._before_table < 0 and belongs_in_table(obj, _MAPPED_FROM_BYTES):
+                self._table.append(obj)
+                return _from_table, (len(self._table) - 1,)
+        return super().reducer_override(obj)
+
+    def dump_table(self) -> None:
+        if self._table:
+            self._before_table = sys.maxsize
+            self.clear_memo()
+            self.dump(grouped(self._table))
 
 
 class _SplittingWriter(_Writer):
@@ -176,6 +207,7 @@ class _Storage:
     """One object for each storage, so that pickle's memo keeps views and tied weights shared."""
 
     storage: torch.UntypedStorage
+    place: bytes | tuple[int, int] = b""
 
 
 class WorkloadReader:
@@ -185,37 +217,75 @@ class WorkloadReader:
         self._layout, self._device, self._descriptor = layout, device, file
         if sys.platform == "win32":
             self._descriptor = os.open(str(file), os.O_RDONLY | os.O_BINARY | os.O_TEMPORARY)
-        self._residents: list[object] = []
-        self._residents = self._read(layout.residents)
+        with without_collecting():
+            buffers, table = _held_table.pop() if _held_table else _read_table(int(self._descriptor), layout.residents)
+            self._residents = _read(int(self._descriptor), layout.residents, buffers, device, table)
 
     def load(self) -> Any:
-        return self._read(self._layout.main)
+        descriptor, section = int(self._descriptor), self._layout.main
+        return _read(descriptor, section, _buffers(descriptor, section), self._device, self._residents)
 
-    def _read(self, section: Section) -> Any:
-        descriptor, length = int(self._descriptor), section.buffer_bytes
-        # Workers share the descriptor's position, so the pickle is mapped too rather than read.
-        with mmap.mmap(
-            descriptor, length + section.pickle_bytes, access=mmap.ACCESS_READ, offset=section.start
-        ) as view:
-            view.seek(length)
-            buffers = mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=section.start) if length else None
-            return _Reader(view, buffers, self._device, self._residents).load()
+
+_held_table: list[tuple[mmap.mmap | None, list[torch.Tensor]]] = []
+
+
+def hold_table(descriptor: int, layout: FileLayout) -> None:
+    """For the readers in this process's forks."""
+    with without_collecting():
+        _held_table.append(_read_table(descriptor, layout.residents))
+        gc.freeze()
+
+
+def _read_table(descriptor: int, section: Section) -> tuple[mmap.mmap | None, list[torch.Tensor]]:
+    buffers = _buffers(descriptor, section)
+    groups = _read(descriptor, section, buffers, torch.device("cpu"), [], is_table=True) if section.table_bytes else []
+    return buffers, ungrouped(groups)
+
+
+def _buffers(descriptor: int, section: Section) -> mmap.mmap | None:
+    length = section.buffer_bytes
+    return mmap.mmap(descriptor, length, access=mmap.ACCESS_COPY, offset=section.start) if length else None
+
+
+def _read(
+    descriptor: int,
+    section: Section,
+    buffers: mmap.mmap | None,
+    device: torch.device,
+    numbered: Sequence[object],
+    is_table: bool = False,
+) -> Any:
+    length = section.buffer_bytes + section.pickle_bytes + section.table_bytes
+    # Workers share the descriptor's position, so the pickle is mapped too rather than read.
+    with mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=section.start) as view:
+        view.seek(section.buffer_bytes + section.pickle_bytes * is_table)
+        return _Reader(view, buffers, device, numbered).load()
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, stream: Any, buffers: mmap.mmap | None, device: torch.device, residents: list[object]) -> None:
+    """``numbered`` is what the pickle refers to by number: the residents, or for those the table's tensors."""
+
+    def __init__(
+        self, stream: Any, buffers: mmap.mmap | None, device: torch.device, numbered: Sequence[object]
+    ) -> None:
         super().__init__(stream)
-        self._buffers, self._device, self._residents = buffers, device, residents
+        self._buffers, self._device, self._numbered = buffers, device, numbered
 
     def persistent_load(self, position: int) -> object:
-        return self._residents[position]
+        return self._numbered[position]
 
     def find_class(self, module: str, name: str) -> object:
         found = super().find_class(module, name)
+        if found is _from_table:
+            return self._numbered.__getitem__
         if found in (_load_storage, _load_array):
             buffers, device = self._buffers, self._device
             return lambda *arguments: found(*arguments, buffers, device)
         return found
+
+
+def _from_table(number: int) -> torch.Tensor:
+    raise pickle.UnpicklingError(f"Tensor {number} is in a table, which only a WorkloadReader has.")
 
 
 def _load_storage(

@@ -106,14 +106,25 @@ def end_group(scratch: list[str]) -> NoReturn:
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """Imports make many objects and little garbage. Keep the collector off them, now and in every later pass."""
+def without_collecting() -> Iterator[None]:
+    """For work that makes many objects and little garbage."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
-        gc.enable()
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Keeps the collector off what is imported, now and in every later pass."""
+    with without_collecting():
+        try:
+            yield
+        finally:
+            gc.freeze()
 
 
 def main(files: list[int | str]) -> None:

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -29,14 +29,16 @@ def import_path() -> list[str]:
     return [*map(os.path.abspath, sys.path), str(Path(__file__).absolute().parents[3])]
 
 
-def start_interpreter(module: str, streams: Sequence[int | None], files: Sequence[int | str]) -> Child:
+def start_interpreter(
+    module: str, streams: Sequence[int | None], files: Sequence[int | str], variables: Mapping[str, str] | None = None
+) -> Child:
     """Calls the module's ``main(files)``. ``streams`` are its standard input, output and error."""
     return subprocess.Popen(
         [sys.executable, "-c", _BOOTSTRAP.format(module=module), json.dumps([import_path(), files])],
         stdin=streams[0],
         stdout=streams[1],
         stderr=streams[2],
-        env={**os.environ, "PYTHONFAULTHANDLER": "1"},
+        env={**os.environ, **(variables or {}), "PYTHONFAULTHANDLER": "1"},
         pass_fds=[file for file in files if isinstance(file, int)],
         start_new_session=True,  # Ctrl-C reaches only the caller, which then ends the whole group
     )

@@ -20,8 +20,11 @@ NUMBER = struct.Struct("!i")
 _SAFE_TO_IMPORT = ("batchfit", "torch", "torchvision", "torchmetrics", "lightning", "pytorch_lightning", "transformers")
 # Libraries read these as they load, so a template that started under other values would not do.
 _READ_ON_IMPORT = re.compile(
-    r"TORCH(?!INDUCTOR_CACHE_DIR|ELASTIC)|PYTORCH_(JIT|.*ALLOC)|PYTHON|(LD|OMP|MKL|OPENBLAS|MALLOC|HF|TRANSFORMERS)_"
+    r"TORCH(?!INDUCTOR_CACHE_DIR|ELASTIC)|PYTORCH_(JIT|.*ALLOC)|PYTHON"
+    r"|(LD|GLIBC|OMP|MKL|OPENBLAS|MALLOC|HF|TRANSFORMERS)_"
 )
+# Page faults take half of a large step on the CPU. With huge pages, malloc maps the same memory and faults far less.
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 
 
 class Fork:
@@ -45,8 +48,8 @@ class Fork:
 
 
 class Template:
-    def __init__(self, connection: socket.socket) -> None:
-        self.connection, self.surroundings = connection, _surroundings()
+    def __init__(self, connection: socket.socket, has_real_speed: bool = False) -> None:
+        self.connection, self.has_real_speed, self.surroundings = connection, has_real_speed, _surroundings()
 
     def fork(self, descriptors: Sequence[int], modules: Iterable[str]) -> Fork | None:
         """``descriptors`` begin with the standard streams. None if the template is gone, or can no longer fork."""
@@ -68,18 +71,26 @@ current: ContextVar[Template | None] = ContextVar("template", default=None)
 
 
 @contextlib.contextmanager
-def shared_template() -> Iterator[Template | None]:
-    """The enclosing block's template, or one that lasts for this block. None where forking is not safe."""
+def shared_template(real_speed: bool = False) -> Iterator[Template | None]:
+    """The enclosing block's template, or one that lasts for this block. None where forking is not safe.
+
+    With ``real_speed``, for steps that are timed, its forks are no faster than the user's own run.
+    """
     enclosing = current.get()
-    if sys.platform != "linux" or (enclosing and enclosing.surroundings == _surroundings()):
+    if sys.platform != "linux" or (
+        enclosing and enclosing.surroundings == _surroundings() and enclosing.has_real_speed >= real_speed
+    ):
         yield enclosing
         return
+    # The user's own come last, and win.
+    tunables = ":".join(filter(None, [_HUGE_PAGES, os.environ.get("GLIBC_TUNABLES")]))
+    variables = {} if real_speed else {"GLIBC_TUNABLES": tunables}
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ours, contextlib.ExitStack() as exits:
         with theirs:
-            server = start_interpreter(f"{__name__}_server", [subprocess.DEVNULL] * 3, [theirs.fileno()])
+            server = start_interpreter(f"{__name__}_server", [subprocess.DEVNULL] * 3, [theirs.fileno()], variables)
             exits.callback(end_family, server)
-        exits.callback(current.reset, current.set(Template(ours)))
+        exits.callback(current.reset, current.set(Template(ours, real_speed)))
         yield current.get()
 
 
