@@ -44,7 +44,8 @@ def _batchfit(mode, workload, whole=False, **options):
         from batchfit.lightning import Tuner
 
         tuner = Tuner(trainer_for(workload))
-        tuner.scale_batch_size(lightning_module(workload, 2), mode=mode, max_val=len(workload.dataset))
+        module = lightning_module(workload, 2)
+        tuner.scale_batch_size(module, mode=mode, max_val=len(workload.dataset), memory_limit=limit)
         result = tuner.result
     else:
         result = batchfit.find_batch_size(

@@ -91,14 +91,14 @@ def trainer_for(workload, *callbacks):
     return lightning.Trainer(
         accelerator=workload.device,
         devices=1,
-        max_epochs=workload.epochs,
+        max_epochs=options.pop("max_epochs", workload.epochs),
         max_steps=workload.one_cycle_steps or -1,
         precision=workload.precision,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        limit_val_batches=0 if workload.val_dataset is None else None,
+        limit_val_batches=options.pop("limit_val_batches", 0 if workload.val_dataset is None else None),
         callbacks=[*options.pop("callbacks", []), *callbacks],
         **options,
     )
