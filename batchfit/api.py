@@ -48,6 +48,7 @@ def find_batch_size(
     scan_seconds: float = 20.0,
     allow_writes: Paths | None = None,
     loop: str | None = None,
+    objective: str = "largest",
 ) -> Result:
     """Find a per-device batch size that survives the whole run, and is close to the largest that would.
 
@@ -76,6 +77,8 @@ def find_batch_size(
         allow_writes: Files and folders that trials may really write. All other writes go to a scratch copy.
         loop: ``"ordinary"`` keeps the last step's output, loss and batch, and calls ``zero_grad`` late. ``"lean"``
             keeps no output, and calls it first. By default the ordinary loop is sized, unless only the lean one fits.
+        objective: ``"throughput"`` also times some of the sizes that fit, and returns the smallest within 3% of the
+            most samples a second.
 
     Raises:
         DoesNotFitError: Even the smallest size runs out of memory.
@@ -99,6 +102,7 @@ def find_batch_size(
         validation_steps=validation_steps,
         scan_seconds=scan_seconds,
         allow_writes=allow_writes,
+        objective=objective,
     )
     from batchfit.workloads.user import UserWorkload
 
@@ -124,6 +128,7 @@ def size_program(
     allow_writes: Paths | None = None,
     repeat_script: bool = False,
     progress: bool = True,
+    objective: str = "largest",
 ) -> Result:
     """Find the per-device batch size of an unmodified program, by running it several times, fast-forwarded.
 
@@ -150,6 +155,7 @@ def size_program(
         progress=progress,
         scan_seconds=scan_seconds,
         allow_writes=allow_writes,
+        objective=objective,
     )
     from batchfit.finder.program import search_command
     from batchfit.programs.command import Command

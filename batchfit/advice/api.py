@@ -44,6 +44,8 @@ def advise(
         one_of(name, known, "Each argument of advise")
     arguments = {"model": model, "data": data, **options} | ({"gpu": gpu} if card else {})
     settings = Settings(**taken_by(Settings, arguments))
+    if settings.objective != "largest":
+        raise InputError(prose.ONLY_LARGEST)
     from batchfit.advice.searches import Searches
     from batchfit.workloads.user import UserWorkload
 

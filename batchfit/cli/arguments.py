@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import batchfit
 from batchfit.cli import advise, estimate, find, preflight, program
 from batchfit.cli.flags import FACTORY, add_html, add_shared
-from batchfit.core.settings import MODES
+from batchfit.core.settings import MODES, OBJECTIVES
 
 _EXAMPLE = "batchfit {} -- python train.py --batch-size {{batch_size}}"
 
@@ -72,6 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_shared(command)
         add_html(command)
         command.add_argument("--mode", choices=MODES, help="how to search (default: auto)")
+        command.add_argument("--objective", choices=OBJECTIVES, help="the largest size (default), or the fastest")
         command.add_argument("--target-batch-size", type=int, metavar="N", help="the global batch to plan for")
         command.add_argument("--max-size", type=int, metavar="N", help="the largest per-device size to try")
         command.add_argument("--multiple-of", type=int, metavar="N", help="try only multiples of N")

@@ -20,6 +20,7 @@ SETTINGS = (
     "memory_limit",
     "margin",
     "mode",
+    "objective",
     "target_batch_size",
     "min_size",
     "max_size",

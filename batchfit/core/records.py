@@ -34,6 +34,7 @@ class Limit(TextEnum):
     MAX_SIZE = "max_size"
     TARGET = "target"
     MAX_TRIALS = "max_trials"
+    THROUGHPUT = "throughput"
 
 
 class Phase(TextEnum):
@@ -171,6 +172,17 @@ class Trial:
     @property
     def tensor_peak_bytes(self) -> int | None:
         return max(self.phase_bytes.values(), default=None)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The speed of one device at one size, with the loader's work and without evaluation."""
+
+    batch_size: int
+    samples_per_second: float
+    noise: float | None  # the standard error, as a share of the speed
+    loader_share: float  # of the time, what a faster loader could save
+    is_loader_bound: bool
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,26 @@ class TrialRequest:
     forecast_up_to: int | None = None  # asks for the largest size, up to this, that should pass validation
     mixture: Mixture | None = None  # gives each range of lengths a size of its own
     plan_within: Callable[[int], Plan | None] | None = None  # under a target, whose plans use only a few sizes
+    is_timing: bool = False  # ordinary steps that nothing watches, for their speed alone
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive steps, with the device idle before and after."""
+
+    samples: int
+    seconds: float
+    loader_seconds: float  # of those, what a faster loader could save
+
+    @property
+    def speed(self) -> float:
+        return self.samples / self.seconds
+
+
+@dataclass(frozen=True)
+class Timed:
+    stretches: tuple[Stretch, ...]
+    has_loader_workers: bool
 
 
 @dataclass(frozen=True)
@@ -87,6 +107,7 @@ class TrialReply:
     kept_output_bytes: int = 0  # by an ordinary loop, from one step to the next
     meetings: Meetings = field(default_factory=dict)  # where the loss could couple samples
     others_bytes: int = 0  # of the device, what other processes hold, where that is much
+    timed: Timed | None = None
 
 
 class Runner(Protocol):

@@ -18,6 +18,7 @@ from batchfit.core.records import (
     Outcome,
     Plan,
     StepMemory,
+    Timing,
     Trial,
 )
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict
@@ -74,12 +75,13 @@ _MEMORY = Schema(
     nested={"step": _STEP},
 )
 _COVERAGE = Schema(Coverage, "epochs steps full_size_steps reached_end unreached", readers={"unreached": tuple})
+_TIMING = Schema(Timing, "batch_size samples_per_second noise loader_share is_loader_bound")
 RESULT = Schema(
     dict,
     "batch_size max_batch_size limited_by validated plan trials warnings assumptions device peak_bytes budget_bytes "
-    "memory held_back_writes coverage estimated_for",
+    "memory held_back_writes coverage estimated_for throughput",
     readers={"limited_by": Limit},
-    nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE},
+    nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE, "throughput": _TIMING},
 )
 _LIMIT_IF_ANY = {"limited_by": lambda stored: stored and Limit(stored)}
 _OPTION = Schema(

@@ -45,6 +45,11 @@ def length_of(data: Any) -> int | None:
         return None
 
 
+def describe_loader(loader: DataLoader) -> str:
+    """What tells a program's loaders apart, and is the same in each of its runs."""
+    return f"{type(loader.dataset).__name__} of {length_of(loader.dataset)}, {type(loader.sampler).__name__}"
+
+
 def check_data(data: object, argument: str) -> None:
     form = FUNCTION_FORM.format(argument=argument)
     if isinstance(data, DataLoader):

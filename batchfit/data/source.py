@@ -4,7 +4,7 @@ import copy
 import itertools
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from torch.utils.data import DataLoader
 
@@ -38,8 +38,16 @@ class BatchSource:
         self.scan_was_partial = False
         self._fills_worst = True
         self.last_samples = 0  # in the batch that was served last
-        self.worst: list[Callable[[], object]] = self._worst()
+        self._least_samples = self.size
         self._ordinary = self._full_batches()
+
+    @cached_property
+    def worst(self) -> list[Callable[[], object]]:
+        return self._worst()
+
+    def serve_short_batches(self) -> None:
+        """As an epoch ends with one, though not of a lone sample, which BatchNorm refuses."""
+        self._least_samples = min(2, self.size)
 
     def keep_last_batch_short(self) -> None:
         """In a true order. Otherwise it is filled like any worst batch, so that memory is a line in the size."""
@@ -64,7 +72,7 @@ class BatchSource:
             largest, served = 0, False
             for count, batch in self._counted():
                 largest = max(largest, count)
-                if count >= self.size or not self.must_fill:
+                if count >= self._least_samples or not self.must_fill:
                     served, self.last_samples = True, count
                     yield batch
             if not served:
@@ -75,7 +83,7 @@ class BatchSource:
     def _counted(self) -> Iterator[tuple[int, object]]:
         loader = self.loader
         if loaders.is_plain(loader):
-            yield from batches_of(loaders.altered(loader, collate_fn=partial(_with_count, loader.collate_fn)))
+            yield from batches_of(loaders.altered(loader, collate_fn=partial(with_count, loader.collate_fn)))
         elif self.scan.size_axis is not None:
             yield from ((batches.extents(batch)[0].get(self.scan.size_axis, 0), batch) for batch in batches_of(loader))
         else:
@@ -184,7 +192,7 @@ def _collate_keys(loader: DataLoader, keys: list[object]) -> object:
     return loaders.collate(loader, [loader.dataset[key] for key in keys])
 
 
-def _with_count(collate_fn: Collate, samples: list[object]) -> tuple[int, object]:
+def with_count(collate_fn: Collate, samples: list[object]) -> tuple[int, object]:
     return len(samples), collate_fn(samples)
 
 

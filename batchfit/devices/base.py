@@ -47,6 +47,7 @@ class Device(ABC):
     extra_context_bytes = 0
     # Kernels load as new shapes appear, and other processes come and go.
     budget_changes = False
+    is_lazy = False  # nothing runs until ``finish_step``
 
     def __init__(self, spec: DeviceSpec) -> None:
         self.spec = spec

@@ -8,6 +8,8 @@ from batchfit.devices.base import Device, DeviceSpec, Peak
 
 
 class XlaDevice(Device):
+    is_lazy = True
+
     def __init__(self, spec: DeviceSpec) -> None:
         import torch_xla
         import torch_xla.core.xla_model

@@ -58,6 +58,7 @@ def estimate_batch_size(
     scan_seconds: float = 20.0,
     allow_writes: Paths | None = None,
     loop: str | None = None,
+    objective: str = "largest",
 ) -> Result:
     """Estimate the per-device batch size for a GPU that is not there, by tracing the run on tensors without values.
 
@@ -66,6 +67,7 @@ def estimate_batch_size(
         gpu: A name such as ``"RTX 3090"`` or ``"A100-80GB"``, or an amount of memory such as ``"24GiB"``.
         sharding: With several ranks, ``"fsdp"`` shards the model as FSDP does. By default it is replicated, as by DDP.
         device, isolation: They change nothing, since an estimate uses no device and always runs in a worker.
+        objective: Only ``"largest"``, since an estimate does no arithmetic that could be timed.
 
     The other arguments, and the errors, are those of ``find_batch_size``. The result's ``validated`` is False.
     """
@@ -91,6 +93,8 @@ def estimate_user_workload(
 ) -> Result:
     """As ``search_user_workload``, with a GPU's name in place of a device."""
     card = find_gpu(gpu)
+    if settings.objective != "largest":
+        raise InputError(prose.NO_SPEED)
     if sharding is not None:
         one_of(sharding, SHARDINGS, "sharding")
     if sharding == "fsdp" and settings.world_size == 1:

@@ -10,6 +10,7 @@ from batchfit.core.requests import DataFacts, Runner, TrialReply
 from batchfit.core.settings import Settings
 from batchfit.finder.crowding import started
 from batchfit.finder.loop import reporting, run_trials
+from batchfit.finder.throughput import by_objective
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.search.space import Space
@@ -24,6 +25,7 @@ def search(workload: Workload, space: Space, device_name: str, warnings: Sequenc
     def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
         runner, facts = opened(workload, space.settings, device_name, exits, progress, warnings)
         result = run_trials(runner, facts, space, replies, progress)
+        result = by_objective(result, runner, facts, space, replies, progress)
         return followed(result, workload, runner, facts, space, replies, progress)
 
     return reporting(find, space.settings.progress)

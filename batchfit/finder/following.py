@@ -46,7 +46,7 @@ def followed(
         return _warned(short, prose.NOT_FOLLOWED.format(reason=reason, obstacle=obstacle))
 
     progress.say(prose.FOLLOWING.format(reason=reason))
-    space = _up_to(short.batch_size, space)
+    space = space.up_to(short.batch_size, Limit.MEMORY)
     sent, whole_replies = runner.hand_over(), list[TrialReply]()
     with command_for(sent, least_steps=0 if final.growth_warning else code.steps_to_see()) as command:
         program = ProgramRunner(command, space.settings, runner.device_name, None, sent.caller, code.lines())
@@ -74,14 +74,6 @@ def reason_to_follow(workload: Workload, final: TrialReply, code: UserCode | Non
     return final.change or workload.known_change() or code.change()
 
 
-def _up_to(size: int, space: Space) -> Space:
-    """Whatever the mode, predictions lead the way: each trial now costs a whole run."""
-    settings = space.settings
-    halves = settings.mode == "power" and settings.target_batch_size is None
-    auto = replace(settings, mode="auto", max_trials=None)
-    return Space(auto, space.floor, min(size, max(space.floor, 2)), size, Limit.MEMORY, halvings_of=size * halves)
-
-
 def _joined(short: Result, whole: Result, lasting: list[str], final: TrialReply, has_known_end: bool) -> Result:
     """``lasting`` are the short search's warnings that hold at any size."""
     is_kept = whole.batch_size == short.batch_size
@@ -96,6 +88,7 @@ def _joined(short: Result, whole: Result, lasting: list[str], final: TrialReply,
         trials=[*short.trials, *whole.trials],
         warnings=prose.joined_warnings([*earlier, *whole.warnings], short.held_back_writes, whole.held_back_writes),
         assumptions=short.assumptions,
+        throughput=short.throughput,
         held_back_writes=held_back,
     )
 

@@ -10,6 +10,7 @@ from batchfit.core.requests import DataFacts, TrialReply
 from batchfit.core.settings import Settings, check_seconds
 from batchfit.finder.crowding import run_uncrowded
 from batchfit.finder.loop import reporting, request_for, run_trials
+from batchfit.finder.throughput import by_objective
 from batchfit.programs.command import Command
 from batchfit.programs.records import Inputs
 from batchfit.programs.runner import ProgramRunner
@@ -38,8 +39,9 @@ def search_command(
         space = Space.of(replace(settings, world_size=world_size, min_size=max(settings.min_size, floor)))
         facts = replace(merge_facts([report.facts for report in runner.scouted]), warnings=())
         result = after_scouting(runner, facts, space, replies, progress)
+        result = by_objective(result, runner, facts, space, replies, progress)
         notes = prose.about_command(command.shell_script, result.plan, command.takes_accumulation)
-        return replace(result, warnings=[*result.warnings, *notes])
+        return replace(result, warnings=[*result.warnings, *notes], coverage=runner.coverage(result.batch_size))
 
     return reporting(find, settings.progress), runner.inputs
 

@@ -41,6 +41,7 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
         memory_limit: Bytes, or a size such as ``"8GiB"``.
         include_frozen: Size frozen parameters as trained if an optimizer holds them or a callback releases them.
         allow_writes: Files and folders that trials may really write. All other writes go to a scratch copy.
+        objective: ``"throughput"`` returns the smallest size within 3% of the most samples a second.
     """
 
     SUPPORTED_MODES = ("power", "binsearch", "auto")  # type: ignore[assignment]
@@ -58,9 +59,10 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
         memory_limit: int | str | None = None,
         include_frozen: bool = True,
         allow_writes: list[str] | None = None,
+        objective: str = "largest",
     ) -> None:
         shared = (mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val)
-        self._options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen, allow_writes)
+        self._options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen, allow_writes, objective)
         super().__init__(*shared)
         self.result: Result | None = None
         self._stored: dict[str, int] = {}

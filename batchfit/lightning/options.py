@@ -52,6 +52,7 @@ class TunerOptions:
     memory_limit: int | str | None
     include_frozen: bool
     allow_writes: Paths | None
+    objective: str
 
     def __post_init__(self) -> None:
         # The exception types are Lightning's.
@@ -165,6 +166,7 @@ class TunerOptions:
             memory_limit=self.memory_limit,
             mode=mode,
             allow_writes=self.allow_writes,
+            objective=self.objective,
             # Lightning's modes have their own margin, in samples. Their answer stands if half as much memory is free.
             margin=self.margin if mode == "auto" else self.margin / 2,
             target_batch_size=self.target_batch_size,

@@ -50,6 +50,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
         memory_limit: int | str | None = None,
         include_frozen: bool = True,
         allow_writes: list[str] | None = None,
+        objective: str = "largest",
     ) -> int | None:
         """Find the per-device batch size, set it, and return it. The options are those of ``BatchSizeFinder``."""
         trainer: Trainer = self._trainer
@@ -59,7 +60,7 @@ class Tuner(lightning.pytorch.tuner.Tuner):
                 "Trainer is already configured with a `BatchSizeFinder` callback. Remove it to use the Tuner."
             )
         shared = (mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val)
-        options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen, allow_writes)
+        options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen, allow_writes, objective)
         if skips_search(trainer):
             return None
         if not lightning_instance(uncompiled(model), "LightningModule"):

@@ -49,6 +49,7 @@ class Learned:
     scouted_steps: int = 0
     compiles: bool = False
     has_optimizer: bool = False
+    main_loader: str = ""  # as ``describe_loader`` gives it
     marks: dict[str, Mark] = field(default_factory=dict)
     piles: dict[str, Pile] = field(default_factory=dict)
     passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
@@ -62,6 +63,7 @@ class Learned:
         self.scouted_steps = self.scouted_steps or other.scouted_steps
         self.compiles |= other.compiles
         self.has_optimizer |= other.has_optimizer
+        self.main_loader = self.main_loader or other.main_loader
         self.marks |= other.marks
         self.piles = other.piles | self.piles
         self.passes = other.passes | self.passes
@@ -99,19 +101,19 @@ class Report:
     rank: int
     world_size: int
     reply: TrialReply
-    facts: DataFacts
-    learned: Learned
-    device: str
-    epochs: int
-    steps: int
-    full_size_steps: int
     has_worked: bool
-    was_stopped: bool
-    unproved: tuple[str, ...]  # what ran only with small batches, or only in earlier trials
-    is_surprised: bool  # some of that is new, so another run can prove it
-    shapes: tuple[int, ...]  # all that shows the batch size
-    altered: tuple[str, ...]  # the loops that got small batches or were cut, the latest last
-    lightened_last: str | None  # the loop whose small batch was the last one served
-    lines: frozenset[Line]
-    model_lines: frozenset[Line]
-    inputs: Inputs
+    facts: DataFacts = field(default_factory=DataFacts)
+    learned: Learned = field(default_factory=Learned)
+    device: str = ""
+    epochs: int = 0
+    steps: int = 0
+    full_size_steps: int = 0
+    was_stopped: bool = False
+    unproved: tuple[str, ...] = ()  # what ran only with small batches, or only in earlier trials
+    is_surprised: bool = False  # some of that is new, so another run can prove it
+    shapes: tuple[int, ...] = ()  # all that shows the batch size
+    altered: tuple[str, ...] = ()  # the loops that got small batches or were cut, the latest last
+    lightened_last: str | None = None  # the loop whose small batch was the last one served
+    lines: frozenset[Line] = frozenset()
+    model_lines: frozenset[Line] = frozenset()
+    inputs: Inputs = field(default_factory=Inputs)

@@ -61,6 +61,8 @@ class ProgramRunner:
 
     def run(self, request: TrialRequest) -> TrialReply:
         reply, ending = self._run_once(request)
+        if request.is_timing:
+            return reply
         first_error = reply.failure.message if reply.failure else ""
         while reply.failure and self._may_be_our_doing(reply.failure) and self._hold_back(ending.reports):
             self.set_aside(reply.trial)

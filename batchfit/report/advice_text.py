@@ -51,6 +51,7 @@ SKIP_THE_OTHERS = "Where your data is read, skip the samples for which is_short 
 
 ANOTHER_OPTIMIZER = "another optimizer"
 NOT_CONSIDERED = "No advice on {what} could be worked out ({error})."
+ONLY_LARGEST = 'Advice is about the largest size that fits. For objective="throughput", use find_batch_size.'
 ONLY_WITH_GPU = "{name} is for estimates, so it needs gpu too."
 SURVEYING = "looking for changes that apply"
 INTERRUPTED = "Interrupted, with this much advice:"

@@ -32,6 +32,7 @@ UNKNOWN_GPU = "gpu={given!r} is not a GPU that batchfit knows. The nearest are {
 AMBIGUOUS_GPU = "gpu={given!r} is ambiguous: it could be any of {names}."
 NO_ROOM = "gpu={given!r} leaves no room beside a context of {context}. For a small budget, use memory_limit."
 DEVICE_AND_GPU = "Give either device, to run on it, or gpu, to estimate for one that is not there."
+NO_SPEED = 'objective="throughput" needs the GPU itself: an estimate does no arithmetic that could be timed.'
 NOTHING_TO_SHARD = 'sharding="fsdp" needs several ranks: pass world_size.'
 
 # What was assumed

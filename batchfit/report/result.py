@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from batchfit.core import schema
-from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Trial
+from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Timing, Trial
 from batchfit.report.text import describe_result
 
 
@@ -26,6 +26,7 @@ class Result:
     held_back_writes: list[str] = field(default_factory=list, repr=False)
     coverage: Coverage | None = field(default=None, repr=False)  # of a whole program
     estimated_for: str | None = field(default=None, repr=False)  # the GPU, if no trial ran on it
+    throughput: list[Timing] = field(default_factory=list, repr=False)  # by rising size, if speed was the objective
 
     def __str__(self) -> str:
         return describe_result(self)

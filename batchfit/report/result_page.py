@@ -9,6 +9,7 @@ import jinja2
 
 from batchfit.core.records import Phase, StepMemory
 from batchfit.core.units import MIB, format_bytes
+from batchfit.report import throughput
 from batchfit.report.module_rows import module_rows
 from batchfit.report.result_plots import LAYERS, describe_place, size_plot, step_plot
 from batchfit.report.text import final_trial, first_line, headline, printable, summary_rows
@@ -50,6 +51,7 @@ def render_page(result: Result, is_whole: bool = True) -> str:
         modules=module_rows(step, runtime) if step else [],
         module_note=_NO_CALLS * bool(step and not _shows_calls(step)),
         layers=LAYERS,
+        speeds=result.throughput and throughput.rows(result.throughput, result.batch_size),
     )
     # A file's name may hold bytes that are no text, and UTF-8 could not store them.
     return "\n".join(map(printable, page.split("\n")))

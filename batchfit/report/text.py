@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Trial
 from batchfit.core.units import MIB, format_bytes
-from batchfit.report import estimates, messages
+from batchfit.report import estimates, messages, throughput
 
 if TYPE_CHECKING:
     from batchfit.report.result import Result
@@ -22,12 +22,16 @@ LIMITS = {
     Limit.MAX_SIZE: "max_size",
     Limit.TARGET: "the target, which fits",
     Limit.MAX_TRIALS: "max_trials",
+    Limit.THROUGHPUT: "speed, which no larger size raises by more than 3%",
 }
 
 
 def describe_result(result: Result) -> str:
     last_trial = "with longer runs" if result.estimated_for else "validation"
-    lines = [*table([_TRIAL_HEADER, *(_trial_row(trial, last_trial) for trial in result.trials)]), "", headline(result)]
+    lines = [*table([_TRIAL_HEADER, *(_trial_row(trial, last_trial) for trial in result.trials)]), ""]
+    if result.throughput:
+        lines += [*table([throughput.HEADER, *throughput.rows(result.throughput, result.batch_size)]), ""]
+    lines.append(headline(result))
     return "\n".join([*lines, *table(summary_rows(result)), *(f"Warning: {warning}" for warning in result.warnings)])
 
 

@@ -21,8 +21,9 @@ from batchfit.protection.guard import guarded
 from batchfit.runners import torch_settings
 from batchfit.runners.offload import offloaded, training_tensors
 from batchfit.runners.restore import restoring
-from batchfit.trial.execute import TrialExecution, TrialSetup
+from batchfit.trial.execute import TrialSetup
 from batchfit.trial.failures import classify
+from batchfit.trial.timing import run_trial
 from batchfit.trial.workload import Workload
 
 
@@ -59,7 +60,7 @@ class InProcessRunner:
         return profile.facts
 
     def run(self, request: TrialRequest) -> TrialReply:
-        reply = TrialExecution(self._setup, request).run()
+        reply = run_trial(self._setup, request)
         if not reply.trial.baseline_restored:
             # There is no worker to replace; at least report each leak once.
             self._setup.device.set_baseline()

@@ -84,7 +84,7 @@ class WorkerRunner:
         return merge_facts(self._from_all_ranks([profile.facts for profile in self._profiles if profile]))
 
     def run(self, request: TrialRequest) -> TrialReply:
-        if request.validation and not self._is_fresh:
+        if (request.validation or request.is_timing) and not self._is_fresh:
             self._end_workers()
         if not self._workers:
             self._start_workers()
@@ -95,7 +95,7 @@ class WorkerRunner:
         reply = merge_replies(
             self._from_all_ranks([_reply(one, request, time.monotonic() - started) for one in pending])
         )
-        if reply.trial.fits:
+        if reply.trial.fits and not request.is_timing:
             self._timeouts.learn(request.size, max(one.longest_silence for one in pending))
         if not reply.reusable:
             self._end_workers()

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from batchfit.core.requests import DataFacts, Failure, TrialReply
+from batchfit.core.requests import DataFacts, Failure, Timed, TrialReply
 
 
 def root_cause(failures: Sequence[Failure | None]) -> Failure | None:
@@ -45,6 +45,7 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
         warnings=tuple(dict.fromkeys(warning for reply in replies for warning in reply.warnings)),
         change=next((reply.change for reply in replies if reply.change), ""),
         host_size_limit=min((r.host_size_limit for r in replies if r.host_size_limit is not None), default=None),
+        timed=min(filter(None, (reply.timed for reply in replies)), key=_speed, default=None),
         others_bytes=max(reply.others_bytes for reply in replies),
         memory_taken=" ".join(reply.memory_taken for reply in replies if reply.memory_taken) or None,
         # After a failure the ranks are out of step, and their group is of no further use.
@@ -56,6 +57,10 @@ def merge_facts(facts: Sequence[DataFacts]) -> DataFacts:
     shortest = min(facts, key=lambda entry: entry.length or math.inf)
     warnings = tuple(dict.fromkeys(warning for entry in facts for warning in entry.warnings))
     return replace(shortest, warnings=warnings)
+
+
+def _speed(timed: Timed) -> float:
+    return sum(one.samples for one in timed.stretches) / sum(one.seconds for one in timed.stretches)
 
 
 def _room_bytes(reply: TrialReply) -> float:

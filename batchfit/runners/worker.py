@@ -22,8 +22,9 @@ from batchfit.runners.pickling.code import adopt_callers_code
 from batchfit.runners.pickling.workload_file import FileLayout, WorkloadReader
 from batchfit.runners.process.child import ParentConnection, importing
 from batchfit.runners.worker_group import GroupMember, WorkerGroup
-from batchfit.trial.execute import TrialExecution, TrialSetup
+from batchfit.trial.execute import TrialSetup
 from batchfit.trial.failures import classify
+from batchfit.trial.timing import run_trial
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ def serve(parent: ParentConnection) -> None:
     setup = _open(parent, opening, overlay)
     while setup:
         request = parent.receive()
-        if not request.validation:
+        if not request.validation and not request.is_timing:
             setup.device.prefer_repeatable()
-        reply = TrialExecution(setup, request).run()
+        reply = run_trial(setup, request)
         is_reusable = reply.reusable and not overlay.hides_files()  # the next trial would miss them
         parent.send("done", replace(reply, reusable=is_reusable, held_back_writes=tuple(overlay.held_back())))
     parent.receive()  # wait for the parent to end this process

@@ -136,6 +136,7 @@ def _search(arguments: dict[str, Any], stored_size: int | None = None, needs_slo
     """``arguments`` are those of ``find_batch_size``, as the factory gave them."""
     from batchfit.workloads.user import UserWorkload
 
+    arguments = {**arguments, "objective": "largest"}  # the question is what fits
     workload, settings = UserWorkload(**taken_by(UserWorkload, arguments)), Settings(**taken_by(Settings, arguments))
     if "gpu" in arguments:
         return estimate_user_workload(workload, settings, arguments["gpu"], None, stored_size, needs_slope)

@@ -40,7 +40,9 @@ class Control:
             if before_model and (self._device.baseline_bytes or 0) > self.cap_bytes:
                 # Under a limit that is already passed, even the interpreter cannot be relied on.
                 raise torch.OutOfMemoryError(messages.BASELINE_OVER_CAP)
-            self._device.cap(self.cap_bytes)
+            # The CPU's cap is a thread that reads the memory all the time. The caller's watch is enough for a timing.
+            if not (self._request.is_timing and self._device.spec.kind == "cpu"):
+                self._device.cap(self.cap_bytes)
 
     def follow_budget(self) -> None:
         """Lowers the cap as memory is taken outside the allocator. A trial's budget is the least that it has seen."""

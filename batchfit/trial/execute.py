@@ -115,9 +115,9 @@ class TrialExecution:
         try:
             if request.validation or request.forecast_up_to:
                 self._recorder.start_trace()
-            with self._recorder.watching(), self._control.in_force(), setup.fresh_workload() as workload:
+            with self._watching(), self._control.in_force(), setup.fresh_workload() as workload:
                 try:
-                    setup.heartbeat(self._control.cap_bytes, False)
+                    setup.heartbeat(self._control.cap_bytes, request.is_timing)  # a timing sends no more
                     self._schedule.counts.include(*workload.user_code())
                     with interrupts.allowed():
                         workload.run(context)
@@ -137,6 +137,9 @@ class TrialExecution:
             self._ended_early = bool(failure.is_fatal and real_steps and self._schedule.steps_served > real_steps)
             return None if self._ended_early else replace(failure, remedy=failure.remedy or self._notes.remedy)
         return None
+
+    def _watching(self) -> contextlib.AbstractContextManager[None]:
+        return self._recorder.watching()
 
     def _lift_cap(self) -> None:
         """Restoring the workload, and describing an error, need memory too."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchfit._compat.lightning import end_epoch_with_next_batch
-from batchfit.data.loaders import length_of
+from batchfit.data.loaders import describe_loader, length_of
 from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.loops import SMALL, Loop
@@ -36,6 +36,7 @@ class Loaders:
         beat: Callable[[], None],
     ) -> None:
         self.feeds: dict[str, Feed] = {}
+        self.descriptions: dict[str, str] = {}
         self.keeps_last_batch: dict[str, bool] = {}
         self.queues = HostQueues(
             order.request, order.learned.device == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -94,7 +95,7 @@ class Loaders:
         caller = next((f for f in frames if os.path.abspath(f.f_code.co_filename) in self._tracer.sources), None)
         dataset = loader.dataset
         where = place(caller.f_code.co_filename, caller.f_lineno) if caller else f"the {type(dataset).__name__} loader"
-        name = f"{where} ({type(dataset).__name__} of {length_of(dataset)}, {type(loader.sampler).__name__})"
+        name = f"{where} ({describe_loader(loader)})"
         # A dataset that has replaced another goes on with its loop. One beside it has its own.
         while (other := self._datasets.get(name, lambda: None)()) is not None and other is not dataset:
             name += "+"
@@ -107,6 +108,7 @@ class Loaders:
             self.pace.loops[name] = Loop(name, where, is_range=False, can_lighten=can_lighten)
             self.feeds[name] = Feed(name, self._learned.scans, self._order.settings.scan_seconds)
         self.pace.loops[name].batch_size = batch_size_of(loader)
+        self.descriptions[name] = describe_loader(loader)
         self.keeps_last_batch[name] = not getattr(loader.batch_sampler, "drop_last", True)
         return self.pace.loops[name]
 

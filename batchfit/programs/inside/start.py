@@ -27,6 +27,7 @@ from batchfit.runners.process.child import end_group
 from batchfit.trial.failures import classify
 
 if TYPE_CHECKING:
+    from batchfit.programs.inside.timing import ProgramTiming
     from batchfit.programs.inside.trial import ProgramTrial
 
 _MOST_INPUTS = 5000
@@ -44,7 +45,7 @@ class WatchedProcess:
         self._order: Order = next(iter(mailbox.read("order").values()))
         self._overlay = guard_process(self._order.overlay)
         self._tracer = LineTracer(self._on_error)
-        self._trial: ProgramTrial | None = None
+        self._trial: ProgramTrial | ProgramTiming | None = None
         self._files: set[str] = set()
         self._folders: set[str] = set()
         self._libraries = frozenset([*site.getsitepackages(), site.getusersitepackages()])
@@ -66,7 +67,7 @@ class WatchedProcess:
         os._exit = report_and_exit
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
-        self._tracer.start()
+        self._trace_lines()
 
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
         if name != "torch" or self._is_finding or self._trial:
@@ -85,11 +86,9 @@ class WatchedProcess:
                 self._tracer.stop()  # it would only slow the import
                 try:
                     execute(module)
-                    from batchfit.programs.inside.trial import ProgramTrial
-
-                    self._trial = ProgramTrial(self._order, self._mailbox, self._tracer, self._inputs)
+                    self._trial = self._new_trial()
                 finally:
-                    self._tracer.start()
+                    self._trace_lines()
 
             spec.loader.exec_module = execute_and_watch
         return spec
@@ -102,6 +101,18 @@ class WatchedProcess:
         self._mailbox.post("refusal", prose.READS_INPUT.format(where=where))
         while True:
             time.sleep(1)
+
+    def _new_trial(self) -> ProgramTrial | ProgramTiming:
+        from batchfit.programs.inside.timing import ProgramTiming
+        from batchfit.programs.inside.trial import ProgramTrial
+
+        if self._order.request.is_timing:
+            return ProgramTiming(self._order, self._mailbox)
+        return ProgramTrial(self._order, self._mailbox, self._tracer, self._inputs)
+
+    def _trace_lines(self) -> None:
+        if not self._order.request.is_timing:
+            self._tracer.start()
 
     def _enlist(self) -> None:
         self._mailbox.post("boot")

@@ -79,6 +79,7 @@ class Summary:
         main, unproved = self._main_loop(), self._unproved()
         steps = len(recorder.recording.steps) or (main.turns if main else recorder.work)
         learned.scouted_steps = main.turns // main.turns_per_step if main else 0
+        learned.main_loader = self._loaders.descriptions.get(main.name, "") if main else ""
         reply = self._reply(failure, was_stopped, main, steps)
         for name in learned.piles:  # which are built or computed, and need no visit
             learned.marks.pop(MEMORY + name, None)

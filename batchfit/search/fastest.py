@@ -1,0 +1,108 @@
+"""Which size to time next, and which is the fastest. Pure functions of the timings."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+
+from batchfit.core.records import Timing
+from batchfit.core.requests import Timed
+from batchfit.search.space import Space
+
+CLOSE_TO_BEST = 0.97
+_FAR_BELOW_BEST = 0.8
+_STEEP = 0.9  # between neighbouring sizes
+_MOST_RUNS = 3  # at one size
+_NOISE_BETWEEN_RUNS = 0.02  # which no single run shows
+# Workers should hide all loading. Without them, the loader and the device take turns.
+_LOADER_BOUND_SHARE = {True: 0.15, False: 0.5}
+
+Runs = Mapping[int, Sequence[Timed]]  # by size; empty for one that could not be timed
+
+
+def timing_of(size: int, runs: Sequence[Timed]) -> Timing:
+    """The slowest and the fastest fifth of the stretches are left out, as the machine's other work disturbs some."""
+    stretches = sorted((stretch for run in runs for stretch in run.stretches), key=lambda stretch: stretch.speed)
+    count = len(stretches)
+    kept = stretches[count // 5 : count - count // 5]
+    seconds = sum(stretch.seconds for stretch in kept)
+    speed, share = sum(one.samples for one in kept) / seconds, sum(one.loader_seconds for one in kept) / seconds
+    noise = statistics.stdev(one.speed for one in stretches) / math.sqrt(count) / speed if count > 1 else None
+    return Timing(size, speed, noise, share, share >= _LOADER_BOUND_SHARE[runs[0].has_loader_workers])
+
+
+def curve_of(runs: Runs) -> list[Timing]:
+    return [timing_of(size, runs[size]) for size in sorted(runs) if runs[size]]
+
+
+def best_of(curve: Sequence[Timing]) -> Timing:
+    return max(curve, key=lambda timing: timing.samples_per_second)
+
+
+def chosen_from(curve: Sequence[Timing]) -> Timing:
+    enough = CLOSE_TO_BEST * best_of(curve).samples_per_second
+    return next(timing for timing in curve if timing.samples_per_second >= enough)
+
+
+def next_to_time(runs: Runs, largest: int, space: Space) -> int | None:
+    """Down from the largest in long strides, then around the best, and then again wherever noise could decide."""
+    sizes, curve = _ladder(largest, space), curve_of(runs)
+    wanted = [*_strides(sizes, curve)]
+    if curve:
+        best, chosen = best_of(curve).batch_size, chosen_from(curve).batch_size
+        wanted += [*_below(best, sizes), *_above(best, sizes), *_below(chosen, sizes), *_halfway(curve, sizes, space)]
+    return next((size for size in wanted if size not in runs), None) or _in_doubt(runs, curve)
+
+
+def _ladder(largest: int, space: Space) -> list[int]:
+    """Powers of two and the largest size, as far as the space allows them. In rising order."""
+    top = min(largest, space.ceiling)
+    powers = (1 << power for power in range(1, top.bit_length()))
+    usable = filter(None, (space.usable(max(power, space.floor)) for power in powers))
+    return sorted({size for size in usable if size < 0.75 * top} | {largest})
+
+
+def _strides(sizes: Sequence[int], curve: Sequence[Timing]) -> list[int]:
+    """Every other size, until the speed is far below the best and still falling."""
+    speeds, found = {timing.batch_size: timing.samples_per_second for timing in curve}, []
+    best = previous = 0.0
+    for size in sizes[::-2]:
+        found.append(size)
+        if size in speeds:
+            if speeds[size] < min(previous, _FAR_BELOW_BEST * best):
+                break
+            best, previous = max(best, speeds[size]), speeds[size]
+    return found
+
+
+def _below(size: int, sizes: Sequence[int]) -> list[int]:
+    return [other for other in sizes if other < size][-1:]
+
+
+def _above(size: int, sizes: Sequence[int]) -> list[int]:
+    return [other for other in sizes if other > size][:1]
+
+
+def _halfway(curve: Sequence[Timing], sizes: Sequence[int], space: Space) -> list[int]:
+    """Where the speed rises to the best size and falls steeply after it, its peak may lie on either side."""
+    best, speeds = best_of(curve), {timing.batch_size: timing.samples_per_second for timing in curve}
+    above = _above(best.batch_size, sizes)
+    if best.batch_size not in sizes or not above or speeds.get(above[0], 0) >= _STEEP * best.samples_per_second:
+        return []
+    middles = (space.usable((best.batch_size + other) / 2) for other in [*above, *_below(best.batch_size, sizes)])
+    return [size for size in middles if size and sizes[0] < size]
+
+
+def _in_doubt(runs: Runs, curve: Sequence[Timing]) -> int | None:
+    def noise(timing: Timing) -> float:
+        return max(timing.noise or 0, _NOISE_BETWEEN_RUNS / math.sqrt(len(runs[timing.batch_size])))
+
+    doubted = []
+    for timing in curve if len(curve) > 1 else ():
+        rival = best_of([other for other in curve if other is not timing])
+        distance = abs(timing.samples_per_second / rival.samples_per_second - CLOSE_TO_BEST)
+        if timing.batch_size <= chosen_from(curve).batch_size and distance < 2 * math.hypot(
+            noise(timing), noise(rival)
+        ):
+            doubted += [timing.batch_size, rival.batch_size]
+    size = min(doubted, key=lambda size: len(runs[size]), default=None)
+    return size if size and len(runs[size]) < _MOST_RUNS else None
