@@ -7,8 +7,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-GPU_PARTS = ("named", "generated", "long", "luck", "startup", "buckets")
-PARTS = (*GPU_PARTS, "scripts", "long_script", "cpu", "scaling", "protection", "accumulator")
+GPU_PARTS = ("named", "generated", "long", "luck", "startup", "buckets", "sweep")
+CPU_PARTS = ("long_script", "speed", "throughput", "dicts", "scaling", "protection", "accumulator")
+PARTS = (*GPU_PARTS, "scripts", *CPU_PARTS)
 ROOT = Path(__file__).parents[1]
 
 
@@ -31,7 +32,9 @@ def main():
     parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads")
     parser.add_argument("--finders", nargs="+", help="of the named part (default: all)")
-    parser.add_argument("--seeds", nargs=2, type=int, metavar=("FIRST", "END"), help="of generated workloads")
+    parser.add_argument(
+        "--seeds", nargs=2, type=int, metavar=("FIRST", "END"), help="of the parts that draw their workloads"
+    )
     parser.add_argument("--memory-scale", type=float, default=1.0, help="multiplies the memory that scripts get")
     parser.add_argument("--seconds", type=float, help="for the hardware part, in place of its 8 minutes")
     arguments = parser.parse_args()

@@ -117,6 +117,5 @@ def named_workloads():
         Workload(
             "shared-device", 3072, partial(models.convolutional, 32, 6), Fixed(1000, 3, 96, 96), precision="16-mixed"
         ),
-        Workload("cpu-mlp", 2048, partial(models.token_mlp, 32, 256, 8), Fixed(1500, 128, 32), device="cpu"),
     ]
     return {workload.name: workload for workload in workloads}

@@ -1,9 +1,13 @@
-"""What batchfit itself costs, on the CPU."""
+"""What batchfit itself costs."""
 
 import contextlib
+import json
 import math
 import random
 import statistics
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -46,6 +50,36 @@ def search_large_dataset(count):
         "worker_mib": max(worker_bytes) // MIB,
         "trials": len(result.trials),
     }
+
+
+def search_list_of_dicts(count, are_views):
+    import batchfit
+
+    inputs, labels = torch.randn(count, 32), torch.randint(10, (count,))
+    own = (lambda tensor: tensor) if are_views else torch.clone
+    data = [{"inputs": own(row), "label": own(label)} for row, label in zip(inputs, labels, strict=True)]
+    started = time.monotonic()
+    result = batchfit.find_batch_size(
+        models.mlp(32, 256, 4),
+        data,
+        step=lambda model, batch: classify(model, (batch["inputs"], batch["label"])),
+        device="cpu",
+        memory_limit="3GiB",
+        progress=False,
+    )
+    seconds = time.monotonic() - started
+    return {"samples": count, "are_views": are_views, "seconds": seconds, "size": result.batch_size}
+
+
+def time_sample_sweep():
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "batchfit", "preflight", "transformer.yaml", "--factory", "project.py:build"]
+        report, started = Path(folder, "report.json"), time.monotonic()
+        subprocess.run(
+            [*command, "--json", report], cwd=Path(__file__).parents[1] / "examples/sweep", capture_output=True
+        )
+        seconds, stored = time.monotonic() - started, json.loads(report.read_text())
+    return {"seconds": seconds, "safe_size": stored["safe_micro_batch_size"], "checks": len(stored["configs"])}
 
 
 def time_protection(count, rounds):

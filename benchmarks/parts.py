@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import asdict, replace
+from types import SimpleNamespace
 
 import torch
 
@@ -19,7 +20,7 @@ _SEARCH = ("batchfit.finder.following", "batchfit.runners.choose", "batchfit.lig
 def named(arguments):
     processes = Processes(*_LIBRARIES)
     for workload in _lean_workloads().values():
-        if workload.device == "cuda" and (not arguments.only or workload.name in arguments.only):
+        if not arguments.only or workload.name in arguments.only:
             yield from _compare(processes, workload, arguments.finders or FINDERS, precision=0.005)
 
 
@@ -41,10 +42,8 @@ def buckets(arguments):
     from benchmarks import buckets
 
     processes = Processes(*_SEARCH)
-    for seed in range(*arguments.seeds or (0, 3)):
-        for workload in buckets.workloads(seed):
-            if workload.name in (arguments.only or [workload.name]):
-                yield {"seed": seed, "device": processes.value(_device_name)} | buckets.measure(processes, workload)
+    for seed, workload in _drawn(buckets.workloads, arguments, seeds=3):
+        yield {"seed": seed, "device": processes.value(_device_name)} | buckets.measure(processes, workload)
 
 
 def luck(arguments):
@@ -67,9 +66,31 @@ def startup(arguments):
             yield {"device": device, "finder": name, "round": number} | asdict(answer)
 
 
-def cpu(arguments):
-    finders = ["batchfit auto", "Lightning binsearch"]
-    yield from _compare(Processes(), _lean_workloads()["cpu-mlp"], finders, precision=0.02)
+def sweep(arguments):
+    processes = Processes()
+    with processes.device_left_with(SimpleNamespace(device="cuda", memory_mib=16 << 10)):
+        yield {"device": processes.value(_device_name)} | overheads.time_sample_sweep()
+
+
+def speed(arguments):
+    from benchmarks import speed
+
+    processes = Processes("lightning")
+    for seed, workload in _drawn(speed.workloads, arguments):
+        yield {"seed": seed} | speed.compare(processes, workload, Judge(processes, workload).survives)
+
+
+def throughput(arguments):
+    from benchmarks import throughput
+
+    processes = Processes()
+    for seed, workload in _drawn(throughput.workloads, arguments):
+        yield {"seed": seed} | throughput.compare(processes, workload)
+
+
+def dicts(arguments):
+    for count, are_views in itertools.product((10**5, 10**6), (False, True)):
+        yield Processes().value(overheads.search_list_of_dicts, count, are_views)
 
 
 def scripts(arguments):
@@ -96,6 +117,11 @@ def accumulator(arguments):
         yield Processes().value(overheads.time_accumulator, size, 400)
 
 
+def _drawn(workloads, arguments, seeds=1):
+    for seed in range(*arguments.seeds or (0, seeds)):
+        yield from ((seed, one) for one in workloads(seed) if one.name in (arguments.only or [one.name]))
+
+
 def _lean_workloads():
     """Lightning's own loop keeps no output, so its Tuner is judged fairly only by one that keeps none."""
     return {name: replace(workload, loop="lean") for name, workload in named_workloads().items()}
@@ -107,7 +133,7 @@ def _judge_search(processes, workload, precision):
 
 
 def _compare(processes, workload, finders, precision, **options):
-    device = processes.value(_device_name) if workload.device == "cuda" else "CPU"
+    device = processes.value(_device_name)
     with processes.device_left_with(workload):
         judge = Judge(processes, workload)
         answers = {name: processes.value(measure, name, workload, options) for name in finders}

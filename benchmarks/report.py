@@ -112,20 +112,38 @@ def _generated(rows, folder):
     return table(["batchfit auto", rows[0]["device"]], figures)
 
 
-def _cpu(rows, folder):
+def _speed(rows, folder):
+    header = ["Workload", "Size", "Survives", "Trials", "Seconds", "Lightning's size", "Its seconds", "Ratio"]
+    body, ratios = [], []
+    for row in rows:
+        ours, theirs, floor = row["batchfit"], row["lightning"], row["floor_seconds"]
+        ratios.append(ours["seconds"] / theirs["seconds"])
+        own = [row["workload"], ours["size"], row["survived"], ours["trials"], f"{ours['seconds']:.0f}"]
+        peer = [theirs["size"], f"{theirs['seconds']:.0f}", f"{ratios[-1]:.2f}"]
+        body.append([*own, *peer, f"{floor:.0f}", f"{ours['seconds'] / floor:.1f}"])
+    return f"{table([*header, 'Floor, s', 'Times the floor'], body)}\n\nMedian ratio: {median(ratios):.2f}"
+
+
+def _throughput(rows, folder):
+    header = ["Workload", "Seed", "Largest", "Its speed", "The sweep's best", "Returned", "Its speed", "Seconds"]
     body = [
         [
-            row["finder"],
-            row["size"],
-            row["maximum"],
-            row["survived"],
-            row["trials"],
-            row["samples"],
-            f"{row['seconds']:.0f}",
+            *(row["workload"], row["seed"], row["largest"], f"{row['largest_share']:.0%}"),
+            *(row["best"], row["size"], f"{row['share']:.1%}", f"{row['seconds']:.0f}"),
         ]
         for row in rows
     ]
-    return table(["Finder", "Size", "Maximum", "Survives", "Trials", "Samples", "Seconds"], body)
+    return table(header, body)
+
+
+def _dicts(rows, folder):
+    body = [[f"{row['samples']:,}", row["are_views"], row["size"], f"{row['seconds']:.1f}"] for row in rows]
+    return table(["Dicts", "Of views", "Size", "Seconds"], body)
+
+
+def _sweep(rows, folder):
+    body = [[row["device"], row["checks"], row["safe_size"], f"{row['seconds']:.0f}"] for row in rows]
+    return table(["The sample sweep", "Configurations", "Safe size", "Seconds"], body)
 
 
 def _startup(rows, folder):
@@ -164,7 +182,6 @@ def _accumulator(rows, folder):
     return table(["Samples in a part", "By hand, ms a batch", "Overhead", "95% range"], body)
 
 
-# How to describe each part, and the fields that tell its rows apart.
 def _scripts(rows, folder):
     header = ["Script", "MiB", "Size", "Maximum", "Survives", "Share", "Trials", "Steps at full size, of all"]
     cells = [
@@ -207,6 +224,7 @@ def _protection(rows, folder):
     return table(["Files", "A search without it, s", "Overhead", "Range"], cells)
 
 
+# How to describe each part, and the fields that tell its rows apart.
 _PARTS = {
     "scripts": (_scripts, ["workload", "memory_mib"]),
     "long_script": (_long_script, ["workload"]),
@@ -217,7 +235,10 @@ _PARTS = {
     "buckets": (_buckets, ("workload", "seed")),
     "luck": (_luck, ("size",)),
     "startup": (_startup, ("finder", "round")),
-    "cpu": (_cpu, ("finder",)),
+    "sweep": (_sweep, ("device",)),
+    "speed": (_speed, ("workload", "seed")),
+    "throughput": (_throughput, ("workload", "seed")),
+    "dicts": (_dicts, ("samples", "are_views")),
     "scaling": (_scaling, ("samples",)),
     "accumulator": (_accumulator, ("size",)),
 }
