@@ -8,6 +8,7 @@ import torch
 
 from batchfit.runners.process.template import shared_template
 from tests.support.gpu import Gpu, why_no_gpu
+from tests.support.programs import Script
 
 os.environ.update(WANDB_MODE="disabled", RAY_USAGE_STATS_ENABLED="0", HF_HUB_OFFLINE="1")
 # Tests run side by side, and so do their workers.
@@ -77,6 +78,11 @@ def as_new(monkeypatch):
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def script(in_tmp_path):
+    return Script
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from batchfit.core.records import Timing
 from batchfit.core.requests import Timed
@@ -11,8 +12,9 @@ from batchfit.search.space import Space
 CLOSE_TO_BEST = 0.97
 _FAR_BELOW_BEST = 0.8
 _STEEP = 0.9  # between neighbouring sizes
-_MOST_RUNS = 3  # at one size
-_NOISE_BETWEEN_RUNS = 0.02  # which no single run shows
+_NARROW = 1.15  # a ratio of sizes
+_MOST_RUNS, _MOST_REPEATS = 4, 12  # at one size, and at all together
+_NOISE_BETWEEN_RUNS = 0.02  # at the least
 # Workers should hide all loading. Without them, the loader and the device take turns.
 _LOADER_BOUND_SHARE = {True: 0.15, False: 0.5}
 
@@ -31,7 +33,15 @@ def timing_of(size: int, runs: Sequence[Timed]) -> Timing:
 
 
 def curve_of(runs: Runs) -> list[Timing]:
-    return [timing_of(size, runs[size]) for size in sorted(runs) if runs[size]]
+    """A machine's speed drifts, which no single run shows. Sizes that were timed again show it for all."""
+    speeds = [[math.log(timing_of(size, [run]).samples_per_second) for run in runs[size]] for size in runs]
+    variances = [statistics.variance(repeated) for repeated in speeds if len(repeated) > 1]
+    drift = math.sqrt(statistics.fmean(variances)) if variances else 0.0
+    curve = [timing_of(size, runs[size]) for size in sorted(runs) if runs[size]]
+    return [
+        replace(one, noise=max(one.noise or 0, drift / math.sqrt(len(runs[one.batch_size])))) if drift else one
+        for one in curve
+    ]
 
 
 def best_of(curve: Sequence[Timing]) -> Timing:
@@ -46,11 +56,19 @@ def chosen_from(curve: Sequence[Timing]) -> Timing:
 def next_to_time(runs: Runs, largest: int, space: Space) -> int | None:
     """Down from the largest in long strides, then around the best, and then again wherever noise could decide."""
     sizes, curve = _ladder(largest, space), curve_of(runs)
-    wanted = [*_strides(sizes, curve)]
-    if curve:
-        best, chosen = best_of(curve).batch_size, chosen_from(curve).batch_size
-        wanted += [*_below(best, sizes), *_above(best, sizes), *_below(chosen, sizes), *_halfway(curve, sizes, space)]
-    return next((size for size in wanted if size not in runs), None) or _in_doubt(runs, curve)
+
+    def untimed(*wanted: int) -> int | None:
+        return next((size for size in wanted if size not in runs), None)
+
+    if (size := untimed(*_strides(sizes, curve))) or not curve:
+        return size
+    best, chosen = best_of(curve).batch_size, chosen_from(curve).batch_size
+    return (
+        untimed(*_below(best, sizes), *_above(best, sizes))
+        or (best if len(curve) > 1 and len(runs[best]) == 1 else None)  # the best of several is often a lucky one
+        or untimed(*_below(chosen, sizes), *_halfway(curve, sizes, space), *_towards_drop(curve, space))
+        or _in_doubt(runs, curve)
+    )
 
 
 def _ladder(largest: int, space: Space) -> list[int]:
@@ -92,6 +110,19 @@ def _halfway(curve: Sequence[Timing], sizes: Sequence[int], space: Space) -> lis
     return [size for size in middles if size and sizes[0] < size]
 
 
+def _towards_drop(curve: Sequence[Timing], space: Space) -> list[int]:
+    """Bisects up to a sudden drop, as where a cache overflows, while the rise so far promises a gain."""
+    position = curve.index(best := best_of(curve))
+    if not 0 < position < len(curve) - 1:
+        return []
+    below, above = curve[position - 1], curve[position + 1]
+    gap = above.batch_size / best.batch_size
+    gain = (best.samples_per_second / below.samples_per_second) ** math.log(gap, best.batch_size / below.batch_size)
+    if above.samples_per_second >= _STEEP * best.samples_per_second or gap < _NARROW or gain * CLOSE_TO_BEST <= 1:
+        return []
+    return [size] if (size := space.usable((best.batch_size + above.batch_size) / 2)) else []
+
+
 def _in_doubt(runs: Runs, curve: Sequence[Timing]) -> int | None:
     def noise(timing: Timing) -> float:
         return max(timing.noise or 0, _NOISE_BETWEEN_RUNS / math.sqrt(len(runs[timing.batch_size])))
@@ -104,5 +135,6 @@ def _in_doubt(runs: Runs, curve: Sequence[Timing]) -> int | None:
             noise(timing), noise(rival)
         ):
             doubted += [timing.batch_size, rival.batch_size]
-    size = min(doubted, key=lambda size: len(runs[size]), default=None)
-    return size if size and len(runs[size]) < _MOST_RUNS else None
+    size = min(reversed(doubted), key=lambda size: len(runs[size]), default=None)
+    repeats = sum(len(runs[timing.batch_size]) - 1 for timing in curve)
+    return size if size and len(runs[size]) < _MOST_RUNS and repeats < _MOST_REPEATS else None

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 from batchfit._compat.dynamo import Compiled
 from batchfit.core.errors import CannotSendError
 from batchfit.runners.pickling.workload_file import WorkloadFile, WorkloadReader
+from tests.support.small import in_workers
 
 
 @pytest.fixture
@@ -100,3 +101,36 @@ def test_the_culprit_is_found_through_closures_and_cycles(send):
     holder.cycle, holder.state = [holder], {"lock": threading.Lock()}
     with pytest.raises(CannotSendError, match=r"value -> holder\.state\['lock'\] cannot"):
         send(lambda: holder)
+
+
+@pytest.fixture
+def with_table(monkeypatch):
+    monkeypatch.setattr("batchfit.runners.pickling.workload_file._MANY_TENSORS", 0)
+
+
+def test_many_small_tensors_arrive_with_their_values_and_what_they_share(send, with_table):
+    large, small, twice = torch.arange(60_000.0).view(2000, 30), torch.arange(6), torch.ones(2)
+    samples = [
+        {"own": torch.full((1 + row % 3,), row), "view": large[row, ::2], "flag": torch.tensor(row % 2 == 0)}
+        for row in range(2000)
+    ]
+    samples += [large, small, small[2:4], twice, twice, torch.ones(3, 2).t().clone(), torch.ones(0)]
+    opened = send({"data": samples})
+    received = opened.load()["data"]
+    assert opened._layout.residents.table_bytes
+    torch.testing.assert_close(received, samples, check_stride=True, rtol=0, atol=0)
+    large, small, part, first, second, *_ = received[2000:]
+    large[7, 2], small[2] = -1, -1
+    assert received[7]["view"][1] == part[0] == -1
+    assert first is second
+    assert received[0]["own"].untyped_storage().nbytes() == 8
+
+
+def test_workers_forked_from_a_table_get_the_samples(with_table):
+    def step(model, batch):
+        assert torch.equal(batch["x"][:, 0], batch["y"].float())
+        return model(batch["x"]).sum()
+
+    samples = [{"x": torch.full((4,), float(number)), "y": torch.tensor(number)} for number in range(2000)]
+    result = in_workers(data=samples, step=step, max_size=32)
+    assert result.validated and result.batch_size == 32

@@ -1,9 +1,11 @@
 """Workers are forks of a template where that is safe, and new interpreters where it is not."""
 
 import contextlib
+import importlib
 import os
 import sys
 import threading
+from types import ModuleType
 
 import numpy as np
 import psutil
@@ -47,6 +49,35 @@ def test_a_variable_that_is_read_on_import_gets_a_new_template_and_a_dead_one_a_
         server.kill()
         assert described(other)[0] == os.getpid()
     assert current.get() is enclosing
+
+
+def says_what_is_loaded(parent):
+    parent.send("done", {"torch.utils.benchmark", "users_module"} & set(sys.modules))
+    parent.receive()
+
+
+def test_the_template_imports_the_libraries_that_a_users_module_would_but_not_that_module(monkeypatch):
+    users_module = ModuleType("users_module")
+    users_module.library = importlib.import_module("torch.utils.benchmark")
+    monkeypatch.setitem(sys.modules, "users_module", users_module)
+    process = Process(f"{__name__}:says_what_is_loaded", [], current.get(), ["users_module"])
+    with contextlib.closing(process):
+        assert process.receive(120)[1] == {"torch.utils.benchmark"}
+
+
+def tunables_of(parent):
+    parent.send("done", psutil.Process().environ().get("GLIBC_TUNABLES"))
+    parent.receive()
+
+
+def test_steps_that_are_timed_get_no_huge_pages_that_the_real_run_would_lack():
+    def tunables(template):
+        with contextlib.closing(Process(f"{__name__}:tunables_of", template=template)) as process:
+            return process.receive(120)[1]
+
+    with shared_template(real_speed=True) as template:
+        assert tunables(template) == os.environ.get("GLIBC_TUNABLES")
+    assert "hugetlb=1" in tunables(current.get())
 
 
 def fork_after_a_library_that_starts_cuda():

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, default_collate
 
 from batchfit import WorkloadError
+from batchfit.data.batches import plain_signature
 from tests.support.small import classifier, in_process, labelled, loss
 
 X, Y = torch.ones(4), 1
@@ -212,3 +213,19 @@ def test_a_lightning_module_sees_its_datamodule():
 def test_a_step_that_cannot_be_inferred_says_how_to_pass_one():
     with pytest.raises(WorkloadError, match="pass step="):
         in_process(TwoInputs(), [X] * 8)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"x": torch.ones(3, 2), "y": 1},
+        {"y": torch.ones(2, 3), "x": 1},
+        {"x": torch.ones(2, 3), "y": [1, 2]},
+        {"x": torch.ones(2, 3), "y": "a long text"},
+        {"x": torch.ones(2, 3).to_sparse(), "y": 1},
+    ],
+)
+def test_the_scan_skips_only_samples_that_are_shaped_like_an_earlier_one(other):
+    known = plain_signature({"x": torch.ones(2, 3), "y": 1})
+    assert known is not None and known == plain_signature({"x": torch.zeros(2, 3), "y": 7})
+    assert plain_signature(other) != known

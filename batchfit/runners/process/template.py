@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
+from types import ModuleType
 
 from batchfit.core import interrupts
 from batchfit.runners.process.interpreter import end_family, start_interpreter
@@ -57,7 +58,7 @@ class Template:
         said = b""
         try:
             with open(theirs, "wb"), contextlib.suppress(OSError):
-                names = " ".join(name for name in modules if name.partition(".")[0] in _SAFE_TO_IMPORT)
+                names = " ".join(dict.fromkeys(library for name in modules for library in _libraries_of(name)))
                 socket.send_fds(self.connection, [f"{names} ".encode()], [theirs, *descriptors])
             with interrupts.allowed():  # a fork that is given up ends when its pipes close
                 said = os.read(status, NUMBER.size)
@@ -99,3 +100,16 @@ def _surroundings() -> object:
 
     variables = {name: value for name, value in os.environ.items() if _READ_ON_IMPORT.match(name)}
     return variables, resource.getrlimit(resource.RLIMIT_DATA)
+
+
+def _libraries_of(name: str) -> list[str]:
+    """What the template may import of this module: itself, or else the libraries that its globals came from."""
+    if _is_safe(name):
+        return [name]
+    values = list(getattr(sys.modules.get(name), "__dict__", {}).values())
+    modules = [value.__name__ for value in values if issubclass(type(value), ModuleType)]
+    return list(filter(_is_safe, [*modules, *(str(value.__module__) for value in values if type(value) is type)]))
+
+
+def _is_safe(name: str) -> bool:
+    return name.partition(".")[0] in _SAFE_TO_IMPORT

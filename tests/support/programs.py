@@ -1,9 +1,9 @@
+"""Small programs to size."""
+
 import json
 import sys
 import textwrap
 from pathlib import Path
-
-import pytest
 
 import batchfit
 
@@ -46,8 +46,3 @@ class Script:
     def place(self, text):
         lines = Path("train.py").read_text().splitlines()
         return f"train.py:{next(number for number, line in enumerate(lines, 1) if text in line)}"
-
-
-@pytest.fixture
-def script(in_tmp_path):
-    return Script
