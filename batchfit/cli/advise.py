@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 from batchfit.advice.api import advise
-from batchfit.cli.find import from_factory, given_options
-from batchfit.cli.flags import FACTORY, Commands, add_shared
+from batchfit.cli.find import from_factory
+from batchfit.cli.flags import FACTORY, LIMITS, SHARED, WAITS, Commands, add_flags, given_options
 from batchfit.cli.output import deliver
 from batchfit.estimates.api import SHARDINGS
 from batchfit.estimates.gpus import find_gpu
@@ -36,12 +36,5 @@ def add_command(commands: Commands) -> None:
     command.set_defaults(run=run_advise, html=None)
     command.add_argument("factory", metavar="FACTORY", help=f"{FACTORY}; returns (model, data) or a dict of arguments")
     command.add_argument("--gpu", metavar="NAME", help='estimate for a GPU that is not there, such as "RTX 3090"')
-    add_shared(command)
-    command.add_argument("--precision", help="today's: 32-true, 16-mixed, bf16-mixed or bf16-true")
-    command.add_argument("--target-batch-size", type=int, metavar="N", help="the global batch to plan for")
-    command.add_argument("--max-size", type=int, metavar="N", help="the largest per-device size to try")
-    command.add_argument("--multiple-of", type=int, metavar="N", help="try only multiples of N")
-    command.add_argument("--world-size", type=int, metavar="N", help="the number of ranks")
     command.add_argument("--sharding", choices=SHARDINGS, help="with --gpu, how ranks share the model")
-    command.add_argument("--timeout", type=float, metavar="SECONDS", help="a longer trial counts as failed")
-    command.add_argument("--scan-seconds", type=float, metavar="SECONDS", help="for each dataset (default: 20)")
+    add_flags(command, *SHARED, "precision", "world_size", *LIMITS, *WAITS)

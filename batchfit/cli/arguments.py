@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import batchfit
 from batchfit.cli import advise, estimate, find, preflight, program
-from batchfit.cli.flags import FACTORY, add_html, add_shared
-from batchfit.core.settings import MODES, OBJECTIVES
+from batchfit.cli.flags import FACTORY, LIMITS, SHARED, WAITS, add_flags
 
 _EXAMPLE = "batchfit {} -- python train.py --batch-size {{batch_size}}"
 
@@ -69,23 +68,13 @@ def build_parser() -> argparse.ArgumentParser:
     real.set_defaults(run=program.run_program)
     real.add_argument("--search-again", action="store_true", help="ignore the remembered answer")
     for command in (demo, single, real):
-        add_shared(command)
-        add_html(command)
-        command.add_argument("--mode", choices=MODES, help="how to search (default: auto)")
-        command.add_argument("--objective", choices=OBJECTIVES, help="the largest size (default), or the fastest")
-        command.add_argument("--target-batch-size", type=int, metavar="N", help="the global batch to plan for")
-        command.add_argument("--max-size", type=int, metavar="N", help="the largest per-device size to try")
-        command.add_argument("--multiple-of", type=int, metavar="N", help="try only multiples of N")
+        add_flags(command, *SHARED, "html", "mode", "objective", *LIMITS)
     for command in (single, real):
-        command.add_argument("--min-size", type=int, metavar="N", help="the smallest per-device size to try")
-        command.add_argument("--max-trials", type=int, metavar="N", help="stop after about N trials")
-        command.add_argument("--timeout", type=float, metavar="SECONDS", help="a longer trial counts as failed")
-        command.add_argument("--scan-seconds", type=float, metavar="SECONDS", help="for each dataset (default: 20)")
+        add_flags(command, "min_size", "max_trials", *WAITS)
         command.add_argument("--time-budget", type=float, metavar="SECONDS", help="for a program's steps (default: 90)")
         command.add_argument("--repeat-script", action="store_true", help="let trials repeat a shell script's commands")
     for command in (demo, single):
-        command.add_argument("--world-size", type=int, metavar="N", help="the number of ranks")
-        command.add_argument("--precision", help="32-true, 16-mixed, bf16-mixed or bf16-true")
+        add_flags(command, "world_size", "precision")
 
     for module in (estimate, advise, preflight):
         module.add_command(commands)

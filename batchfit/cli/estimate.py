@@ -4,10 +4,10 @@ import argparse
 import json
 from typing import Any
 
-from batchfit.cli.flags import FACTORY, Commands, add_html
-from batchfit.cli.output import check_outputs, deliver
+from batchfit.cli.flags import FACTORY, LIMITS, WAITS, Commands, add_flags, given_options
+from batchfit.cli.output import deliver
 from batchfit.core.errors import DoesNotFitError, InputError
-from batchfit.core.settings import MODES, Settings, allowed_paths, parse_precision
+from batchfit.core.settings import allowed_paths
 from batchfit.estimates.api import SHARDINGS, estimate_arguments
 from batchfit.estimates.gpus import Gpu, find_gpu, known_gpus
 from batchfit.factory import call_factory, load_factory, merged
@@ -15,19 +15,6 @@ from batchfit.protection.guard import guarded
 from batchfit.report.result import Result
 from batchfit.report.text import describe_estimates
 from batchfit.runners.process.template import shared_template
-
-_SETTINGS = {
-    "memory_limit": (str, "SIZE", 'such as "8GiB" (default: all of the GPU)'),
-    "margin": (float, "SHARE", "of the memory to leave unused (default: 0.05)"),
-    "target_batch_size": (int, "N", "the global batch to plan for"),
-    "world_size": (int, "N", "the number of ranks"),
-    "min_size": (int, "N", "the smallest per-device size to try"),
-    "max_size": (int, "N", "the largest per-device size to try"),
-    "multiple_of": (int, "N", "try only multiples of N"),
-    "max_trials": (int, "N", "stop after about N trials"),
-    "timeout": (float, "SECONDS", "a longer trial counts as failed"),
-    "scan_seconds": (float, "SECONDS", "for each dataset (default: 20)"),
-}
 
 
 def add_command(commands: Commands) -> None:
@@ -42,18 +29,13 @@ def add_command(commands: Commands) -> None:
         "--gpu", action="append", required=True, metavar="NAME", help='such as A100-80GB or "24GiB"; repeat for several'
     )
     command.add_argument("--sharding", choices=SHARDINGS, help="how several ranks hold the model (default: ddp)")
-    command.add_argument("--precision", help="32-true, 16-mixed, bf16-mixed or bf16-true")
-    command.add_argument("--mode", choices=MODES, help="how to search (default: auto)")
-    for name, (kind, metavar, text) in _SETTINGS.items():
-        command.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=text)
+    add_flags(command, "memory_limit", "margin", "precision", "mode", "world_size", "min_size", *LIMITS)
+    add_flags(command, "max_trials", *WAITS, "html", "allow_writes", "quiet")
     command.add_argument("--json", metavar="FILE", help="also write the result as JSON; for several GPUs, a list")
-    add_html(command)
-    command.add_argument("--allow-writes", action="append", metavar="PATH", help="where trials may really write")
-    command.add_argument("--quiet", action="store_true", help="show no progress")
 
 
 def run_estimate(arguments: argparse.Namespace) -> bool:
-    options = _options(arguments)
+    options = given_options(arguments)
     gpus = list(dict.fromkeys(find_gpu(name) for names in arguments.gpu for name in names.split(",")))
     if arguments.html and len(gpus) > 1:
         raise InputError("--html draws one result, so it takes one --gpu.")
@@ -71,16 +53,6 @@ def run_estimate(arguments: argparse.Namespace) -> bool:
         return True
     deliver(describe_estimates(answers), {arguments.json: lambda: _as_json(answers)})
     return all(isinstance(answer, Result) for answer in answers.values())
-
-
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags that were given, checked before the slow imports."""
-    names = (*_SETTINGS, "mode", "allow_writes")
-    options = {name: value for name in names if (value := getattr(arguments, name)) is not None}
-    Settings(**options)
-    check_outputs(arguments)
-    options |= {"precision": parse_precision(arguments.precision)} if arguments.precision else {}
-    return options | ({"progress": False} if arguments.quiet else {})
 
 
 def _result_or_why_not(given: dict[str, Any], gpu: Gpu, sharding: str | None) -> Result | str:

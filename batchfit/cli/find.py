@@ -7,30 +7,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from batchfit.api import find_batch_size
-from batchfit.cli.output import check_outputs, deliver
+from batchfit.cli.flags import given_options
+from batchfit.cli.output import deliver
 from batchfit.core.errors import ModelLeftOnHostError
-from batchfit.core.settings import Settings, allowed_paths
+from batchfit.core.settings import allowed_paths
 from batchfit.factory import call_factory, load_factory, merged
 from batchfit.protection.guard import guarded
 from batchfit.report.result import Result
 from batchfit.runners.process.template import shared_template
 
 Found = TypeVar("Found")
-SETTINGS = (
-    "memory_limit",
-    "margin",
-    "mode",
-    "objective",
-    "target_batch_size",
-    "min_size",
-    "max_size",
-    "max_trials",
-    "timeout",
-    "scan_seconds",
-    "multiple_of",
-    "world_size",
-    "allow_writes",
-)
 
 
 def run_find(arguments: argparse.Namespace) -> bool:
@@ -39,15 +25,6 @@ def run_find(arguments: argparse.Namespace) -> bool:
 
 def run_demo(arguments: argparse.Namespace) -> bool:
     return _find(arguments, lambda: importlib.import_module("batchfit.cli.demo").demo_arguments(arguments.device))
-
-
-def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The flags that were given, checked before the slow imports."""
-    given = {name: value for name, value in vars(arguments).items() if value is not None}
-    Settings(**{name: given[name] for name in SETTINGS if name in given})
-    check_outputs(arguments)
-    options = {name: given[name] for name in (*SETTINGS, "device", "precision") if name in given}
-    return options | ({"progress": False} if arguments.quiet else {})
 
 
 def from_factory(search: Callable[..., Found], build: Callable[[], dict[str, Any]], options: dict[str, Any]) -> Found:

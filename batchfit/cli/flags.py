@@ -1,20 +1,64 @@
 """Flags that several commands have."""
 
 import argparse
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from batchfit.cli.output import check_outputs
+from batchfit.core.settings import MODES, OBJECTIVES, Settings, parse_precision
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 FACTORY = "module:function or file.py:function"
 
 
-def add_shared(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--json", metavar="FILE", help="also write the result as JSON")
-    command.add_argument("--memory-limit", metavar="SIZE", help='such as "8GiB" (default: what is free)')
-    command.add_argument("--device", help="cpu, cuda, cuda:1, ... (default: the best there is)")
-    command.add_argument("--margin", type=float, metavar="SHARE", help="of the memory to leave unused (default: 0.05)")
-    command.add_argument("--allow-writes", action="append", metavar="PATH", help="where trials may really write")
-    command.add_argument("--quiet", action="store_true", help="show no progress")
+def _count(text: str) -> dict[str, Any]:
+    return {"type": int, "metavar": "N", "help": text}
 
 
-def add_html(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--html", metavar="FILE", help="also write a page with plots of the memory")
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "memory_limit": {"metavar": "SIZE", "help": 'such as "8GiB" (default: what is free)'},
+    "margin": {"type": float, "metavar": "SHARE", "help": "of the memory to leave unused (default: 0.05)"},
+    "mode": {"choices": MODES, "help": "how to search (default: auto)"},
+    "objective": {"choices": OBJECTIVES, "help": "the largest size (default), or the fastest"},
+    "target_batch_size": _count("the global batch to plan for"),
+    "world_size": _count("the number of ranks"),
+    "min_size": _count("the smallest per-device size to try"),
+    "max_size": _count("the largest per-device size to try"),
+    "multiple_of": _count("try only multiples of N"),
+    "max_trials": _count("stop after about N trials"),
+    "timeout": {"type": float, "metavar": "SECONDS", "help": "a longer trial counts as failed"},
+    "scan_seconds": {"type": float, "metavar": "SECONDS", "help": "for each dataset (default: 20)"},
+    "allow_writes": {"action": "append", "metavar": "PATH", "help": "where trials may really write"},
+}
+_FLAGS = _SETTINGS | {
+    "device": {"help": "cpu, cuda, cuda:1, ... (default: the best there is)"},
+    "precision": {"help": "32-true, 16-mixed, bf16-mixed or bf16-true"},
+    "json": {"metavar": "FILE", "help": "also write the result as JSON"},
+    "html": {"metavar": "FILE", "help": "also write a page with plots"},
+    "quiet": {"action": "store_true", "help": "show no progress"},
+}
+SHARED = ("json", "memory_limit", "device", "margin", "allow_writes", "quiet")
+LIMITS = ("target_batch_size", "max_size", "multiple_of")
+WAITS = ("timeout", "scan_seconds")
+
+
+def add_flags(command: argparse.ArgumentParser, *names: str) -> None:
+    for name in names:
+        command.add_argument(f"--{name.replace('_', '-')}", **_FLAGS[name])
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, checked before the slow imports."""
+    given = {name: value for name in _SETTINGS if (value := getattr(arguments, name, None)) is not None}
+    Settings(**given)
+    check_outputs(arguments)
+    return given | ({"progress": False} if arguments.quiet else {})
+
+
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """For a search over a factory's model."""
+    options = given_settings(arguments)
+    if getattr(arguments, "device", None) is not None:
+        options["device"] = arguments.device
+    if arguments.precision is not None:
+        options["precision"] = parse_precision(arguments.precision)
+    return options

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import platformdirs
 
-from batchfit.cli.flags import FACTORY, Commands, add_shared
+from batchfit.cli.flags import FACTORY, SHARED, Commands, add_flags
 from batchfit.cli.output import deliver
 from batchfit.core.errors import InputError
 from batchfit.core.files import check_writable
@@ -53,11 +53,10 @@ def add_command(commands: Commands) -> None:
     sweep.set_defaults(run=run_preflight)
     sweep.add_argument("file", metavar="FILE", help="a W&B sweep, or a Hydra config with hydra.sweeper.params")
     sweep.add_argument("--factory", required=True, help=f"{FACTORY}; takes the configuration as a dict")
-    add_shared(sweep)
+    add_flags(sweep, *SHARED, "html")
     sweep.add_argument(
         "--gpu", metavar="NAME", help='estimate for a GPU that is not there, such as A100-80GB or "24GiB"'
     )
-    sweep.add_argument("--html", metavar="FILE", help="also write a page with plots")
     sweep.add_argument("--batch-key", metavar="NAME", help="the parameter that holds the batch size")
     sweep.add_argument("--batch-size", type=int, metavar="N", help="for a space without one (default: the loader's)")
     sweep.add_argument("--max-configs", type=int, default=30, metavar="N", help="the most to check (default: 30)")

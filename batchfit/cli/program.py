@@ -7,8 +7,8 @@ import sys
 from typing import NoReturn
 
 import batchfit
-from batchfit.cli.find import SETTINGS
-from batchfit.cli.output import check_outputs, deliver
+from batchfit.cli.flags import given_settings
+from batchfit.cli.output import deliver
 from batchfit.core.errors import DoesNotFitError, InputError
 from batchfit.core.files import write_whole
 from batchfit.core.settings import Settings
@@ -51,9 +51,7 @@ def run_program(arguments: argparse.Namespace) -> NoReturn:
 
 
 def _checked(arguments: argparse.Namespace) -> tuple[Command, Settings]:
-    given = {name: value for name in SETTINGS if (value := getattr(arguments, name, None)) is not None}
-    settings = Settings(**given, progress=not arguments.quiet)
-    check_outputs(arguments)
+    settings = Settings(**given_settings(arguments))
     return Command.checked(arguments.command, arguments.repeat_script), settings
 
 

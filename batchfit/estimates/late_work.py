@@ -8,13 +8,12 @@ from batchfit.core.errors import DoesNotFitError, WorkloadError
 from batchfit.core.records import Limit
 from batchfit.core.requests import DataFacts, TrialReply
 from batchfit.estimates.runner import TracingRunner
-from batchfit.finder.following import reason_to_follow
+from batchfit.finder.following import code_of, reason_to_follow, reply_behind
 from batchfit.finder.loop import run_trials
 from batchfit.report import estimates as prose
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.search.space import Space
-from batchfit.trial.user_code import UserCode
 from batchfit.trial.workload import Workload
 
 # Work is counted rather than timed, so that a busy machine gets the same answer.
@@ -31,8 +30,7 @@ def with_late_work(
     progress: Progress,
 ) -> Result:
     """``short`` is the result of the short trials. More steps can only lower its size."""
-    final = next(r for r in reversed(replies) if r.trial.fits and r.trial.batch_size == short.batch_size)
-    code = UserCode([*workload.user_code(), *workload.data_code()])
+    final, code = reply_behind(short, replies), code_of(workload)
     if final.growth_warning or not (reason := reason_to_follow(workload, final, code)):
         return short
     result, steps = short, final.trial.steps

@@ -8,7 +8,6 @@ import torch
 
 from batchfit.core import interrupts
 from batchfit.core.errors import CannotSendError
-from batchfit.core.records import Trial
 from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialRequest
 from batchfit.core.settings import Settings, allowed_paths
 from batchfit.data.profile import DataProfile
@@ -21,7 +20,7 @@ from batchfit.runners.pickling.workload_file import WorkloadFile
 from batchfit.runners.process.parent import Process
 from batchfit.runners.process.template import shared_template
 from batchfit.runners.torch_settings import TorchSettings
-from batchfit.runners.watch import Timeouts, wait_for
+from batchfit.runners.watch import Timeouts, reply_of, wait_for
 from batchfit.trial.workload import Workload
 
 
@@ -59,17 +58,7 @@ class TracingRunner:
         process = self._worker or self._start_worker()
         process.send(request)
         (pending,) = wait_for([process], self._timeouts, request.size, False, None)
-        if not isinstance(reply := pending.answer, TrialReply):
-            trial = Trial(
-                request.size,
-                reply.outcome,
-                seconds=time.monotonic() - started,
-                validation=request.validation,
-                accumulation_steps=request.accumulation_steps,
-                ambiguous=reply.ambiguous,
-                message=reply.message,
-            )
-            reply = TrialReply(trial, reply, reusable=False)
+        reply = reply_of(pending, request, time.monotonic() - started)
         if isinstance(reply, TracedReply) and reply.trial.fits:
             self.operators_in_batch = 1 + reply.operator_count // (reply.trial.steps * request.accumulation_steps)
         # It may have tripped over what an earlier trial wrote, which the real run would not find.

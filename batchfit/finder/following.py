@@ -37,8 +37,7 @@ def followed(
     """``short`` is the result of the short trials. The whole run can only lower its size."""
     if not workload.may_be_followed:
         return short
-    final = next(r for r in reversed(replies) if r.trial.fits and r.trial.batch_size == short.batch_size)
-    code = UserCode([*workload.user_code(), *workload.data_code()])
+    final, code = reply_behind(short, replies), code_of(workload)
     if not (reason := reason_to_follow(workload, final, code)):
         return short
     if not isinstance(runner, WorkerRunner) or space.settings.world_size > 1:
@@ -69,9 +68,16 @@ def followed(
     return _joined(short, whole, [*runner.warnings, *facts.warnings, *final.warnings], final, workload.has_known_end())
 
 
+def reply_behind(result: Result, replies: list[TrialReply]) -> TrialReply:
+    return next(one for one in reversed(replies) if one.trial.fits and one.trial.batch_size == result.batch_size)
+
+
+def code_of(workload: Workload) -> UserCode:
+    return UserCode([*workload.user_code(), *workload.data_code()])
+
+
 def reason_to_follow(workload: Workload, final: TrialReply, code: UserCode | None = None) -> str:
-    code = code or UserCode([*workload.user_code(), *workload.data_code()])
-    return final.change or workload.known_change() or code.change()
+    return final.change or workload.known_change() or (code or code_of(workload)).change()
 
 
 def _joined(short: Result, whole: Result, lasting: list[str], final: TrialReply, has_known_end: bool) -> Result:

@@ -3,11 +3,10 @@
 import itertools
 
 from batchfit.memory.longer_run import LongerRun
-from batchfit.memory.replay import Replays
+from batchfit.memory.replay import MOST_REQUESTS, Replays
 from batchfit.report import messages
 
 _RUNS, _LEAST_RUNS = 16, 8
-_MOST_REQUESTS = 4_000_000
 _STEP_DOWN = 0.96
 
 
@@ -31,7 +30,7 @@ class MixtureReplays(Replays):
         """None if one of them runs out of memory."""
         self._requests = 0
         for seed in range(_RUNS):
-            if seed >= _LEAST_RUNS and self._requests > _MOST_REQUESTS:
+            if seed >= _LEAST_RUNS and self._requests > MOST_REQUESTS:
                 return seed
             run = LongerRun(self._trace, *self._shapes, size, seed, moves_first=seed % 2 == 1)
             if self._retries(run.events(), self._room.budget_bytes - self._room.margin_bytes) is None:

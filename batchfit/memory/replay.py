@@ -23,7 +23,7 @@ _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all t
 _NEIGHBOURHOOD = 0.05
 _LESS_ROOM = 0.015
 # Work is counted rather than timed, so that a busy machine gets the same answer.
-_MOST_REQUESTS = 4_000_000
+MOST_REQUESTS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Replays:
         self._requests, room = 0, int(_FORECAST_ROOM * self._room.budget_bytes)
         for size in self._candidates(most):
             # Once the work is spent, this is the largest size that nothing speaks against. Validation will judge it.
-            if self._fits_cap(size) and (self._requests > _MOST_REQUESTS or not self._objection(size, room)[0]):
+            if self._fits_cap(size) and (self._requests > MOST_REQUESTS or not self._objection(size, room)[0]):
                 return size
         return None
 
@@ -116,7 +116,7 @@ class Replays:
     def _objection(self, size: int, room_bytes: int) -> tuple[str | None, int]:
         """And how many of the longer runs have been replayed, or need not be."""
         done = retries = 0
-        while done < len(self._seeds) and (done < _LOOP_FORMS or self._requests <= _MOST_REQUESTS):
+        while done < len(self._seeds) and (done < _LOOP_FORMS or self._requests <= MOST_REQUESTS):
             seed = self._seeds[done]
             room = int(room_bytes * (1 - _LESS_ROOM * (seed // 2 % 3) * self._varies_room))
             if (more := self._retries(self._longer_run(size, seed).events(), room)) is None:

@@ -10,8 +10,7 @@ import torch
 
 from batchfit.core import interrupts
 from batchfit.core.errors import CannotSendError
-from batchfit.core.records import Trial
-from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
+from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialRequest
 from batchfit.core.settings import Settings, allowed_paths
 from batchfit.data.profile import DataProfile
 from batchfit.devices import BACKENDS
@@ -29,7 +28,7 @@ from batchfit.runners.process.template import shared_template
 from batchfit.runners.sent_workload import SentWorkload
 from batchfit.runners.table_template import with_table
 from batchfit.runners.torch_settings import TorchSettings
-from batchfit.runners.watch import PendingReply, Timeouts, wait_for
+from batchfit.runners.watch import Timeouts, reply_of, wait_for
 from batchfit.runners.worker_group import GroupMember
 from batchfit.trial.workload import Workload
 
@@ -93,7 +92,7 @@ class WorkerRunner:
             process.send(request)
         pending = wait_for(self._workers, self._timeouts, request.size, self._on_cpu, self._ranks)
         reply = merge_replies(
-            self._from_all_ranks([_reply(one, request, time.monotonic() - started) for one in pending])
+            self._from_all_ranks([reply_of(one, request, time.monotonic() - started) for one in pending])
         )
         if reply.trial.fits and not request.is_timing:
             self._timeouts.learn(request.size, max(one.longest_silence for one in pending))
@@ -184,22 +183,3 @@ class WorkerRunner:
         while self._workers:
             self._workers[-1].close()
             self._workers.pop()
-
-
-def _reply(pending: PendingReply, request: TrialRequest, seconds: float) -> TrialReply:
-    if isinstance(pending.answer, TrialReply):
-        return pending.answer
-    failure: Failure = pending.answer
-    # The process is gone, and its memory with it.
-    trial = Trial(
-        request.size,
-        failure.outcome,
-        pid=pending.process.pid,
-        seconds=seconds,
-        validation=request.validation,
-        accumulation_steps=request.accumulation_steps,
-        cap_bytes=pending.cap_bytes,
-        ambiguous=failure.ambiguous,
-        message=failure.message,
-    )
-    return TrialReply(trial, failure, reusable=False)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 import psutil
 
 from batchfit.core import host, interrupts
-from batchfit.core.records import Outcome
-from batchfit.core.requests import Failure, TrialReply
+from batchfit.core.records import Outcome, Trial
+from batchfit.core.requests import Failure, TrialReply, TrialRequest
 from batchfit.core.units import format_bytes
 from batchfit.report import messages
 from batchfit.runners.process.interpreter import family_of
@@ -161,3 +161,22 @@ def _family_bytes(pid: int) -> int:
                 memory = member.memory_info()
                 total += memory.rss - (memory.shared if sys.platform == "linux" else 0)  # file pages can be dropped
     return total
+
+
+def reply_of(pending: PendingReply, request: TrialRequest, seconds: float) -> TrialReply:
+    if isinstance(pending.answer, TrialReply):
+        return pending.answer
+    failure: Failure = pending.answer
+    # The process is gone, and its memory with it.
+    trial = Trial(
+        request.size,
+        failure.outcome,
+        pid=pending.process.pid,
+        seconds=seconds,
+        validation=request.validation,
+        accumulation_steps=request.accumulation_steps,
+        cap_bytes=pending.cap_bytes,
+        ambiguous=failure.ambiguous,
+        message=failure.message,
+    )
+    return TrialReply(trial, failure, reusable=False)

@@ -46,7 +46,7 @@ def test_an_error_inside_a_replay_is_not_blamed_on_the_size(gpu):
 
 
 def search_with_no_work_to_spare(workload):
-    replay._MOST_REQUESTS = 0
+    replay.MOST_REQUESTS = 0
     return search(workload, isolation="none")
 
 

@@ -1,7 +1,6 @@
 """Workers are forks of a template where that is safe, and new interpreters where it is not."""
 
 import contextlib
-import importlib
 import os
 import sys
 import threading
@@ -52,17 +51,18 @@ def test_a_variable_that_is_read_on_import_gets_a_new_template_and_a_dead_one_a_
 
 
 def says_what_is_loaded(parent):
-    parent.send("done", {"torch.utils.benchmark", "users_module"} & set(sys.modules))
+    parent.send("done", {"batchfit.cli.demo", "torch.utils.cpp_extension", "users_module"} & set(sys.modules))
     parent.receive()
 
 
 def test_the_template_imports_the_libraries_that_a_users_module_would_but_not_that_module(monkeypatch):
     users_module = ModuleType("users_module")
-    users_module.library = importlib.import_module("torch.utils.benchmark")
+    users_module.library = ModuleType("batchfit.cli.demo")
+    users_module.starts_the_driver = ModuleType("torch.utils.cpp_extension")
     monkeypatch.setitem(sys.modules, "users_module", users_module)
     process = Process(f"{__name__}:says_what_is_loaded", [], current.get(), ["users_module"])
     with contextlib.closing(process):
-        assert process.receive(120)[1] == {"torch.utils.benchmark"}
+        assert process.receive(120)[1] == {"batchfit.cli.demo"}
 
 
 def tunables_of(parent):

@@ -88,7 +88,7 @@ OWNERS = {
     "_parse_to": lambda: torch._C._nn,
     "_has_compatible_shallow_copy_type": lambda: torch,
     "_exchange_device _maybe_exchange_device _lazy_init": lambda: torch.cuda,
-    "_is_view": lambda: torch.Tensor,
+    "_base _is_view _use_count": lambda: torch.Tensor,
     "_op_dk _schema": lambda: torch.ops.aten.add.Tensor,
     "_amp_foreach_non_finite_check_and_unscale_ _amp_update_scale_ _cdist_backward _ctc_loss _ctc_loss_backward "
     "_embedding_bag _local_scalar_dense _log_softmax _log_softmax_backward_data _native_multi_head_attention "

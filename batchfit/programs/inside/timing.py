@@ -22,8 +22,8 @@ from batchfit.core.records import Outcome, Trial
 from batchfit.core.requests import Failure, TrialReply
 from batchfit.data import loaders
 from batchfit.data.source import with_count
-from batchfit.devices import open_device
 from batchfit.devices.base import Device, DeviceSpec
+from batchfit.programs.inside.opening import full_name, open_unnoticed
 from batchfit.programs.inside.pace import world_size
 from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Order, Report
@@ -169,13 +169,8 @@ class ProgramTiming:
         order = self._order
         if self._device or self._has_left or get_worker_info() or order.learned.device not in (where.type, str(where)):
             return
-        name = where.type
-        if name in ("cuda", "xpu"):
-            name += f":{getattr(torch, name).current_device() if where.index is None else where.index}"
-        spec = DeviceSpec(name, order.settings.limit_bytes, order.caller, world_size())
-        current = torch.cuda.device(name) if spec.kind == "cuda" else contextlib.nullcontext()
-        with current, torch.inference_mode(False):
-            self._device = device = open_device(spec)
+        spec = DeviceSpec(full_name(where), order.settings.limit_bytes, order.caller, world_size())
+        self._device = device = open_unnoticed(spec)
         control = Control(device, order.request, bool)
         if spec.memory_limit:
             device.set_baseline()

@@ -13,11 +13,12 @@ from torch.utils.data import get_worker_info
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure
 from batchfit.core.settings import MIN_STEPS
-from batchfit.devices import BACKENDS, open_device
+from batchfit.devices import BACKENDS
 from batchfit.devices.base import DeviceSpec
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.named_numbers import NamedNumbers
+from batchfit.programs.inside.opening import full_name, open_unnoticed
 from batchfit.programs.inside.pace import Pace, world_size
 from batchfit.programs.inside.ranges import Ranges
 from batchfit.programs.inside.recorder import ProgramRecorder
@@ -79,9 +80,7 @@ class ProgramTrial:
             return
         if get_worker_info() is not None:
             return self.leave()
-        name = device.type
-        if name in ("cuda", "xpu"):
-            name += f":{getattr(torch, name).current_device() if device.index is None else device.index}"
+        name = full_name(device)
         if runs:
             summary.devices_used.add(name)
         is_wanted = wanted in (None, name, device.type)
@@ -161,10 +160,7 @@ class ProgramTrial:
         try:
             self.lift_cap()
             spec = DeviceSpec(name, order.settings.limit_bytes, order.caller, ranks_here)
-            # Opening a device makes it the current one, which is the program's to choose.
-            current = torch.cuda.device(name) if spec.kind == "cuda" else contextlib.nullcontext()
-            with current, torch.inference_mode(False):
-                summary.device = device = open_device(spec)
+            summary.device = device = open_unnoticed(spec)
             if not order.request.validation and order.settings.mode != "auto":
                 device.prefer_repeatable()  # for bisection; a prediction needs the real run's allocator
             device.set_baseline()

@@ -108,7 +108,9 @@ def _libraries_of(name: str) -> list[str]:
         return [name]
     values = list(getattr(sys.modules.get(name), "__dict__", {}).values())
     modules = [value.__name__ for value in values if issubclass(type(value), ModuleType)]
-    return list(filter(_is_safe, [*modules, *(str(value.__module__) for value in values if type(value) is type)]))
+    modules += [str(value.__module__) for value in values if type(value) is type]
+    # The template has most of torch, and some of the rest starts the driver.
+    return [module for module in modules if _is_safe(module) and not module.startswith("torch.")]
 
 
 def _is_safe(name: str) -> bool:
