@@ -115,6 +115,7 @@ def test_many_small_tensors_arrive_with_their_values_and_what_they_share(send, w
         for row in range(2000)
     ]
     samples += [large, small, small[2:4], twice, twice, torch.ones(3, 2).t().clone(), torch.ones(0)]
+    samples += [large[row] for row in (5, 1, 9)]
     opened = send({"data": samples})
     received = opened.load()["data"]
     assert opened._layout.residents.table_bytes

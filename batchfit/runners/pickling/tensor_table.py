@@ -40,6 +40,9 @@ class _Views:
     offsets: np.ndarray
 
     def tensors(self) -> Iterable[torch.Tensor]:
+        first, steps = int(self.offsets[0]), np.unique(np.diff(self.offsets))
+        if len(steps) == 1 and steps[0] > 0:  # rows in order, which one call makes
+            return self.base.as_strided((len(self.offsets), *self.shape), (int(steps[0]), *self.stride), first).unbind()
         return [self.base.as_strided(self.shape, self.stride, offset) for offset in self.offsets.tolist()]
 
 
