@@ -132,9 +132,9 @@ class TrialExecution:
         except (Exception, SystemExit) as error:
             self._lift_cap()
             failure = classify(error, on_cpu=device.spec.kind == "cpu")
-            real_steps = self._notes.real_steps
+            real_steps, steps = self._notes.real_steps, self._schedule.steps_served + self._schedule.unrecorded_steps
             # Code that counts the real run's steps, as a table of learning rates does, may refuse one more.
-            self._ended_early = bool(failure.is_fatal and real_steps and self._schedule.steps_served > real_steps)
+            self._ended_early = bool(failure.is_fatal and real_steps and steps > real_steps)
             return None if self._ended_early else replace(failure, remedy=failure.remedy or self._notes.remedy)
         return None
 
