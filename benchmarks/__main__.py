@@ -1,16 +1,15 @@
 """python -m benchmarks: run the finders on the workloads, and write the tables and the plot."""
 
 import argparse
-import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
+from benchmarks.command import OUT, move_to_emulated_gpu, record
+
 GPU_PARTS = ("named", "generated", "long", "luck", "startup", "buckets", "sweep")
 CPU_PARTS = ("long_script", "speed", "throughput", "dicts", "scaling", "protection", "accumulator")
 PARTS = (*GPU_PARTS, "scripts", *CPU_PARTS)
-ROOT = Path(__file__).parents[1]
 
 
 def main():
@@ -29,7 +28,7 @@ def main():
         metavar="PART",
         help=f"any of {', '.join(PARTS)}, report (default: all); or hardware; or estimates; or advice",
     )
-    parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
+    parser.add_argument("--out", type=Path, default=OUT, help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads")
     parser.add_argument("--finders", nargs="+", help="of the named part (default: all)")
     parser.add_argument(
@@ -45,15 +44,7 @@ def main():
     if "hardware" in parts and len(parts) > 1:
         parser.error("hardware runs alone")
     if {*GPU_PARTS, "hardware"} & set(parts) and not _has_gpu():
-        emulator = [
-            ROOT / "tests/emulated_gpu/run",
-            "--memory",
-            "24000",
-            *["--workspaces"] * ("hardware" in parts),
-            "--",
-        ]
-        environment = {**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"}
-        sys.exit(subprocess.call([*emulator, sys.executable, "-m", "benchmarks", *sys.argv[1:]], env=environment))
+        move_to_emulated_gpu(24_000, *["--workspaces"] * ("hardware" in parts))
 
     from benchmarks import parts as measure
     from benchmarks.report import write_report
@@ -65,9 +56,7 @@ def main():
         return run(arguments)
     for part in (part for part in parts if part != "report"):
         for row in getattr(measure, part)(arguments):
-            print(json.dumps(row), flush=True)
-            with open(arguments.out / f"{part}.jsonl", "a") as file:
-                print(json.dumps(row), file=file)
+            record(row, arguments.out / f"{part}.jsonl")
     print(write_report(arguments.out))
 
 

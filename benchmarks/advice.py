@@ -1,9 +1,6 @@
 """python -m benchmarks advice: whether each option survives at its size, with its code applied as printed."""
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 from collections import Counter
 from functools import partial
@@ -12,11 +9,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.advice_judge import run_as_printed
+from benchmarks.command import OUT, move_to_emulated_gpu, record
 from benchmarks.data import Fixed, Sequences, lengths, log_normal_lengths, pad
 from benchmarks.processes import Processes
 from benchmarks.workload import MIB, Workload
 
-ROOT = Path(__file__).parents[1]
 WAYS = ("tried", "traced")  # on the device, or for a GPU with as much memory
 _LIBRARIES = ("timm", "transformers.models.distilbert.modeling_distilbert", "batchfit.advice.searches")
 
@@ -75,13 +72,11 @@ def advice_workloads():
 def main(words):
     workloads = advice_workloads()
     parser = argparse.ArgumentParser(prog="python -m benchmarks advice", description=__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
+    parser.add_argument("--out", type=Path, default=OUT, help="folder for the results")
     parser.add_argument("--only", nargs="+", choices=workloads, default=list(workloads))
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
     arguments = parser.parse_args(words)
-    if "EMULATED_GPU_BYTES" not in os.environ:
-        command = [ROOT / "tests/emulated_gpu/run", "--memory", "24000", "--", sys.executable, "-m", "benchmarks"]
-        sys.exit(subprocess.call([*command, "advice", *words], env={**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"}))
+    move_to_emulated_gpu(24_000)
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     processes, survived = Processes(*_LIBRARIES), Counter()
@@ -89,9 +84,7 @@ def main(words):
         for way in arguments.ways:
             for row in _judged(processes, workloads[name], way):
                 survived[row.get("survived")] += 1
-                print(json.dumps(row), flush=True)
-                with open(arguments.out / "advice.jsonl", "a") as file:
-                    print(json.dumps(row), file=file)
+                record(row, arguments.out / "advice.jsonl")
     print(f"Emulated GPU: {survived[True]} options survived, {survived[False]} did not, {survived[None]} had no size.")
     sys.exit(survived[False] > 0)
 

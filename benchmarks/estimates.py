@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import os
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
+from benchmarks.command import OUT, ROOT, move_to_emulated_gpu, record
+
 GPU_PARTS, PUBLISHED_PARTS = ("named", "generated"), ("timm", "xmem")
 PARTS = (*GPU_PARTS, *PUBLISHED_PARTS, "speed")
 
@@ -16,7 +14,7 @@ PARTS = (*GPU_PARTS, *PUBLISHED_PARTS, "speed")
 def main(words):
     parser = argparse.ArgumentParser(prog="python -m benchmarks estimates", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}, report (default: all)")
-    parser.add_argument("--out", type=Path, default=ROOT / "build/benchmark", help="folder for the results")
+    parser.add_argument("--out", type=Path, default=OUT, help="folder for the results")
     parser.add_argument("--only", nargs="+", help="names of workloads or models")
     parser.add_argument("--seeds", nargs=2, type=int, default=(5000, 5050), metavar=("FIRST", "END"))
     parser.add_argument(
@@ -26,9 +24,8 @@ def main(words):
     if unknown := set(arguments.parts) - {*PARTS, "report"}:
         parser.error(f"unknown part: {', '.join(unknown)}")
     parts = [part for part in arguments.parts or PARTS if part != "report"]
-    if set(GPU_PARTS) & set(parts) and "EMULATED_GPU_BYTES" not in os.environ:
-        command = [ROOT / "tests/emulated_gpu/run", "--memory", "80000", "--", sys.executable, "-m", "benchmarks"]
-        sys.exit(subprocess.call([*command, "estimates", *words], env={**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR"}))
+    if set(GPU_PARTS) & set(parts):
+        move_to_emulated_gpu(80_000)
 
     from batchfit.runners.process.template import shared_template
 
@@ -36,9 +33,7 @@ def main(words):
     with shared_template():
         for part in parts:
             for row in _measure(part)(arguments):
-                print(json.dumps(row), flush=True)
-                with open(arguments.out / f"estimates-{part}.jsonl", "a") as file:
-                    print(json.dumps(row), file=file)
+                record(row, arguments.out / f"estimates-{part}.jsonl")
     print(_report(arguments.out))
 
 

@@ -12,10 +12,10 @@ from types import SimpleNamespace
 
 import torch
 
+from benchmarks.command import EMULATOR
 from benchmarks.processes import Processes
 
 SCRIPTS = Path(__file__).with_name("scripts")
-_EMULATOR = Path(__file__).parents[1] / "tests/emulated_gpu/run"
 _SIZE = "--batch-size {batch_size}"
 _TRAINER = "--per_device_train_batch_size {batch_size} --per_device_eval_batch_size {batch_size} --output_dir out"
 # By script: the device's memory in MiB, and the arguments.
@@ -46,7 +46,7 @@ def on_gpu(name, memory_scale=1.0):
             prefix = ["env", "CUDA_VISIBLE_DEVICES=" + ",".join(map(str, range(ranks)))]
             device = torch.cuda.get_device_name()
         else:
-            prefix, device = [str(_EMULATOR), "--memory", str(memory_mib), "--count", str(ranks), "--"], "Emulated GPU"
+            prefix, device = [str(EMULATOR), "--memory", str(memory_mib), "--count", str(ranks), "--"], "Emulated GPU"
         row = {"workload": name, "device": device, "memory_mib": memory_mib} | _search(prefix, [], command)
         row["survived"] = _survives(prefix, command, row["size"])
         return row | {"maximum": _maximum(prefix, command, row["size"], row["survived"])}
