@@ -13,7 +13,7 @@ CLOSE_TO_BEST = 0.97
 _FAR_BELOW_BEST = 0.8
 _STEEP = 0.9  # between neighbouring sizes
 _NARROW = 1.15  # a ratio of sizes
-_MOST_RUNS, _MOST_REPEATS = 4, 12  # at one size, and at all together
+_MOST_RUNS, _MOST_REPEATS = 4, 12  # at one size, and at all together; twice that while the best is very uncertain
 _NOISE_BETWEEN_RUNS = 0.02  # at the least
 # Workers should hide all loading. Without them, the loader and the device take turns.
 _LOADER_BOUND_SHARE = {True: 0.15, False: 0.5}
@@ -137,4 +137,5 @@ def _in_doubt(runs: Runs, curve: Sequence[Timing]) -> int | None:
             doubted += [timing.batch_size, rival.batch_size]
     size = min(reversed(doubted), key=lambda size: len(runs[size]), default=None)
     repeats = sum(len(runs[timing.batch_size]) - 1 for timing in curve)
-    return size if size and len(runs[size]) < _MOST_RUNS and repeats < _MOST_REPEATS else None
+    patience = 2 if noise(best_of(curve)) > 1 - CLOSE_TO_BEST else 1
+    return size if size and len(runs[size]) < patience * _MOST_RUNS and repeats < patience * _MOST_REPEATS else None

@@ -59,6 +59,14 @@ def test_a_lucky_timing_is_repeated_and_the_drift_that_it_shows_counts_for_every
     assert any("uncertain" in warning for warning in about_curve(curve, 700))
 
 
+@pytest.mark.parametrize(("drift", "least", "most"), [(0.005, 1, 12), (0.15, 13, 24)])
+def test_a_machine_that_drifts_much_gets_more_repeats(drift, least, most):
+    chance, runs, space = random.Random(0), {}, Space.of(Settings(max_size=1000))
+    while size := next_to_time(runs, 1000, space):
+        runs.setdefault(size, []).append(timed(*[saturating(4)(size) * chance.gauss(1, drift)] * 5))
+    assert least <= sum(len(own) - 1 for own in runs.values()) <= most
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_where_noise_could_decide_sizes_are_timed_again(seed):
     size, runs = simulate(saturating(4), 1000, noise=0.03, seed=seed)
