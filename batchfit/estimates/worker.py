@@ -2,15 +2,12 @@
 
 import contextlib
 import gc
-import importlib
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
 
-from batchfit._compat import DYNAMO
 from batchfit._compat.collectives import join_absent_ranks
 from batchfit.core.requests import TrialReply, TrialRequest
 from batchfit.core.settings import Settings
@@ -22,12 +19,11 @@ from batchfit.estimates.gpus import Gpu
 from batchfit.estimates.tracing.posing import pose_as_cuda
 from batchfit.estimates.tracing.tracer import Tracer
 from batchfit.estimates.workload import TracedWorkload
-from batchfit.protection import guard
 from batchfit.protection.overlay import OverlaySpec
-from batchfit.runners.pickling.code import adopt_callers_code
 from batchfit.runners.pickling.workload_file import FileLayout, WorkloadReader
-from batchfit.runners.process.child import ParentConnection, importing
+from batchfit.runners.process.child import ParentConnection
 from batchfit.runners.torch_settings import TorchSettings
+from batchfit.runners.worker_start import guard_files, import_callers_modules
 from batchfit.trial.execute import TrialExecution, TrialSetup
 from batchfit.trial.failures import classify
 from batchfit.trial.workload import Workload
@@ -48,14 +44,8 @@ class Open:
 def serve(parent: ParentConnection) -> None:
     opening: Open = parent.receive()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU that is there may be someone's
-    os.environ["TMPDIR"] = tempfile.tempdir = parent.start.scratch
-    overlay = guard.guard_process(opening.overlay)
-    overlay.allow(parent.start.scratch)
-    adopt_callers_code(opening.layout.module_files)
-    with importing():
-        for name in (DYNAMO, *opening.layout.module_files):
-            with contextlib.suppress(Exception):  # loading the workload will report it, if it matters
-                importlib.import_module(name)
+    overlay = guard_files(opening.overlay, parent.start.scratch)
+    import_callers_modules(opening.layout.module_files)
     try:
         profile, bounding = _open(parent, opening)
     except (Exception, SystemExit) as error:

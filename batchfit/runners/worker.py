@@ -2,26 +2,23 @@
 
 import contextlib
 import gc
-import importlib
 import os
-import tempfile
 from dataclasses import dataclass, replace
 
 import torch
 
-from batchfit._compat import DYNAMO, dynamo
+from batchfit._compat import dynamo
 from batchfit.core.settings import Settings
 from batchfit.data.one_shot import left_whole
 from batchfit.data.profile import DataProfile
 from batchfit.devices import open_device
 from batchfit.devices.base import DeviceSpec
-from batchfit.protection import guard
 from batchfit.protection.overlay import Overlay, OverlaySpec
 from batchfit.runners import torch_settings
-from batchfit.runners.pickling.code import adopt_callers_code
 from batchfit.runners.pickling.workload_file import FileLayout, WorkloadReader
-from batchfit.runners.process.child import ParentConnection, importing
+from batchfit.runners.process.child import ParentConnection
 from batchfit.runners.worker_group import GroupMember, WorkerGroup
+from batchfit.runners.worker_start import guard_files, import_callers_modules
 from batchfit.trial.execute import TrialSetup
 from batchfit.trial.failures import classify
 from batchfit.trial.timing import run_trial
@@ -41,18 +38,12 @@ class Open:
 
 def serve(parent: ParentConnection) -> None:
     opening: Open = parent.receive()
-    # Workers share the user's compile cache; all other temporary files go with the worker.
+    # Workers share the user's compile cache.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = dynamo.cache_folder()
-    os.environ["TMPDIR"] = tempfile.tempdir = parent.start.scratch
-    overlay = guard.guard_process(opening.overlay)
-    overlay.allow(parent.start.scratch)
+    overlay = guard_files(opening.overlay, parent.start.scratch)
     overlay.allow(os.environ["TORCHINDUCTOR_CACHE_DIR"])
     opening.torch_settings.cuda.apply()  # the user's modules may start CUDA as they load
-    adopt_callers_code(opening.layout.module_files)
-    with importing():
-        for name in (DYNAMO, *opening.layout.module_files):
-            with contextlib.suppress(Exception):  # loading the workload will report it, if it matters
-                importlib.import_module(name)
+    import_callers_modules(opening.layout.module_files)
     setup = _open(parent, opening, overlay)
     while setup:
         request = parent.receive()
