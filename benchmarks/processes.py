@@ -40,6 +40,20 @@ class Processes:
         return value
 
     @contextlib.contextmanager
+    def stepping(self, generator, *arguments):
+        """A function that returns the next value of a generator, which waits in its own process meanwhile."""
+        with self._started(_begin, (generator, *arguments)) as connection:
+
+            def answer():
+                status, value = connection.recv()
+                if status != "ok":
+                    raise RuntimeError(value)
+                return value
+
+            answer()
+            yield lambda: connection.send(_advance) or answer()
+
+    @contextlib.contextmanager
     def device_left_with(self, workload):
         """Another process holds all of the GPU but the workload's memory."""
         if workload.device == "cpu" or workload.memory_mib is None:
@@ -74,17 +88,26 @@ def _serve(connection, function, arguments):
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # Lightning's Tuner writes a checkpoint
-        try:
-            answer = "ok", function(*arguments)
-        except Exception:
-            answer = "error", traceback.format_exc()
-    connection.send(answer)
-    with contextlib.suppress(EOFError):
-        connection.recv()
+        with contextlib.suppress(EOFError, BrokenPipeError):
+            while True:
+                try:
+                    answer = "ok", function(*arguments)
+                except Exception:
+                    answer = "error", traceback.format_exc()
+                connection.send(answer)
+                function, arguments = connection.recv(), ()
     os._exit(0)
 
 
 _held = []
+
+
+def _begin(generator, *arguments):
+    _held.append(generator(*arguments))
+
+
+def _advance():
+    return next(_held[-1])
 
 
 def _hold_all_but(free_bytes):

@@ -129,7 +129,7 @@ def _throughput(rows, folder):
     body = [
         [
             *(row["workload"], row["seed"], row["largest"], f"{row['largest_share']:.0%}"),
-            *(row["best"], row["size"], f"{row['share']:.1%}", f"{row['seconds']:.0f}"),
+            *(row["best"], row["size"], f"{row['share']:.0%} ± {row['share_error']:.0%}", f"{row['seconds']:.0f}"),
         ]
         for row in rows
     ]

@@ -1,12 +1,13 @@
 """The size that ``objective="throughput"`` returns, against a sweep over all sizes, on the CPU."""
 
+import contextlib
 import itertools
 import math
 import random
 import time
 from dataclasses import replace
 from functools import partial
-from statistics import median
+from statistics import fmean, stdev
 
 import torch
 from torch.utils.data import TensorDataset
@@ -16,8 +17,8 @@ from benchmarks.data import Sequences, lengths, pad
 from benchmarks.workload import MIB, Workload
 
 SWEEP_RATIO = 1.2  # between its sizes
-FINALISTS, FINAL_ROUNDS = 5, 9
-SECONDS, LEAST_STEPS = 2.0, 3
+FINALISTS = 5
+SWEEP_ROUNDS, FINAL_ROUNDS, TURN_SECONDS = 4, 50, 0.4
 
 
 def workloads(seed):
@@ -42,14 +43,32 @@ def compare(processes, workload):
     row = {"workload": workload.name, "size": size, "largest": largest, "sizes_timed": timed}
     row["seconds"] = time.monotonic() - started
     steps = range(int(math.log(largest / 2, SWEEP_RATIO)) + 1)
-    sweep = {one: processes.value(_speed, workload, one) for one in {round(largest / SWEEP_RATIO**n) for n in steps}}
-    # The best of many noisy figures is too high, so the leaders and the answer are timed anew, in turns.
-    finalists = {*sorted(sweep, key=sweep.get)[-FINALISTS:], size}
-    rounds = [{one: processes.value(_speed, workload, one) for one in finalists} for _ in range(FINAL_ROUNDS)]
-    speeds = {one: median(speeds[one] for speeds in rounds) for one in finalists}
+    sizes = {round(largest / SWEEP_RATIO**n) for n in steps}
+    sweep = {one: fmean(speeds) for one, speeds in _in_turns(processes, workload, sizes, SWEEP_ROUNDS).items()}
+    # The best of many noisy figures is too high, so the leaders and the answer are timed anew.
+    final = _in_turns(processes, workload, {*sorted(sweep, key=sweep.get)[-FINALISTS:], size}, FINAL_ROUNDS)
+    speeds = {one: fmean(final[one]) for one in final}
     best = max(speeds, key=speeds.get)
-    shares = {"share": speeds[size] / speeds[best], "largest_share": sweep[largest] / speeds[best]}
-    return row | {"best": best, "sweep": sorted(sweep.items()), "final": sorted(speeds.items())} | shares
+    differences = [(ours - theirs) / speeds[best] for ours, theirs in zip(final[size], final[best], strict=True)]
+    return row | {
+        "best": best,
+        "share": speeds[size] / speeds[best],
+        "share_error": stdev(differences) / math.sqrt(FINAL_ROUNDS),
+        "largest_share": sweep[largest] / speeds[best],
+        "sweep": sorted(sweep.items()),
+        "final": sorted(speeds.items()),
+    }
+
+
+def _in_turns(processes, workload, sizes, rounds):
+    """Each size trains in a process of its own. They take short turns, so that the machine's drift meets all alike."""
+    with contextlib.ExitStack() as stack:
+        turns = {size: stack.enter_context(processes.stepping(_speeds, workload, size)) for size in sizes}
+        speeds, chance = {size: [] for size in sizes}, random.Random(0)
+        for _ in range(rounds + 1):
+            for size in chance.sample(sorted(sizes), len(sizes)):
+                speeds[size].append(turns[size]())
+    return {size: own[1:] for size, own in speeds.items()}  # the first turn warms up
 
 
 def _search(workload):
@@ -67,22 +86,18 @@ def _search(workload):
     return result.batch_size, result.throughput[-1].batch_size, len(result.throughput)
 
 
-def _speed(workload, size):
-    """Samples a second in an ordinary loop, after a warm-up. Nothing here knows batchfit."""
+def _speeds(workload, size):
+    """Samples a second in each turn of an ordinary loop. Nothing here knows batchfit."""
     model = workload.model()
     optimizer = workload.optimizer(model.parameters())
     batches = itertools.chain.from_iterable(workload.loader(size) for _ in itertools.count())
-
-    def run(seconds, least_steps):
+    while True:
         started, samples = time.perf_counter(), 0
-        for step, batch in enumerate(batches, 1):
+        while (spent := time.perf_counter() - started) < TURN_SECONDS:
+            batch = next(batches)
             loss = workload.step(model, batch)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             samples += len(batch[0])
-            if step >= least_steps and (spent := time.perf_counter() - started) >= seconds:
-                return samples / spent
-
-    run(0.5, 2)
-    return run(SECONDS, LEAST_STEPS)
+        yield samples / spent
