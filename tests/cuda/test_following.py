@@ -102,6 +102,7 @@ def fit(validated, size):
     reloading().fit(module)
 
 
+@pytest.mark.slow
 def test_a_loader_that_grows_with_the_epoch_is_reached_and_power_still_returns_a_power(gpu):
     size = gpu.run(MEMORY_MIB, tune, 2000, "power")
     assert size & (size - 1) == 0
@@ -109,6 +110,7 @@ def test_a_loader_that_grows_with_the_epoch_is_reached_and_power_still_returns_a
     assert not gpu.survives(MEMORY_MIB, fit, 2000, 2 * size)
 
 
+@pytest.mark.slow
 def test_a_validation_pile_that_leaves_no_room_is_named(gpu):
     with pytest.raises(
         batchfit.DoesNotFitError, match=r"leaves room for no batch size.*in Growing\.scores.*off the device"

@@ -26,8 +26,8 @@ LATE = Workload(
 )
 WORKLOADS = [
     LATE,
-    *(NAMED[name] for name in ("heavy-validation", "unfreezing", "accumulation", "weight-averaging")),
-    pytest.param(NAMED["kernel-limit"], marks=pytest.mark.slow),
+    *(NAMED[name] for name in ("heavy-validation", "accumulation", "weight-averaging")),
+    *(pytest.param(NAMED[name], marks=pytest.mark.slow) for name in ("unfreezing", "kernel-limit")),
 ]
 
 

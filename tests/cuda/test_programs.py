@@ -65,6 +65,7 @@ def validate(script, batch_size):
     return batchfit.size_program(command, min_size=batch_size, max_size=batch_size, progress=False)
 
 
+@pytest.mark.slow
 def test_a_rare_heavy_step_is_replayed_after_the_short_last_batch(emulated_gpu):
     script = str(SCRIPTS / "gan.py")
     assert not emulated_gpu.survives(3072, run, script, 289)

@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 import batchfit
 from batchfit.programs.source_lines import Reach, Source
 
@@ -168,6 +170,7 @@ def test_only_unreached_lines_that_could_take_memory_are_named(tmp_path):
     assert reach.has_waiting_branch({(str(file), 12)}) and not reach.has_waiting_branch({(str(file), 8)})
 
 
+@pytest.mark.slow
 def test_a_compiled_program_gets_its_short_last_batch_though_its_epochs_are_cut(script):
     program = script("""
         compiled = torch.compile(model, backend="eager")

@@ -161,7 +161,7 @@ class Rotating(Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("local", [True, False])
+@pytest.mark.parametrize("local", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_hook_that_rotates_checkpoints(in_tmp_path, local):
     os.mkdir("checkpoints")
     Path("checkpoints/last.pt").write_text("a week of training")

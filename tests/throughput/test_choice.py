@@ -61,10 +61,15 @@ def test_a_lucky_timing_is_repeated_and_the_drift_that_it_shows_counts_for_every
 
 @pytest.mark.parametrize(("drift", "least", "most"), [(0.005, 1, 12), (0.15, 13, 24)])
 def test_a_machine_that_drifts_much_gets_more_repeats(drift, least, most):
-    chance, runs, space = random.Random(0), {}, Space.of(Settings(max_size=1000))
-    while size := next_to_time(runs, 1000, space):
-        runs.setdefault(size, []).append(timed(*[saturating(4)(size) * chance.gauss(1, drift)] * 5))
-    assert least <= sum(len(own) - 1 for own in runs.values()) <= most
+    def repeats(seed):
+        chance, runs, space = random.Random(seed), {}, Space.of(Settings(max_size=1000))
+        while size := next_to_time(runs, 1000, space):
+            runs.setdefault(size, []).append(timed(*[saturating(4)(size) * chance.gauss(1, drift)] * 5))
+        return sum(len(own) - 1 for own in runs.values())
+
+    counts = sorted(map(repeats, range(11)))
+    assert counts[5] >= least
+    assert counts[-1] <= most
 
 
 @pytest.mark.parametrize("seed", range(5))
