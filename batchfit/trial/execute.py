@@ -17,7 +17,7 @@ from batchfit.data.profile import DataProfile
 from batchfit.data.source import ShortBatchError
 from batchfit.devices.base import Device
 from batchfit.report import following, messages
-from batchfit.report.findings import findings, growth_warning, lean_loop_findings, memory_taken
+from batchfit.report.findings import findings, growth_warning, heap_findings, lean_loop_findings, memory_taken
 from batchfit.trial.control import Control
 from batchfit.trial.failures import classify
 from batchfit.trial.host_queues import HostQueues
@@ -197,6 +197,7 @@ class TrialExecution:
             found.append(messages.NOT_REPLAYED.format(reason=reason))
         found += [messages.SLOWER_PLAN] * (self._device.refusal_count() > self._earlier_refusals)
         found += findings(recording, budget, self._device.spec.name)
+        found += heap_findings(recording, budget, self._device.baseline_bytes)
         if notes.lean_loop and budget and recording.phase_bytes:
             found += lean_loop_findings(recording, budget, self._request.accumulation_steps > 1, notes.inferred_step)
         return tuple(found)

@@ -100,6 +100,7 @@ class Schedule:
         if not self._control.wants_used_heap(self._recorder.recording, is_due):
             return
         self.unrecorded_steps += 1
+        self._recorder.recording.short_batch_share = max(_last_batch_size(one) / one.size for one in sources)
         self._recorder.start_step("ordinary", trains)
         for _ in range(self._request.accumulation_steps):
             yield self._short(sources)

@@ -57,3 +57,17 @@ def test_the_peak_includes_what_the_short_batch_leaves_in_the_heap():
         return in_workers(model, data, memory_limit="3GiB", target_batch_size=400).peak_bytes
 
     assert peak(drop_last=False) > peak(drop_last=True) + (40 << 20)
+
+
+@pytest.mark.parametrize(("count", "warns"), [(16 + 15, True), (16 + 2, False)])
+def test_a_short_batch_that_could_outgrow_the_margin_gets_a_warning(count, warns):
+    def step(model, batch):
+        torch.ones(HEAVY * len(batch[0]) // 16)
+        return loss(model, batch)
+
+    def search(limit):
+        return in_workers(data=DataLoader(labelled(count)), step=step, memory_limit=limit, target_batch_size=16)
+
+    result = search(search("2GiB").peak_bytes + (200 << 20))
+    assert result.batch_size == 16
+    assert any("short last batch" in warning for warning in result.warnings) == warns

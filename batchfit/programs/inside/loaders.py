@@ -183,6 +183,9 @@ class ServedPass:
             if self._loaders.validates_compiled():
                 self._loaders.for_life.enter_context(tuning_anew(self._loaders.recorder.recording))
             else:
+                recording = self._loaders.recorder.recording
+                share = size / (self._run.loop.batch_size or size)
+                recording.short_batch_share = max(recording.short_batch_share, share)
                 self._run.loop.prove()
             return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         if kind == SMALL:

@@ -25,7 +25,7 @@ from batchfit.programs.records import Inputs, Learned, Line, Order, Report
 from batchfit.programs.source_lines import Reach
 from batchfit.report import messages
 from batchfit.report import programs as prose
-from batchfit.report.findings import memory_taken
+from batchfit.report.findings import heap_findings, memory_taken
 from batchfit.trial.control import Control
 from batchfit.trial.replaying import Judgement, over_cap
 
@@ -235,6 +235,7 @@ class Summary:
             real_turns = (passes + main.skipped_passes) * (main.current.length or math.inf)
             if missed := self._pace.route.passed_over(main, real_turns):
                 yield prose.passed_over(list(dict.fromkeys(missed)))
+        yield from heap_findings(recording, budget, device.baseline_bytes)
         for where in sorted(self._loaders.read_elsewhere):
             yield prose.WORST_NOT_SERVED.format(loop=where, reason=prose.IN_ANOTHER_THREAD)
         for where, missing in projection.missing_bytes.items():
