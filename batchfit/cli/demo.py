@@ -36,7 +36,7 @@ def demo_arguments(device: object) -> dict[str, object]:
     lengths = torch.randint(16, 48, (5000,), generator=generator).tolist()
     lengths[-100] = 129
     texts = [torch.randint(_VOCABULARY, (length,), generator=generator) for length in lengths]
-    loader: DataLoader = DataLoader(texts, shuffle=True, collate_fn=pad)  # type: ignore[arg-type]
+    loader: DataLoader = DataLoader(texts, shuffle=True, drop_last=True, collate_fn=pad)  # type: ignore[arg-type]
     arguments = {"model": LanguageModel(), "data": loader, "step": next_token_loss}
     # Filling all of a machine's memory would take the CPU many minutes.
     return arguments | ({"memory_limit": "2GiB"} if resolve_device(device) == "cpu" else {})
