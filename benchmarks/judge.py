@@ -57,10 +57,7 @@ class Judge:
         return high - 1 if high else low
 
     def peak_bytes(self, size):
-        status, peak = self._processes.call(_run, self._workload, size)
-        if status != "ok":
-            raise RuntimeError(peak)
-        return peak
+        return self._processes.value(_run, self._workload, size)
 
 
 def _run(workload, size, seed=0):

@@ -34,24 +34,19 @@ class Processes:
 
     def value(self, function, *arguments):
         """As ``call``, but an error is raised."""
-        status, value = self.call(function, *arguments)
-        if status != "ok":
-            raise RuntimeError(value)
-        return value
+        return _value_of(*self.call(function, *arguments))
 
     @contextlib.contextmanager
     def stepping(self, generator, *arguments):
         """A function that returns the next value of a generator, which waits in its own process meanwhile."""
         with self._started(_begin, (generator, *arguments)) as connection:
 
-            def answer():
-                status, value = connection.recv()
-                if status != "ok":
-                    raise RuntimeError(value)
-                return value
+            def advance():
+                connection.send(_advance)
+                return _value_of(*connection.recv())
 
-            answer()
-            yield lambda: connection.send(_advance) or answer()
+            _value_of(*connection.recv())
+            yield advance
 
     @contextlib.contextmanager
     def device_left_with(self, workload):
@@ -60,9 +55,7 @@ class Processes:
             yield
             return
         with self._started(_hold_all_but, (workload.memory_mib * MIB,)) as connection:
-            status, detail = connection.recv()
-            if status != "ok":
-                raise RuntimeError(detail)
+            _value_of(*connection.recv())
             yield
 
     @contextlib.contextmanager
@@ -81,6 +74,12 @@ class Processes:
         finally:
             ours.close()
             process.join()
+
+
+def _value_of(status, value):
+    if status != "ok":
+        raise RuntimeError(value)
+    return value
 
 
 def _serve(connection, function, arguments):
