@@ -30,7 +30,6 @@ class Recording:
     phase_bytes: dict[str, int] = field(default_factory=dict)
     memory: MemoryUse = field(default_factory=MemoryUse)
     output_bytes: int = 0
-    short_batch_share: float = 0.0  # of a full one, if one ran to cut up the CPU's heap
     has_batch_norm: bool = False
     needs_two_samples: bool = False
     meetings: Meetings = field(default_factory=dict)

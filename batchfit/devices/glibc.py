@@ -1,11 +1,23 @@
 """glibc's malloc, where it is the allocator. Elsewhere these do nothing."""
 
+import contextlib
 import ctypes
+import mmap
+import os
 import platform
+import re
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+
+Span = tuple[int, int]  # of addresses
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LEAST_THRESHOLD = 1 << 16
 MOST_THRESHOLD = 32 << 20  # where the moving threshold stops
+_HEADER = struct.Struct("NN")  # of a block: 0 if it is mapped apart, and then its size with flags in the low bits
+_IS_MAPPED = 2
+_ANONYMOUS_REGION = re.compile(rb"^(\w+)-(\w+) rw-p \S+ \S+ 0 *$", re.MULTILINE)
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -16,12 +28,50 @@ class _Mallinfo(ctypes.Structure):
     )
 
 
-def in_use_bytes() -> int | None:
+def _info() -> _Mallinfo:
     if _libc is None or not hasattr(_libc, "mallinfo2"):
-        return None
+        return _Mallinfo()
     _libc.mallinfo2.restype = _Mallinfo
-    info = _libc.mallinfo2()
+    info: _Mallinfo = _libc.mallinfo2()
+    return info
+
+
+def in_use_bytes() -> int:
+    info = _info()
     return int(info.uordblks + info.hblkhd)
+
+
+def mapped_bytes() -> int:
+    return int(_info().hblkhd)
+
+
+def mapped_blocks() -> set[Span]:
+    """The blocks outside the heap. glibc keeps no list of them, and the kernel merges neighbours into one region."""
+    regions = _ANONYMOUS_REGION.findall(Path("/proc/self/maps").read_bytes())
+    return blocks_within((int(start, 16), int(end, 16)) for start, end in regions)
+
+
+def blocks_within(regions: Iterable[Span]) -> set[Span]:
+    blocks = set()
+    # Through a file, reading what has been unmapped is an error and no crash.
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        for address, end in regions:
+            with contextlib.suppress(OSError):
+                while address < end:
+                    before, flagged = _HEADER.unpack(os.pread(memory.fileno(), _HEADER.size, address))
+                    count = flagged - _IS_MAPPED
+                    if not before and 0 < count <= end - address and not count % mmap.PAGESIZE:
+                        blocks.add((address, address + count))
+                        address += count
+                    else:
+                        address += mmap.PAGESIZE
+    return blocks
+
+
+def settled_threshold() -> int:
+    """From how many bytes the real run maps a block apart, once it is under way."""
+    setting = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
+    return min(int(setting), MOST_THRESHOLD) if setting.isdecimal() else MOST_THRESHOLD
 
 
 def trim() -> None:

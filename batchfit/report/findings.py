@@ -49,18 +49,6 @@ def findings(recording: Recording, budget: int | None, device_name: str) -> Iter
         )
 
 
-def heap_findings(recording: Recording, budget: int | None, baseline: int | None) -> Iterator[str]:
-    """How much of the short batch's memory the heap keeps is chance, so one validation cannot bound it."""
-    peak = recording.peak_bytes or 0
-    at_risk = int(recording.short_batch_share * (peak - (baseline or 0)))
-    if budget and at_risk and peak + at_risk > budget:
-        yield (
-            f"The heap can keep up to {format_bytes(at_risk)} after an epoch's short last batch, which is more than "
-            "the margin. It fitted once in the validation, but that is partly chance. Pass drop_last=True to the "
-            "loader, or with glibc start the run with MALLOC_MMAP_THRESHOLD_=65536."
-        )
-
-
 def lean_loop_findings(recording: Recording, budget: int, accumulates: bool, inferred_step: bool) -> Iterator[str]:
     """Where a less frugal loop than the one sized would not fit."""
     phases, gradients = recording.phase_bytes, recording.memory.gradients_bytes

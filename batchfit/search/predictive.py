@@ -91,6 +91,8 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
             guess = space.ceiling
     # Small gains are not worth another validation, except the one that reaches what the user asked for.
     worthwhile = CLOSE_ENOUGH / 2 if possible == forecast else CLOSE_ENOUGH  # a replay's answer seldom misses
+    if space.is_wasteful:
+        possible = space.usable(possible) or low
     if fit.validation and possible < space.ceiling and possible <= low * (1 + worthwhile):
         return None
     for size in (space.usable(min(guess, possible)), space.usable(possible)):

@@ -46,6 +46,7 @@ class Space:
     has_lucky_sizes: bool = False  # at which the longest sample falls into a short last batch
     halvings_of: int = 0  # if set, only this size, half of it and so on are recommended
     lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
+    is_wasteful: Callable[[int], bool] | None = None  # whether a size's short last batch leaves too little memory
 
     @classmethod
     def of(cls, settings: Settings) -> Space:
@@ -110,6 +111,12 @@ class Space:
 
     def usable(self, limit: float) -> int | None:
         """The size to recommend when nothing above ``limit`` may be."""
+        size = self._planned(limit)
+        while size and self.is_wasteful and self.is_wasteful(size) and (smaller := self._planned(size - 1)):
+            size = smaller
+        return size
+
+    def _planned(self, limit: float) -> int | None:
         size = self.snap(min(limit, self.ceiling))
         if self.halvings_of:
             halvings = (self.halvings_of >> times for times in range(self.halvings_of.bit_length()))

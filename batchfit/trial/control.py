@@ -19,7 +19,6 @@ from batchfit.trial.model_sizes import held_parameters
 from batchfit.trial.wrapping import wrapped
 
 MOST_EXTRA_STEPS = 10
-_HEAP_MATTERS_FROM = 0.25  # of the room; a heap wastes less than a step takes
 
 
 class Control:
@@ -66,13 +65,6 @@ class Control:
 
     def wants_short_batch(self, has_compiled_for_full_ones: bool) -> bool:
         return self._request.validation and self._any_rank(has_compiled_for_full_ones)
-
-    def wants_used_heap(self, recording: Recording, has_short_batch: bool) -> bool:
-        if not (self._request.validation and self._device.spec.kind == "cpu"):
-            return False
-        baseline = self._device.baseline_bytes or 0
-        taken, room = (recording.peak_bytes or 0) - baseline, (self.cap_bytes or 0) - baseline
-        return self._any_rank(has_short_batch and taken > _HEAP_MATTERS_FROM * room)
 
     def _is_unsettled(self, recording: Recording, is_traced: bool) -> bool:
         # Replays judge the retries with no further steps.

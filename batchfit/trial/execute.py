@@ -17,7 +17,7 @@ from batchfit.data.profile import DataProfile
 from batchfit.data.source import ShortBatchError
 from batchfit.devices.base import Device
 from batchfit.report import following, messages
-from batchfit.report.findings import findings, growth_warning, heap_findings, lean_loop_findings, memory_taken
+from batchfit.report.findings import findings, growth_warning, lean_loop_findings, memory_taken
 from batchfit.trial.control import Control
 from batchfit.trial.failures import classify
 from batchfit.trial.host_queues import HostQueues
@@ -105,6 +105,7 @@ class TrialExecution:
             host_size_limit=self._queues.size_limit(),
             kept_output_bytes=self._notes.kept_output_bytes,
             others_bytes=self._device.taken_bytes()[1],
+            heap_waste=self._recorder.heap.waste(request, self._setup.profile.facts),
         )
 
     def _run_workload(self) -> Failure | None:
@@ -132,9 +133,9 @@ class TrialExecution:
         except (Exception, SystemExit) as error:
             self._lift_cap()
             failure = classify(error, on_cpu=device.spec.kind == "cpu")
-            real_steps, steps = self._notes.real_steps, self._schedule.steps_served + self._schedule.unrecorded_steps
+            real_steps = self._notes.real_steps
             # Code that counts the real run's steps, as a table of learning rates does, may refuse one more.
-            self._ended_early = bool(failure.is_fatal and real_steps and steps > real_steps)
+            self._ended_early = bool(failure.is_fatal and real_steps and self._schedule.steps_served > real_steps)
             return None if self._ended_early else replace(failure, remedy=failure.remedy or self._notes.remedy)
         return None
 
@@ -171,7 +172,12 @@ class TrialExecution:
         retries_constantly = recording.retrying_steps() >= STEPS_THAT_PROVE_A_TREND
         if retries_constantly and self._request.validation and not self._recorder.events:  # else replays judge that
             return fragmented(messages.CONSTANT_RETRIES)
-        return over_cap(self._recorder, self._recorder.events, self._control, self._device) or self._queues.failure()
+        facts, cap = self._setup.profile.facts, self._control.cap_bytes
+        return (
+            over_cap(self._recorder, self._recorder.events, self._control, self._device)
+            or self._recorder.heap.failure(self._request, facts, recording.peak_bytes, cap)
+            or self._queues.failure()
+        )
 
     def _change(self) -> str:
         signs = {
@@ -197,7 +203,7 @@ class TrialExecution:
             found.append(messages.NOT_REPLAYED.format(reason=reason))
         found += [messages.SLOWER_PLAN] * (self._device.refusal_count() > self._earlier_refusals)
         found += findings(recording, budget, self._device.spec.name)
-        found += heap_findings(recording, budget, self._device.baseline_bytes)
+        found += self._recorder.heap.warnings(self._setup.profile.facts)
         if notes.lean_loop and budget and recording.phase_bytes:
             found += lean_loop_findings(recording, budget, self._request.accumulation_steps > 1, notes.inferred_step)
         return tuple(found)

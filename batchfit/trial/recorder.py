@@ -19,6 +19,7 @@ from batchfit.core.records import Phase
 from batchfit.data import batches
 from batchfit.devices.base import AllocationTrace, Device
 from batchfit.memory.trace import BatchExtents, Event, NotTracedError, StepKind
+from batchfit.trial.heap_watch import HeapWatch
 from batchfit.trial.loss_graph import note_meetings
 from batchfit.trial.model_sizes import ModelSizes
 from batchfit.trial.step_watch import StepWatch
@@ -49,6 +50,7 @@ class Recorder:
         self._resident_bytes: int | None = None
         self._gradient_hooks: list[RemovableHandle] = []
         self._step_watch = StepWatch(lambda: self._device, self._sizes)
+        self.heap = HeapWatch(lambda: self._device)
         self._is_timed = False
         self._timed_from: tuple[float, int] | None = None  # the clock and the samples so far, at a step's first batch
 
@@ -75,6 +77,7 @@ class Recorder:
             )
             hooks.enter_context(wrapped(torch.autograd, "backward", before, after))
             hooks.enter_context(wrapped(torch.autograd, "backward", self._see_loss))
+            hooks.enter_context(wrapped(torch.autograd, "backward", self.heap.before_backward, self.heap.after_backward))
             # Before the first step, so that their sizes are known even if memory runs out at once.
             hooks.enter_context(wrapped(nn.Module, "to", self._see_model))
             hooks.enter_context(wrapped(nn.Module, "cuda", self._see_model))

@@ -27,7 +27,6 @@ class Schedule:
         self.counts = Counts()
         self.lead = 0  # ordinary steps, with an evaluation of their own, that come before all that
         self.steps_served = self._planned = self._short_step = 0
-        self.unrecorded_steps = 0  # which come on top of those served
         self.scan_was_partial = self.trains = self._is_in_step = False
         self._sources: set[BatchSource] = set()
         self._until_closed = contextlib.ExitStack()
@@ -51,8 +50,6 @@ class Schedule:
                 recorder.stop_trace()
                 yield from self._end_of_epoch(sources, trains)
                 return
-            if step == max(1, self.lead):
-                yield from self._cutting_up_the_heap(sources, trains)
             turn = (step - self.lead) % period - 1
             has_worst = self.lead < step < self._planned and 0 <= turn < period - 2
             recorder.start_step("worst" if has_worst else "ordinary", trains)
@@ -93,17 +90,6 @@ class Schedule:
             source = self._sources.pop()
             self.scan_was_partial |= source.scan_was_partial
             source.close()
-
-    def _cutting_up_the_heap(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
-        """A short last batch's tensors are small enough for the CPU's heap, which full ones then cannot reuse."""
-        is_due = any(map(_last_batch_size, sources)) and not self._recorder.compilations  # else it comes at the end
-        if not self._control.wants_used_heap(self._recorder.recording, is_due):
-            return
-        self.unrecorded_steps += 1
-        self._recorder.recording.short_batch_share = max(_last_batch_size(one) / one.size for one in sources)
-        self._recorder.start_step("ordinary", trains)
-        for _ in range(self._request.accumulation_steps):
-            yield self._short(sources)
 
     def _end_of_epoch(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
         """The short last batch is compiled anew, and its kernels are tuned on copies, in a cache that is cut up.

@@ -16,7 +16,7 @@ from batchfit._compat.lightning import end_epoch_with_next_batch
 from batchfit.data.loaders import describe_loader, length_of
 from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.line_tracer import LineTracer
-from batchfit.programs.inside.loops import ORDINARY, SMALL, Loop
+from batchfit.programs.inside.loops import SMALL, Loop
 from batchfit.programs.inside.pace import Pace
 from batchfit.programs.inside.recorder import ProgramRecorder
 from batchfit.programs.records import Learned, Order
@@ -44,7 +44,6 @@ class Loaders:
         self.read_elsewhere: set[str] = set()
         self.pace, self.recorder, self.original = pace, recorder, DataLoader.__iter__
         self.for_life = contextlib.ExitStack()
-        self.wants_used_heap: Callable[[], bool] = lambda: False
         self.before_next_pass: list[Callable[[], None]] = []
         self._order, self._learned, self._tracer, self._busy_beat = order, learned, tracer, beat
         self._datasets: dict[str, Callable[[], object]] = {}
@@ -178,22 +177,16 @@ class ServedPass:
             self._loaders.before_next_pass.append(end_epoch_with_next_batch(frames))
 
     def _fetch(self, kind: int) -> object:
-        if size := self._short_size_to_serve(kind):
-            self._run.loop.has_had_short_batch = True
-            if self._loaders.validates_compiled():
-                self._loaders.for_life.enter_context(tuning_anew(self._loaders.recorder.recording))
-            else:
-                recording = self._loaders.recorder.recording
-                share = size / (self._run.loop.batch_size or size)
-                recording.short_batch_share = max(recording.short_batch_share, share)
-                self._run.loop.prove()
-            return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         if kind == SMALL:
             if self._small is None:
                 self._small = self._loaders.original(self._feed.small_batches(self._loader))
             return next(self._small)
         if kind >= 0 and self._worst:
             return self._worst[kind % len(self._worst)]()
+        if size := self._short_size_to_serve():
+            self._run.loop.has_had_short_batch = True
+            self._loaders.for_life.enter_context(tuning_anew(self._loaders.recorder.recording))
+            return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         batch = next(self._ordinary_batches())
         self._loaders.queues.see(self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
         training = (loop.current for loop in self._loaders.pace.loops.values() if loop.trains and not loop.is_range)
@@ -202,14 +195,11 @@ class ServedPass:
         )
         return batch
 
-    def _short_size_to_serve(self, kind: int) -> int:
-        """Once, since a compiled model is compiled and tuned anew for it, and it cuts up the CPU's heap."""
-        run, loaders = self._run, self._loaders
-        is_cut_end = run.at_end and run.index + 1 != run.length
-        has_place = kind == SMALL or (is_cut_end and (kind == ORDINARY or not self._worst))
-        is_due = has_place and not run.loop.has_had_short_batch
-        is_wanted = is_due and (loaders.validates_compiled() or loaders.wants_used_heap())
-        return self._feed.last_batch_size(self._loader) if is_wanted else 0
+    def _short_size_to_serve(self) -> int:
+        """Once, at the end of a pass that is cut, since a compiled model is compiled and tuned anew for it."""
+        run = self._run
+        is_due = run.at_end and run.index + 1 != run.length and not run.loop.has_had_short_batch
+        return self._feed.last_batch_size(self._loader) if is_due and self._loaders.validates_compiled() else 0
 
     def _ordinary_batches(self) -> Iterator[object]:
         if self._ordinary is None:

@@ -25,7 +25,7 @@ from batchfit.programs.records import Inputs, Learned, Line, Order, Report
 from batchfit.programs.source_lines import Reach
 from batchfit.report import messages
 from batchfit.report import programs as prose
-from batchfit.report.findings import heap_findings, memory_taken
+from batchfit.report.findings import memory_taken
 from batchfit.trial.control import Control
 from batchfit.trial.replaying import Judgement, over_cap
 
@@ -183,6 +183,7 @@ class Summary:
             host_size_limit=self._loaders.queues.size_limit(),
             meetings=recording.meetings,
             others_bytes=device.taken_bytes()[1],
+            heap_waste=recorder.heap.waste(request, self._facts(main)),
         )
 
     def _samples(self, loop: Loop) -> int:
@@ -208,7 +209,8 @@ class Summary:
             loop, pile = max(projection.missing_bytes.items(), key=lambda entry: entry[1])
             figures = {"pile": format_bytes(pile), "peak": format_bytes(peak), "cap": format_bytes(cap)}
             return Failure(Outcome.OUT_OF_MEMORY, prose.PILE_DOES_NOT_FIT.format(loop=loop, **figures))
-        return self._loaders.queues.failure()
+        heap, facts = self._recorder.heap, self._facts(self._main_loop())
+        return heap.failure(self._order.request, facts, peak, cap) or self._loaders.queues.failure()
 
     def _assumptions(self) -> Iterator[str]:
         for name, feed in self._loaders.feeds.items():
@@ -235,7 +237,7 @@ class Summary:
             real_turns = (passes + main.skipped_passes) * (main.current.length or math.inf)
             if missed := self._pace.route.passed_over(main, real_turns):
                 yield prose.passed_over(list(dict.fromkeys(missed)))
-        yield from heap_findings(recording, budget, device.baseline_bytes)
+        yield from self._recorder.heap.warnings(self._facts(main))
         for where in sorted(self._loaders.read_elsewhere):
             yield prose.WORST_NOT_SERVED.format(loop=where, reason=prose.IN_ANOTHER_THREAD)
         for where, missing in projection.missing_bytes.items():

@@ -52,7 +52,6 @@ class ProgramTrial:
         self._is_capping = False
         recorder.counts_optimizer_steps = order.scouts or order.learned.has_optimizer
         tracer.on_new_line, tracer.range_makers = self._on_new_line, Ranges(pace, recorder, tracer).makers
-        self._loaders.wants_used_heap = self._wants_used_heap
         self._loaders.install()
         self._for_life = contextlib.ExitStack()
         self._for_life.enter_context(recorder.watching())
@@ -182,10 +181,6 @@ class ProgramTrial:
             control.budget_bytes = self._summary.device.budget_bytes()
             control.cap_bytes = int((control.budget_bytes or 0) * (1 - self._order.request.margin))
         self._pace.route.budget_bytes = control.budget_bytes if control else None
-
-    def _wants_used_heap(self) -> bool:
-        control = self._summary.control
-        return control is not None and control.wants_used_heap(self._recorder.recording, has_short_batch=True)
 
     def _follow_budget(self) -> None:
         if control := self._summary.control:
