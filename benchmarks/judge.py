@@ -1,5 +1,8 @@
 """The judge: a full run in a new process. It shares no code with batchfit."""
 
+import re
+from pathlib import Path
+
 import torch
 
 from benchmarks.runs import full_run, set_up_process
@@ -26,7 +29,7 @@ def is_about_size(error_text):
 class Judge:
     def __init__(self, processes, workload):
         self._processes, self._workload = processes, workload
-        self._verdicts, self.failures = {}, {}
+        self._verdicts, self.failures, self.peaks = {}, {}, {}
 
     def survives(self, size):
         if size not in self._verdicts:
@@ -37,8 +40,7 @@ class Judge:
         status, detail = self._processes.call(_run, self._workload, size, seed)
         if status != "ok" and not is_about_size(detail):
             raise RuntimeError(f"{self._workload.name} failed at size {size} for another reason:\n{detail}")
-        if status != "ok":
-            self.failures[size] = detail
+        (self.peaks if status == "ok" else self.failures)[size] = detail
         return status == "ok"
 
     def true_maximum(self, start, precision=0.0):
@@ -63,4 +65,10 @@ class Judge:
 def _run(workload, size, seed=0):
     set_up_process(workload)
     full_run(workload, size, seed)
-    return torch.cuda.max_memory_allocated() if workload.device == "cuda" else None
+    return torch.cuda.max_memory_allocated() if workload.device == "cuda" else _cpu_peak_bytes()
+
+
+def _cpu_peak_bytes():
+    """As ``ulimit -d`` counts it. Only resident memory has a high-water mark."""
+    kib = dict(re.findall(r"(Vm\w+):\s+(\d+)", Path("/proc/self/status").read_text()))
+    return (int(kib["VmData"]) + int(kib["VmHWM"]) - int(kib["VmRSS"])) << 10

@@ -80,6 +80,16 @@ def speed(arguments):
         yield {"seed": seed} | speed.compare(processes, workload, Judge(processes, workload).survives)
 
 
+def heap(arguments):
+    from benchmarks import heap
+
+    processes = Processes()
+    for seed, workload in _drawn(heap.workloads, arguments):
+        answer, judge = processes.value(measure, "batchfit auto", workload, {}), Judge(processes, workload)
+        row = {"seed": seed, "workload": workload.name, "survived": judge.survives(answer.size)} | asdict(answer)
+        yield row | {"peak_share": judge.peaks.get(answer.size, 0) / (workload.memory_mib << 20)}
+
+
 def throughput(arguments):
     from benchmarks import throughput
 

@@ -124,6 +124,12 @@ def _speed(rows, folder):
     return f"{table([*header, 'Floor, s', 'Times the floor'], body)}\n\nMedian ratio: {median(ratios):.2f}"
 
 
+def _heap(rows, folder):
+    keys = ["workload", "seed", "size", "trials", "survived"]
+    body = [[*(row[key] for key in keys), f"{row['peak_share']:.0%}"] for row in rows]
+    return table([*map(str.capitalize, keys), "The run's peak, of the limit"], body)
+
+
 def _throughput(rows, folder):
     header = ["Workload", "Seed", "Largest", "Its speed", "The sweep's best", "Returned", "Its speed", "Seconds"]
     body = [
@@ -237,6 +243,7 @@ _PARTS = {
     "startup": (_startup, ("finder", "round")),
     "sweep": (_sweep, ("device",)),
     "speed": (_speed, ("workload", "seed")),
+    "heap": (_heap, ("workload", "seed")),
     "throughput": (_throughput, ("workload", "seed")),
     "dicts": (_dicts, ("samples", "are_views")),
     "scaling": (_scaling, ("samples",)),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from batchfit.core.coupling import Meetings
-from batchfit.core.heap import ShortBatchWaste
+from batchfit.core.heap import HeapGrowth
 from batchfit.core.mixture import Mixture
 from batchfit.core.records import MemoryUse, Outcome, Plan, Trial
 
@@ -109,7 +109,7 @@ class TrialReply:
     meetings: Meetings = field(default_factory=dict)  # where the loss could couple samples
     others_bytes: int = 0  # of the device, what other processes hold, where that is much
     timed: Timed | None = None
-    heap_waste: ShortBatchWaste | None = None
+    heap_growth: HeapGrowth | None = None
 
 
 class Runner(Protocol):

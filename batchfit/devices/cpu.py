@@ -92,7 +92,7 @@ class CpuDevice(Device):
     def waste_in_proportion(self, share: float) -> None:
         """The tensors that will be small enough for the heap at the largest size then lie there at this one too."""
         if self._has_fixed_threshold:
-            glibc.fix_mmap_threshold(int(_WASTE_ALLOWANCE * share * glibc.MOST_THRESHOLD))
+            glibc.fix_mmap_threshold(int(_WASTE_ALLOWANCE * share * glibc.settled_threshold()))
 
     def _cache_allowance_bytes(self) -> int:
         """The maths libraries keep buffers for each thread, and kernels for each shape."""

@@ -14,7 +14,7 @@ Span = tuple[int, int]  # of addresses
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LEAST_THRESHOLD = 1 << 16
-MOST_THRESHOLD = 32 << 20  # where the moving threshold stops
+_MOST_THRESHOLD = 32 << 20  # where the moving threshold stops
 _HEADER = struct.Struct("NN")  # of a block: 0 if it is mapped apart, and then its size with flags in the low bits
 _IS_MAPPED = 2
 _ANONYMOUS_REGION = re.compile(rb"^(\w+)-(\w+) rw-p \S+ \S+ 0 *$", re.MULTILINE)
@@ -41,8 +41,8 @@ def in_use_bytes() -> int:
     return int(info.uordblks + info.hblkhd)
 
 
-def mapped_bytes() -> int:
-    return int(_info().hblkhd)
+def free_heap_bytes() -> int:
+    return int(_info().fordblks)
 
 
 def mapped_blocks() -> set[Span]:
@@ -71,7 +71,7 @@ def blocks_within(regions: Iterable[Span]) -> set[Span]:
 def settled_threshold() -> int:
     """From how many bytes the real run maps a block apart, once it is under way."""
     setting = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
-    return min(int(setting), MOST_THRESHOLD) if setting.isdecimal() else MOST_THRESHOLD
+    return min(int(setting), _MOST_THRESHOLD) if setting.isdecimal() else _MOST_THRESHOLD
 
 
 def trim() -> None:
@@ -82,6 +82,6 @@ def trim() -> None:
 def fix_mmap_threshold(count: int = 0) -> None:
     """Under the default, moving threshold, the heap fragments and a size can fail where a larger one passes."""
     if _libc is not None:
-        count = min(max(count, _LEAST_THRESHOLD), MOST_THRESHOLD)
+        count = min(max(count, _LEAST_THRESHOLD), _MOST_THRESHOLD)
         _libc.mallopt(_M_MMAP_THRESHOLD, count)
         _libc.mallopt(_M_TRIM_THRESHOLD, 2 * count)  # as glibc moves it

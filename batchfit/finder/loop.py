@@ -21,7 +21,7 @@ from batchfit.report.text import describe_held_back, describe_interruption, desc
 from batchfit.report.warnings import lean_loop_gain, search_warnings
 from batchfit.search import limited_by, next_attempt
 from batchfit.search.bracket import best_validation, narrowed
-from batchfit.search.short_batch import without_wasteful_sizes
+from batchfit.search.heap_room import with_room_for_heap
 from batchfit.search.space import Attempt, Space
 
 
@@ -92,7 +92,7 @@ def run_trials(
             space = space.below(max(space.floor, reply.host_size_limit), Limit.HOST_MEMORY)
         if reply.needs_two_samples and facts.keeps_last_batch:
             space = replace(space, lone_sample_length=facts.length)
-        space = without_wasteful_sizes(space, replies)
+        space = with_room_for_heap(space, replies)
     return conclude(replies, space, runner, facts, fatal)
 
 

@@ -23,13 +23,17 @@ WORST_BATCH = "worst batch: built around {sample}"
 TOO_FEW_STEPS = "The loop ended after {steps} of {least} steps, so nothing is proved."
 NO_BACKWARD = "No step ran a backward pass: training_step returned no loss."
 PEAK_OVER_CAP = "The peak of {peak} is over the limit of {cap}."
-HEAP_WOULD_KEEP = (
-    "It ran, but after an epoch's short last batch the heap can keep {kept}, which with the peak of {peak} is over the "
-    "limit of {cap}. With drop_last=True there is no such batch."
+HEAP_WOULD_GROW = (
+    "It ran, but in a long run the heap can grow by {added}, which with the peak of {peak} is over the budget of "
+    "{budget}."
+)
+HEAP_NEEDS_ROOM = (
+    "{added} is left free, since glibc's heap can grow by that much in a long run. A larger size may fit if both the "
+    "search and the run start with MALLOC_MMAP_THRESHOLD_=65536, which makes steps slower."
 )
 HEAP_NOT_SEEN = (
-    "/proc/self/mem could not be read, so what the heap keeps after an epoch's short last batch was not checked. "
-    "Pass drop_last=True to the loader."
+    "/proc/self/mem could not be read, so no room was left for glibc's heap to grow in a long run. Start both the "
+    "search and the run with MALLOC_MMAP_THRESHOLD_=65536."
 )
 BASELINE_OVER_CAP = "The process is over the limit before it has built the model."
 FRAGMENTS = "It ran, but replays of its allocations show that fragmentation would end a longer run."

@@ -14,6 +14,7 @@ from batchfit.core.settings import Settings
 
 # Data without a length and a model whose memory ignores the batch would otherwise have no end.
 LARGEST_SIZE = 1 << 30
+_STRIDES = 512  # sizes nearer together than one part in so many are not told apart
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Space:
     has_lucky_sizes: bool = False  # at which the longest sample falls into a short last batch
     halvings_of: int = 0  # if set, only this size, half of it and so on are recommended
     lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
-    is_wasteful: Callable[[int], bool] | None = None  # whether a size's short last batch leaves too little memory
+    is_wasteful: Callable[[int], bool] | None = None  # whether the CPU's heap would outgrow the budget at a size
 
     @classmethod
     def of(cls, settings: Settings) -> Space:
@@ -112,7 +113,9 @@ class Space:
     def usable(self, limit: float) -> int | None:
         """The size to recommend when nothing above ``limit`` may be."""
         size = self._planned(limit)
-        while size and self.is_wasteful and self.is_wasteful(size) and (smaller := self._planned(size - 1)):
+        while size and self.is_wasteful and self.is_wasteful(size):
+            if not (smaller := self._planned(size - 1 - size // _STRIDES)):
+                break
             size = smaller
         return size
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from batchfit.core import interrupts
+from batchfit.core.heap import HeapGrowth
 from batchfit.core.recording import STEPS_THAT_PROVE_A_TREND
 from batchfit.core.records import Outcome, Trial
 from batchfit.core.requests import Failure, TrialReply, TrialRequest
@@ -16,10 +17,12 @@ from batchfit.core.settings import MIN_STEPS
 from batchfit.data.profile import DataProfile
 from batchfit.data.source import ShortBatchError
 from batchfit.devices.base import Device
+from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import following, messages
 from batchfit.report.findings import findings, growth_warning, lean_loop_findings, memory_taken
 from batchfit.trial.control import Control
 from batchfit.trial.failures import classify
+from batchfit.trial.heap_watch import outgrown
 from batchfit.trial.host_queues import HostQueues
 from batchfit.trial.recorder import Recorder
 from batchfit.trial.replaying import fragmented, judge, over_cap
@@ -105,7 +108,7 @@ class TrialExecution:
             host_size_limit=self._queues.size_limit(),
             kept_output_bytes=self._notes.kept_output_bytes,
             others_bytes=self._device.taken_bytes()[1],
-            heap_waste=self._recorder.heap.waste(request, self._setup.profile.facts),
+            heap_growth=self._heap_growth(),
         )
 
     def _run_workload(self) -> Failure | None:
@@ -172,12 +175,18 @@ class TrialExecution:
         retries_constantly = recording.retrying_steps() >= STEPS_THAT_PROVE_A_TREND
         if retries_constantly and self._request.validation and not self._recorder.events:  # else replays judge that
             return fragmented(messages.CONSTANT_RETRIES)
-        facts, cap = self._setup.profile.facts, self._control.cap_bytes
         return (
             over_cap(self._recorder, self._recorder.events, self._control, self._device)
-            or self._recorder.heap.failure(self._request, facts, recording.peak_bytes, cap)
+            or outgrown(self._heap_growth(), self._request, recording.peak_bytes, self._control.budget_bytes)
             or self._queues.failure()
         )
+
+    def _shapes(self) -> tuple[BatchShapes, BatchShapes]:
+        """Of training, and of evaluation."""
+        return self._notes.shapes or (self._setup.profile.training, self._setup.profile.evaluation)
+
+    def _heap_growth(self) -> HeapGrowth | None:
+        return self._recorder.heap.growth(self._request, self._setup.profile.facts, self._shapes()[0])
 
     def _change(self) -> str:
         signs = {
@@ -189,10 +198,8 @@ class TrialExecution:
 
     def _replay(self) -> tuple[Failure | None, int | None]:
         """A failure that only a longer run would meet, and the size that the replays expect to pass validation."""
-        setup = self._setup
-        setup.heartbeat(self._control.cap_bytes, True)
-        shapes = self._notes.shapes or (setup.profile.training, setup.profile.evaluation)
-        judgement = judge(self._recorder, self._control, self._device, self._request, shapes)
+        self._setup.heartbeat(self._control.cap_bytes, True)
+        judgement = judge(self._recorder, self._control, self._device, self._request, self._shapes())
         self._notes.warnings += filter(None, [judgement.warning])
         return judgement.failure, judgement.forecast
 
@@ -203,7 +210,7 @@ class TrialExecution:
             found.append(messages.NOT_REPLAYED.format(reason=reason))
         found += [messages.SLOWER_PLAN] * (self._device.refusal_count() > self._earlier_refusals)
         found += findings(recording, budget, self._device.spec.name)
-        found += self._recorder.heap.warnings(self._setup.profile.facts)
+        found += self._recorder.heap.warnings(self._heap_growth(), budget)
         if notes.lean_loop and budget and recording.phase_bytes:
             found += lean_loop_findings(recording, budget, self._request.accumulation_steps > 1, notes.inferred_step)
         return tuple(found)

@@ -50,7 +50,7 @@ class Recorder:
         self._resident_bytes: int | None = None
         self._gradient_hooks: list[RemovableHandle] = []
         self._step_watch = StepWatch(lambda: self._device, self._sizes)
-        self.heap = HeapWatch(lambda: self._device)
+        self.heap = HeapWatch(lambda: self._device, self._sizes, self.recording)
         self._is_timed = False
         self._timed_from: tuple[float, int] | None = None  # the clock and the samples so far, at a step's first batch
 
@@ -77,7 +77,8 @@ class Recorder:
             )
             hooks.enter_context(wrapped(torch.autograd, "backward", before, after))
             hooks.enter_context(wrapped(torch.autograd, "backward", self._see_loss))
-            hooks.enter_context(wrapped(torch.autograd, "backward", self.heap.before_backward, self.heap.after_backward))
+            heap = self.heap
+            hooks.enter_context(wrapped(torch.autograd, "backward", heap.before_backward, heap.after_backward))
             # Before the first step, so that their sizes are known even if memory runs out at once.
             hooks.enter_context(wrapped(nn.Module, "to", self._see_model))
             hooks.enter_context(wrapped(nn.Module, "cuda", self._see_model))

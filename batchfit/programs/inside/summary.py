@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch.distributed as dist
 
+from batchfit.core.heap import HeapGrowth
 from batchfit.core.records import Outcome, Trial
 from batchfit.core.requests import DataFacts, Failure, TrialReply
 from batchfit.core.units import format_bytes
@@ -27,6 +28,7 @@ from batchfit.report import messages
 from batchfit.report import programs as prose
 from batchfit.report.findings import memory_taken
 from batchfit.trial.control import Control
+from batchfit.trial.heap_watch import outgrown
 from batchfit.trial.replaying import Judgement, over_cap
 
 _PILE_FILL = 0.98  # of the cap: what is computed has none of the allocator's waste
@@ -183,7 +185,7 @@ class Summary:
             host_size_limit=self._loaders.queues.size_limit(),
             meetings=recording.meetings,
             others_bytes=device.taken_bytes()[1],
-            heap_waste=recorder.heap.waste(request, self._facts(main)),
+            heap_growth=self._heap_growth(),
         )
 
     def _samples(self, loop: Loop) -> int:
@@ -209,8 +211,12 @@ class Summary:
             loop, pile = max(projection.missing_bytes.items(), key=lambda entry: entry[1])
             figures = {"pile": format_bytes(pile), "peak": format_bytes(peak), "cap": format_bytes(cap)}
             return Failure(Outcome.OUT_OF_MEMORY, prose.PILE_DOES_NOT_FIT.format(loop=loop, **figures))
-        heap, facts = self._recorder.heap, self._facts(self._main_loop())
-        return heap.failure(self._order.request, facts, peak, cap) or self._loaders.queues.failure()
+        failure = outgrown(self._heap_growth(), self._order.request, peak, control.budget_bytes)
+        return failure or self._loaders.queues.failure()
+
+    def _heap_growth(self) -> HeapGrowth | None:
+        main = self._main_loop()
+        return self._recorder.heap.growth(self._order.request, self._facts(main), self._shapes(main))
 
     def _assumptions(self) -> Iterator[str]:
         for name, feed in self._loaders.feeds.items():
@@ -237,7 +243,7 @@ class Summary:
             real_turns = (passes + main.skipped_passes) * (main.current.length or math.inf)
             if missed := self._pace.route.passed_over(main, real_turns):
                 yield prose.passed_over(list(dict.fromkeys(missed)))
-        yield from self._recorder.heap.warnings(self._facts(main))
+        yield from self._recorder.heap.warnings(self._heap_growth(), budget)
         for where in sorted(self._loaders.read_elsewhere):
             yield prose.WORST_NOT_SERVED.format(loop=where, reason=prose.IN_ANOTHER_THREAD)
         for where, missing in projection.missing_bytes.items():
