@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 _SAME_SHAPES = 1.3  # of what the heap took in the first steps
-_FIRST_STEPS = 2.5  # of the tensors in it; what it took beyond that has another cause, and does not follow the size
+_MOST_FOR_SAME_SHAPES = 2.8  # of the tensors in it
+_FIRST_STEPS = 2.5  # of those; what it took beyond that has another cause, and does not follow the size
 _SIMILAR_SHAPES, _VARIED_SHAPES = 3.1, 4.4  # of the tensors in it; deep stacks of equal layers take the most
 _VARIED_FROM = 0.15  # of the worst batch's length
 _SHORT_BATCH = 1.5  # of the tensors that only the short last batch puts there
@@ -34,27 +35,30 @@ class HeapGrowth:
     free_bytes: int  # the most that the heap held unused after a backward pass
     measured_size: int
     threshold: int  # in the real run, smaller blocks lie in the heap
-    least_share: float  # of the worst batch's length, that of the shortest that comes often
+    least_shares: Mapping[int, float]  # from each size on: the shortest batch that comes often, against the worst
     data_length: int | None  # if there is a short last batch
 
     def bytes_at(self, size: int) -> int:
         scale = size / self.measured_size
         live = self._in_heap(scale)
         taken = min(max(self.free_bytes * scale, live), _FIRST_STEPS * live)
-        return int(max(_SAME_SHAPES * taken + self._short_batch(size), self._varying(scale)) - taken)
+        settled = min(_SAME_SHAPES * taken, _MOST_FOR_SAME_SHAPES * live)
+        return int(max(settled + self._short_batch(size), self._varying(size)) - taken)
 
     def _in_heap(self, scale: float) -> float:
         small = (block * count for block, count in self.blocks.mapped.items() if block * scale <= self.threshold)
         return scale * (self.blocks.in_heap_bytes + sum(small))
 
-    def _varying(self, scale: float) -> float:
+    def _varying(self, size: int) -> float:
         """The heap is fullest in a batch whose tensors are just small enough for it."""
-        if self.least_share == 1:
+        share = self.least_shares[max(start for start in self.least_shares if start <= size)]
+        if share == 1:
             return 0
-        least = scale * self.least_share**2  # attention goes with the square
+        scale = size / self.measured_size
+        least = scale * share**2  # attention goes with the square
         edges = ((self.threshold - 1) / block for block in self.blocks.mapped)
         most = max(map(self._in_heap, [scale, *(edge for edge in edges if least <= edge < scale)]))
-        variety = min(1, (1 - self.least_share) / _VARIED_FROM)
+        variety = min(1, (1 - share) / _VARIED_FROM)
         return most * (_SIMILAR_SHAPES + variety * (_VARIED_SHAPES - _SIMILAR_SHAPES))
 
     def _short_batch(self, size: int) -> float:

@@ -17,6 +17,7 @@ _LEAST_THRESHOLD = 1 << 16
 _MOST_THRESHOLD = 32 << 20  # where the moving threshold stops
 _HEADER = struct.Struct("NN")  # of a block: 0 if it is mapped apart, and then its size with flags in the low bits
 _IS_MAPPED = 2
+_MANY_SLIVERS, _MOST_FILLINGS = 50_000, 3  # the widest sliver holds three of the smallest blocks
 _ANONYMOUS_REGION = re.compile(rb"^(\w+)-(\w+) rw-p \S+ \S+ 0 *$", re.MULTILINE)
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
@@ -72,6 +73,16 @@ def settled_threshold() -> int:
     """From how many bytes the real run maps a block apart, once it is under way."""
     setting = os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
     return min(int(setting), _MOST_THRESHOLD) if setting.isdecimal() else _MOST_THRESHOLD
+
+
+def fill_slivers() -> None:
+    """Each small tensor leaves a sliver free, and every reading of the heap walks them all: 60 ms for a million."""
+    for _ in range(_MOST_FILLINGS):
+        count = _info().ordblks
+        if _libc is None or count < _MANY_SLIVERS:
+            return
+        for _ in range(count):
+            _libc.malloc(1)
 
 
 def trim() -> None:

@@ -4,6 +4,7 @@ import contextlib
 import socket
 from collections.abc import Iterator
 
+from batchfit.devices import glibc
 from batchfit.runners.pickling.workload_file import FileLayout, hold_table
 from batchfit.runners.process.child import ParentConnection
 from batchfit.runners.process.parent import Process
@@ -29,4 +30,5 @@ def serve(parent: ParentConnection) -> None:
 
     file, connection = map(int, parent.files)
     hold_table(file, parent.receive())
+    glibc.fill_slivers()
     template_server.main([connection])

@@ -127,13 +127,11 @@ def _in_doubt(runs: Runs, curve: Sequence[Timing]) -> int | None:
     def noise(timing: Timing) -> float:
         return max(timing.noise or 0, _NOISE_BETWEEN_RUNS / math.sqrt(len(runs[timing.batch_size])))
 
-    doubted = []
+    doubted, chosen = [], chosen_from(curve).batch_size
     for timing in curve if len(curve) > 1 else ():
         rival = best_of([other for other in curve if other is not timing])
         distance = abs(timing.samples_per_second / rival.samples_per_second - CLOSE_TO_BEST)
-        if timing.batch_size <= chosen_from(curve).batch_size and distance < 2 * math.hypot(
-            noise(timing), noise(rival)
-        ):
+        if timing.batch_size <= chosen and distance < 2 * math.hypot(noise(timing), noise(rival)):
             doubted += [timing.batch_size, rival.batch_size]
     size = min(reversed(doubted), key=lambda size: len(runs[size]), default=None)
     repeats = sum(len(runs[timing.batch_size]) - 1 for timing in curve)

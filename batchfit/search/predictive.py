@@ -15,7 +15,7 @@ from batchfit.search.scalers import power
 from batchfit.search.space import Attempt, Space
 
 EXPECTED_FILL = 0.95  # the share of its cap that a caching allocator can usually fill with tensors
-EXPECTED_FILL_UNCACHED = 0.985
+EXPECTED_FILL_UNCACHED = 0.98  # of the room that the libraries, the data and the weights leave
 LEAST_SEEN_UNCACHED = 1 << 16  # bytes; less than this may lie in a gap of the heap, and add nothing to the process
 FIRST_STEP_DOWN = 0.04  # of the size; doubles with each miss
 CLOSE_ENOUGH = 0.06  # stop when no more than this share could be gained
@@ -80,7 +80,7 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     if forecast and not (failure and failure.batch_size <= forecast):
         guess = possible = min(high, forecast)
     else:
-        guess = estimate.size_for(fit.cap_bytes * (EXPECTED_FILL if _keeps_cache(fit) else EXPECTED_FILL_UNCACHED))
+        guess = estimate.size_for(_expected_bytes(fit, fit.cap_bytes, estimate))
         if failure and guess > failure.batch_size * (1 - FIRST_STEP_DOWN):
             recent = sum(bounds_from_above(trial) and trial.batch_size <= 1.3 * failure.batch_size for trial in trials)
             guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (recent - 1), space) or low
@@ -99,6 +99,12 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         if size and size > low:
             return replace(Attempt.validating(size), forecast_up_to=high if size < high else None)
     return None
+
+
+def _expected_bytes(fit: Trial, cap_bytes: int, estimate: Estimate) -> float:
+    if _keeps_cache(fit):
+        return EXPECTED_FILL * cap_bytes
+    return cap_bytes - (1 - EXPECTED_FILL_UNCACHED) * max(0, cap_bytes - estimate.bytes_at(0))
 
 
 def _keeps_cache(trial: Trial) -> bool:

@@ -56,8 +56,10 @@ class HeapWatch:
     def growth(self, request: TrialRequest, facts: DataFacts, shapes: BatchShapes) -> HeapGrowth | None:
         if not self._saved.total_bytes:
             return None
-        length, share = facts.length if facts.keeps_last_batch else None, self._least_share(shapes, request.size)
-        return HeapGrowth(self._saved, self._most_free_bytes, request.size, glibc.settled_threshold(), share, length)
+        sizes = {1, *(max(1, round(request.size * 2 ** (half / 2))) for half in range(-6, 11))}
+        shares = {size: self._least_share(shapes, size) for size in sizes}
+        length = facts.length if facts.keeps_last_batch else None
+        return HeapGrowth(self._saved, self._most_free_bytes, request.size, glibc.settled_threshold(), shares, length)
 
     def warnings(self, growth: HeapGrowth | None, budget_bytes: int | None) -> list[str]:
         added = growth.bytes_at(growth.measured_size) if growth else 0

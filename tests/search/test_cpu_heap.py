@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enfo
 def growth(mapped=None, in_heap=0, free=0, least_share=1, data_length=None):
     """Of a trial at size 100. All amounts are in MiB."""
     blocks = SavedBlocks({size * MIB: count for size, count in (mapped or {}).items()}, in_heap * MIB)
-    return HeapGrowth(blocks, free * MIB, 100, 32 * MIB, least_share, data_length)
+    return HeapGrowth(blocks, free * MIB, 100, 32 * MIB, {1: least_share}, data_length)
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def growth(mapped=None, in_heap=0, free=0, least_share=1, data_length=None):
         (growth({100: 10}), 100, 0),
         (growth(in_heap=100, free=200), 100, 60),
         (growth(in_heap=100, free=200), 200, 120),
-        (growth(in_heap=1, free=900), 100, 0.75),  # holes that the data's loading left
+        (growth(in_heap=1, free=900), 100, 0.3),  # holes that the data's loading left
         (growth({100: 10}), 20, 60),
         (growth({100: 10}, data_length=1000), 100, 0),
         (growth({100: 10}, data_length=1020), 100, 1.5 * 12 * 20),
@@ -117,3 +117,17 @@ def test_a_deep_stack_survives_epochs_of_varying_lengths():
     assert any("MALLOC_MMAP_THRESHOLD_" in warning for warning in result.warnings)
     code = f"from {__name__} import real_run; real_run({result.batch_size})"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_slivers_between_small_tensors_are_filled_without_growing_the_heap():
+    code = """if True:
+        import torch
+        from batchfit.devices import glibc
+        rows = torch.unbind_copy(torch.ones(300_000, 8))
+        before = glibc._info()
+        glibc.fill_slivers()
+        after = glibc._info()
+        assert after.ordblks < 50_000 < before.ordblks
+        assert after.arena <= before.arena + (1 << 20)
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
