@@ -5,20 +5,18 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-import jinja2
-
 from batchfit.core.schema import config_key
 from batchfit.core.sweep_records import Checked, value_of
 from batchfit.core.units import format_bytes
 from batchfit.report.preflight_plot import plot_of
 from batchfit.report.preflight_text import headline, moving_effects, outcome_cells, show, summary_rows
+from batchfit.report.templates import template
 
 if TYPE_CHECKING:
     from batchfit.report.preflight import Preflight
 
 
 def render_page(report: Preflight) -> str:
-    pages = jinja2.Environment(loader=jinja2.PackageLoader("batchfit.report", "."), autoescape=True, trim_blocks=True)
     plotted = [effect.parameter for effect in moving_effects(report)] or [""]
     # All that vary, since one that moves no memory may be why a configuration is invalid.
     ordered = sorted(report.effects, key=lambda effect: effect.direction == "none")
@@ -29,7 +27,7 @@ def render_page(report: Preflight) -> str:
         batch, verdict, plan, peak = outcome_cells(checked)
         return [verdict, batch, plan, peak, checked.role, *(show(value_of(checked.config, name)) for name in names)]
 
-    return pages.get_template("preflight.html").render(
+    return template("preflight.html").render(
         headline=headline(report),
         summary=summary_rows(report),
         warnings=report.warnings,

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-import jinja2
-
 from batchfit.core.records import Phase, StepMemory
 from batchfit.core.units import MIB, format_bytes
 from batchfit.report import throughput
 from batchfit.report.module_rows import module_rows
 from batchfit.report.result_plots import LAYERS, describe_place, size_plot, step_plot
+from batchfit.report.templates import template
 from batchfit.report.text import final_trial, first_line, headline, printable, summary_rows
 
 if TYPE_CHECKING:
@@ -32,14 +31,10 @@ _NOTABLY = 1.05
 
 
 def render_page(result: Result, is_whole: bool = True) -> str:
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("batchfit.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
-    )
-    pages.filters |= {"bytes": format_bytes, "first_line": first_line, "place": describe_place}
     step, runtime = result.memory.step, result.memory.runtime_bytes or 0
     runtime *= runtime >= MIB
     plot = step and step_plot(step, runtime)
-    page = pages.get_template("result.html").render(
+    page = template("result.html", bytes=format_bytes, first_line=first_line, place=describe_place).render(
         is_whole=is_whole,
         result=result,
         headline=headline(result),
