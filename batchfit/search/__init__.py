@@ -51,6 +51,7 @@ def limited_by(trials: Sequence[Trial], space: Space) -> Limit:
         return Limit.MAX_TRIALS
     if bracket.failure and bracket.failure.batch_size <= space.ceiling:
         return _LIMITS[bracket.failure.outcome]
+    space = replace(space, is_wasteful=None)  # what the heap rules out is lack of memory
     top = space.usable(space.most_to_recommend(space.ceiling))
     return space.ceiling_reason if validated and validated.batch_size >= (top or 0) else Limit.MEMORY
 

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from batchfit.core.heap import HeapGrowth, SavedBlocks
+from batchfit.core.records import Limit, Outcome, Trial
+from batchfit.core.settings import Settings
 from batchfit.core.units import MIB
 from batchfit.devices import glibc
+from batchfit.search import limited_by
+from batchfit.search.space import Space
 from tests.support.small import in_workers, labelled, loss
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
@@ -42,6 +47,12 @@ def growth(mapped=None, in_heap=0, free=0, least_share=1, data_length=None):
 )
 def test_only_tensors_that_some_batch_puts_in_the_heap_make_it_grow(found, size, mib):
     assert found.bytes_at(size) / MIB == pytest.approx(mib, abs=0.01)
+
+
+@pytest.mark.parametrize(("length", "limit"), [(5000, Limit.MEMORY), (55, Limit.DATASET)])
+def test_sizes_that_the_heap_rules_out_are_a_limit_of_memory(length, limit):
+    space = replace(Space.of(Settings()).below(length, Limit.DATASET), is_wasteful=lambda size: size > 55)
+    assert limited_by([Trial(55, Outcome.FIT, 3, validation=True)], space) is limit
 
 
 def test_neighbouring_mapped_blocks_are_told_apart():
