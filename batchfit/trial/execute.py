@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
@@ -108,7 +109,7 @@ class TrialExecution:
             host_size_limit=self._queues.size_limit(),
             kept_output_bytes=self._notes.kept_output_bytes,
             others_bytes=self._device.taken_bytes()[1],
-            heap_growth=self._heap_growth(),
+            heap_growth=self._heap_growth,
         )
 
     def _run_workload(self) -> Failure | None:
@@ -177,7 +178,7 @@ class TrialExecution:
             return fragmented(messages.CONSTANT_RETRIES)
         return (
             over_cap(self._recorder, self._recorder.events, self._control, self._device)
-            or outgrown(self._heap_growth(), self._request, recording.peak_bytes, self._control.budget_bytes)
+            or outgrown(self._heap_growth, self._request, recording.peak_bytes, self._control.budget_bytes)
             or self._queues.failure()
         )
 
@@ -185,7 +186,9 @@ class TrialExecution:
         """Of training, and of evaluation."""
         return self._notes.shapes or (self._setup.profile.training, self._setup.profile.evaluation)
 
+    @cached_property
     def _heap_growth(self) -> HeapGrowth | None:
+        """Once the workload has run."""
         return self._recorder.heap.growth(self._request, self._setup.profile.facts, self._shapes()[0])
 
     def _change(self) -> str:
@@ -210,7 +213,7 @@ class TrialExecution:
             found.append(messages.NOT_REPLAYED.format(reason=reason))
         found += [messages.SLOWER_PLAN] * (self._device.refusal_count() > self._earlier_refusals)
         found += findings(recording, budget, self._device.spec.name)
-        found += self._recorder.heap.warnings(self._heap_growth(), budget)
+        found += self._recorder.heap.warnings(self._heap_growth, budget)
         if notes.lean_loop and budget and recording.phase_bytes:
             found += lean_loop_findings(recording, budget, self._request.accumulation_steps > 1, notes.inferred_step)
         return tuple(found)

@@ -10,12 +10,11 @@ from batchfit.core.recording import Recording
 from batchfit.core.records import Outcome
 from batchfit.core.requests import DataFacts, Failure, TrialRequest
 from batchfit.core.units import MIB, format_bytes
-from batchfit.data import batches
 from batchfit.devices import glibc
 from batchfit.devices.base import Device
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import messages
-from batchfit.trial.model_sizes import ModelSizes
+from batchfit.trial.model_sizes import ModelSizes, gradient_bytes
 
 _LEAST_RISE_BYTES = 8 * MIB  # listing the blocks takes a tenth of a second, so only a clear rise is looked into
 _LEAST_RISE_SHARE = 1 / 16
@@ -80,7 +79,7 @@ class HeapWatch:
         return self._device().spec.kind == "cpu"
 
     def _gradient_bytes(self) -> int:
-        return batches.bytes_of(batches.tensors([one.grad for one in self._sizes.trained_parameters() if one.is_leaf]))
+        return gradient_bytes(self._sizes.trained_parameters())
 
 
 def outgrown(

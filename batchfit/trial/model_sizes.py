@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from batchfit._compat.tensors import stored_values
 from batchfit._compat.training import BatchNorm
 from batchfit.core.records import MemoryUse, ModuleMemory
 from batchfit.data import batches
@@ -64,3 +65,8 @@ class ModelSizes:
 
 def held_parameters(optimizers: Iterable[Optimizer]) -> list[torch.Tensor]:
     return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def gradient_bytes(parameters: list[torch.Tensor]) -> int:
+    gradients = (parameter.grad for parameter in parameters if parameter.is_leaf)
+    return batches.bytes_of(stored_values(gradient) for gradient in gradients if gradient is not None)

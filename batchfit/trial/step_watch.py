@@ -15,12 +15,10 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from batchfit._compat.tensors import stored_values
 from batchfit.core.records import Moment, Phase, StepMemory
-from batchfit.data import batches
 from batchfit.devices.base import Device
 from batchfit.trial.model_parts import parts_of
-from batchfit.trial.model_sizes import ModelSizes
+from batchfit.trial.model_sizes import ModelSizes, gradient_bytes
 
 _MOST_READINGS = 1000  # at modules, in one pass: a recurrent cell is called for every position
 _MOST_READINGS_IN_ALL = 20_000
@@ -113,7 +111,7 @@ class StepWatch:
         if self._passes[-1].has_backward:
             self._next_pass()
         if not (moments := self._passes[-1].moments):
-            self._gradients_bytes = _gradient_bytes(self._sizes.trained_parameters())
+            self._gradients_bytes = gradient_bytes(self._sizes.trained_parameters())
         self._outermost = self._outermost or id(module)
         if len(moments) < _MOST_READINGS:
             self._read(Phase.FORWARD, id(module))
@@ -136,7 +134,7 @@ class StepWatch:
             self._next_pass()
         self._passes[-1].has_backward, self._outermost, self._growing = True, None, None
         trained = self._sizes.trained_parameters()
-        self._gradients_bytes = _gradient_bytes(trained)
+        self._gradients_bytes = gradient_bytes(trained)
         self._read(Phase.BACKWARD)
         if not self._is_on:
             return
@@ -152,7 +150,7 @@ class StepWatch:
     def after_backward(self) -> None:
         if self._in_backward:
             self._end_backward()
-            self._gradients_bytes = _gradient_bytes(self._sizes.trained_parameters())
+            self._gradients_bytes = gradient_bytes(self._sizes.trained_parameters())
             self._read(Phase.LOADING)
 
     @_harmless
@@ -189,7 +187,7 @@ class StepWatch:
     @_harmless
     def _on_gradient(self, name: str, _: torch.Tensor) -> None:
         awaited = [parameter for reference in self._awaited if (parameter := reference()) is not None]
-        self._gradients_bytes += _gradient_bytes(awaited)
+        self._gradients_bytes += gradient_bytes(awaited)
         self._awaited = [weakref.ref(parameter) for parameter in awaited if _lacks_gradient(parameter)]
         if self._is_past_loss:
             moments = self._passes[-1].moments
@@ -237,11 +235,6 @@ class StepWatch:
 
 def _lacks_gradient(parameter: torch.Tensor) -> bool:
     return parameter.is_leaf and parameter.grad is None
-
-
-def _gradient_bytes(parameters: list[torch.Tensor]) -> int:
-    gradients = (parameter.grad for parameter in parameters if parameter.is_leaf)
-    return batches.bytes_of(stored_values(gradient) for gradient in gradients if gradient is not None)
 
 
 def _thinned(moments: list[Moment]) -> list[Moment]:
