@@ -24,9 +24,9 @@ _KINDS = {"ordinary": 64, "lean": 20, "late step": 4, "late callback": 4, "pile"
 _BATCHES_IN_AN_EPOCH = 10
 
 
-def generate(seed: int, processes, heavy_tails=False) -> Workload:
+def generate(seed: int, processes, heavy_tails=False, kind=None) -> Workload:
     """The budget is drawn first, and the dataset then made long enough for an epoch of about ten batches."""
-    kind = random.Random(f"kind {seed}").choices(list(_KINDS), list(_KINDS.values()))[0]
+    kind = kind or random.Random(f"kind {seed}").choices(list(_KINDS), list(_KINDS.values()))[0]
     loop = "lean" if kind == "lean" else "ordinary"
     # Its validation set, too, fills both sizes.
     pilot = Judge(processes, replace(drawn_workload(seed, 192, heavy_tails), loop=loop, epochs=1))

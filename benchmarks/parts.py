@@ -38,6 +38,14 @@ def long(arguments):
         yield from _judge_search(processes, workload, precision=0.04)
 
 
+def piles(arguments):
+    """What a pile pins depends on the shuffle, and on what the epoch before left."""
+    processes = Processes(*_SEARCH)
+    for seed in range(*arguments.seeds or (0, 20)):
+        workload = replace(generate(seed, processes, kind="pile"), epochs=4, shuffles=3)
+        yield from _judge_search(processes, workload, precision=0.04)
+
+
 def buckets(arguments):
     from benchmarks import buckets
 

@@ -238,6 +238,7 @@ _PARTS = {
     "named": (_named, ("workload", "finder")),
     "generated": (_generated, ("workload",)),
     "long": (_generated, ("workload",)),
+    "piles": (_generated, ("workload",)),
     "buckets": (_buckets, ("workload", "seed")),
     "luck": (_luck, ("size",)),
     "startup": (_startup, ("finder", "round")),

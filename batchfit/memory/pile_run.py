@@ -24,6 +24,7 @@ class PileShape:
     follows_size: bool  # whether a larger size has fewer turns
     bytes_per_turn: float
     join_factor: float
+    spans_run: bool = False  # otherwise each epoch builds it anew
 
 
 class PileRun:
@@ -58,16 +59,21 @@ class PileRun:
 
     def fits(self, size: int, cap_bytes: int, max_split_bytes: float) -> bool | None:
         """None if the run is too long to replay, or so short that a validation builds all of it."""
+        if (events := self.events(size)) is None:
+            return None
+        allocator = CachingAllocator(cap_bytes, max_split_bytes)
+        fits = allocator.run(events)
+        self._requests += 2 * allocator.requests
+        return fits
+
+    def events(self, size: int) -> Iterator[Event] | None:
         shape = self._shape
         turns = shape.turns * self._size / size if shape.follows_size else shape.turns
         stretches = self._traced + round((turns - shape.traced_turns) / self._turns)
         requests = self._requests + len(self._opening) + len(self._rest) + stretches * self._length
         if stretches < _OVERLAP or requests > _MOST_REQUESTS:
             return None
-        allocator = CachingAllocator(cap_bytes, max_split_bytes)
-        fits = allocator.run(self._events(size, stretches, int(turns * shape.bytes_per_turn * size / self._size)))
-        self._requests += 2 * allocator.requests
-        return fits
+        return self._events(size, stretches, int(turns * shape.bytes_per_turn * size / self._size))
 
     def largest_size(self, most: int, cap_bytes: int, max_split_bytes: float) -> int | None:
         fitting = (size for size in descending(most) if self.fits(size, cap_bytes, max_split_bytes) is not False)

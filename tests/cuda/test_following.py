@@ -1,6 +1,8 @@
 """Runs that change as they go. Each function without ``test_`` runs on the GPU."""
 
 import itertools
+from dataclasses import replace
+from functools import partial
 
 import lightning
 import pytest
@@ -10,6 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import batchfit
 from batchfit.lightning import Tuner
+from benchmarks.changes import Scores, with_callback
+from benchmarks.finders import measure
+from benchmarks.generated import drawn_workload
+from benchmarks.runs import full_run
 from tests.lightning.modules import trainer
 
 MEMORY_MIB = 2048
@@ -116,3 +122,29 @@ def test_a_validation_pile_that_leaves_no_room_is_named(gpu):
         batchfit.DoesNotFitError, match=r"leaves room for no batch size.*in Growing\.scores.*off the device"
     ):
         gpu.run(MEMORY_MIB, tune, 200_000, "auto")
+
+
+def scoring(seed, count, bytes_per_sample):
+    options = partial(with_callback, Scores, bytes_per_sample)
+    return replace(drawn_workload(seed, count, False), trainer_options=options)
+
+
+def size_scoring(*arguments):
+    return measure("batchfit auto", scoring(*arguments), {}).size
+
+
+def fit_scoring(size, *arguments):
+    full_run(scoring(*arguments), size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("memory_mib", "arguments", "failing"),
+    [(2455, (4344, 2245, 228_216), 150), (3368, (5013, 328, 2_153_095), 23)],
+    ids=["after a sanity check", "in the second epoch"],
+)
+def test_a_pile_that_cuts_up_the_cache_gets_a_size_below_the_first_that_fails(gpu, memory_mib, arguments, failing):
+    size = gpu.run(memory_mib, size_scoring, *arguments)
+    assert 0.8 * failing <= size < failing
+    assert gpu.survives(memory_mib, fit_scoring, size, *arguments)
+    assert not gpu.survives(memory_mib, fit_scoring, failing, *arguments)

@@ -184,3 +184,33 @@ def test_a_compiled_program_gets_its_short_last_batch_though_its_epochs_are_cut(
     sizes = [size for _, size in program.notes(16)]
     assert len(sizes) < 10_000
     assert sizes[sizes.index(5) + 1] == 16
+
+
+def test_a_pile_is_built_as_the_real_run_would_build_it(script):
+    program = script("""
+        def pad(samples):
+            return nn.utils.rnn.pad_sequence(samples, batch_first=True)
+
+        loader = DataLoader([torch.ones(50 if n == 7 else 3, 4) for n in range(16 * 12 + 5)], size, collate_fn=pad)
+        val = DataLoader([torch.ones(70 if n == 90 else 3, 4) for n in range(99)], size, collate_fn=pad)
+
+        @torch.no_grad()
+        def evaluate(name, most):
+            for index, x in enumerate(val):
+                note(name, *model(x).shape[:2])
+                if index == most:
+                    break
+
+        evaluate("sanity", 1)
+        for epoch in range(2):
+            kept = []
+            for x in loader:
+                train(x)
+                kept.append(torch.ones(len(x), 50_000))
+                note("train", epoch, len(x))
+            evaluate("val", None)
+    """)
+    assert program.size().batch_size == 16
+    notes = program.notes(16)
+    assert [note[2] for note in notes if note[:2] == ["train", 0]] == [16] * 12 + [5]
+    assert ["sanity", 16, 70] not in notes and ["val", 16, 70] in notes

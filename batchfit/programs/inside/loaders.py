@@ -16,7 +16,7 @@ from batchfit._compat.lightning import end_epoch_with_next_batch
 from batchfit.data.loaders import describe_loader, length_of
 from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.line_tracer import LineTracer
-from batchfit.programs.inside.loops import SMALL, Loop
+from batchfit.programs.inside.loops import ORDINARY, SMALL, Loop
 from batchfit.programs.inside.pace import Pace
 from batchfit.programs.inside.recorder import ProgramRecorder
 from batchfit.programs.records import Learned, Order
@@ -87,8 +87,12 @@ class Loaders:
             loop.prove()
         return worst
 
+    @property
+    def validates(self) -> bool:
+        return self._order.request.validation
+
     def validates_compiled(self) -> bool:
-        return self._order.request.validation and self._order.learned.compiles
+        return self.validates and self._order.learned.compiles
 
     def _loop_of(self, loader: DataLoader) -> Loop:
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
@@ -187,6 +191,8 @@ class ServedPass:
             self._run.loop.has_had_short_batch = True
             self._loaders.for_life.enter_context(tuning_anew(self._loaders.recorder.recording))
             return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
+        if size := self._short_size_beside_pile():
+            return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         batch = next(self._ordinary_batches())
         self._loaders.queues.see(self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
         training = (loop.current for loop in self._loaders.pace.loops.values() if loop.trains and not loop.is_range)
@@ -200,6 +206,13 @@ class ServedPass:
         run = self._run
         is_due = run.at_end and run.index + 1 != run.length and not run.loop.has_had_short_batch
         return self._feed.last_batch_size(self._loader) if is_due and self._loaders.validates_compiled() else 0
+
+    def _short_size_beside_pile(self) -> int:
+        """Worst batches take the place of others, so the loader does not get to its last, which meets all the pile."""
+        run = self._run
+        is_due = run.index + 1 == run.length and run.loop.name in self._loaders.pace.route.piles
+        is_behind = any(kind != ORDINARY for kind in run.kinds)
+        return self._feed.last_batch_size(self._loader) if is_due and is_behind and self._loaders.validates else 0
 
     def _ordinary_batches(self) -> Iterator[object]:
         if self._ordinary is None:

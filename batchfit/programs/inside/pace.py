@@ -57,7 +57,9 @@ class Pace:
             if outer.is_range and outer is not loop and outer.current and outer.current.is_open and loop.works:
                 outer.inner.add(loop)
         self._recorder.begin_pass()
-        if self._recorder.trace and loop.full_turn_ends and not loop.traced_until:
+        if self._recorder.trace and not loop.full_turn_ends:
+            loop.traced_from = self._recorder.trace.event_count()
+        elif self._recorder.trace and not loop.traced_until:
             loop.traced_until, loop.traced_turns = self._recorder.trace.event_count(), loop.full_turns
         levels = PassLevels(len(loop.passes), length, self._recorder.kept_bytes(), is_whole=True)
         for other in self.loops.values():

@@ -61,6 +61,7 @@ def _add(projection: Projection, loop: Loop, pile: Pile, passes: int | None, rea
             not is_counted_in_steps,
             rate,
             piles.join_factor(pile, loop.passes),
+            pile.grows_over_run,
         )
         projection.largest = loop, shape
     projection.pile_bytes += int(rate * real_turns)

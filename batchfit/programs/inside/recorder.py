@@ -77,7 +77,7 @@ class ProgramRecorder(Recorder):
         self._phase_start_bytes = self._turn_start_bytes = 0
         self._most_added_bytes = [0, 0]  # by a forward pass without gradients, and with them
         self._step_positions: list[int] = []
-        self._step_ends: list[int] = []
+        self.step_ends: list[int] = []
         self._between_phases: Counter[str] = Counter()
 
     @property
@@ -246,7 +246,7 @@ class ProgramRecorder(Recorder):
         self.end_step()
         if self.trace:
             self.turn_starts.append(self.trace.event_count())
-            self._step_ends.append(self.turn_starts[-1])
+            self.step_ends.append(self.turn_starts[-1])
         if self.trace and self.is_opening:
             self._step_positions = [*(self._step_positions or [0]), self.turn_starts[-1]]
             done = len(self._step_positions) - 1
@@ -264,7 +264,7 @@ class ProgramRecorder(Recorder):
         worst = self.worst_steps or {1}
         kinds: dict[int, StepKind] = {at: "worst" if n in worst else "ordinary" for n, at in enumerate(starts)}
         parts = {at: kind for at, kind in self.step_starts.items() if starts and starts[0] < at < end}
-        later_ends = [at for at in self._step_ends if at >= end]
+        later_ends = [at for at in self.step_ends if at >= end]
         self.all_events, opening = self.events, self.events[:end]
         if starts and (late := heaviest_late_step(self.events, later_ends, self.piling_turn_ends)):
             # Longer runs repeat it as they do a worst batch. They leave out what lies between.

@@ -1,12 +1,15 @@
 """Replays of a program's trial: longer runs from its first steps, the whole of it, and its largest pile."""
 
+import itertools
 from dataclasses import replace
 
 from batchfit.core.requests import TrialRequest
 from batchfit.devices.base import Device
 from batchfit.memory.batch_shapes import BatchShapes
-from batchfit.memory.pile_run import PileRun
+from batchfit.memory.pile_epochs import PileEpochs
+from batchfit.memory.pile_run import PileRun, PileShape
 from batchfit.memory.whole_run import WholeRun
+from batchfit.programs.inside.loops import Loop
 from batchfit.programs.inside.projection import Projection
 from batchfit.programs.inside.recorder import ProgramRecorder
 from batchfit.report import messages
@@ -41,10 +44,27 @@ def replayed(
         (loop, shape), weights_end = piling.largest, min(recorder.turn_starts, default=0)
         events = events[: loop.traced_until]
         pile = PileRun.of(events, loop.full_turn_ends, loop.turns_per_step, request.size, weights_end, shape)
+        if request.validation and not judgement.failure:
+            computed = pile if piling.missing_bytes else None
+            budget = (control.budget_bytes or 0) - (device.baseline_bytes or 0)
+            is_cut_up = computed and computed.fits(request.size, room, split) is False
+            if is_cut_up or not _epochs(recorder, loop, shape, computed, request.size).fits(budget, split):
+                # Replays of one epoch would only propose the next size, which is no likelier to last.
+                judgement = Judgement(fragmented(messages.FRAGMENTS), request.size - 1 if is_cut_up else None)
     if pile is None:
         # The first steps say nothing of the room that a pile leaves.
         return replace(judgement, forecast=None) if request.validation and not judgement.failure else judgement
-    was_built = not piling.missing_bytes
-    if request.validation and not judgement.failure and not was_built and pile.fits(request.size, room, split) is False:
-        judgement = Judgement(fragmented(messages.FRAGMENTS), request.size - 1)
     return replace(judgement, forecast=judgement.forecast and pile.largest_size(judgement.forecast, room, split))
+
+
+def _epochs(recorder: ProgramRecorder, loop: Loop, shape: PileShape, computed: PileRun | None, size: int) -> PileEpochs:
+    events, until = recorder.all_events, loop.traced_until
+    following = events[until:] if until and not shape.spans_run else []
+    if computed and (lengthened := computed.events(size)):
+        return PileEpochs(list(lengthened), loop.traced_from, (), following)
+    ends, steady = sorted({*(recorder.step_ends if loop.trains else recorder.turn_starts)}), {*loop.full_turn_ends}
+    steps = itertools.groupby(itertools.pairwise(ends), lambda span: span[1] in steady)
+    row = max((list(row) for is_steady, row in steps if is_steady), key=len, default=[])
+    # The last stays where it is, since its batch may be the short one.
+    bounds = [start for start, _ in row if start >= loop.traced_from]
+    return PileEpochs(events[:until], loop.traced_from, bounds, following)

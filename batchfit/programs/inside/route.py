@@ -51,13 +51,18 @@ class Route:
             return ORDINARY, False
         is_natural_end = index + 1 == run.length
         ends_step = (index + 1) % loop.turns_per_step == 0 or is_natural_end
-        if loop.worst_left and ends_step and index >= loop.lag and SMALL not in run.latest(loop.lag + 1):
+        may_prove = not self._comes_before_pile(loop)
+        is_ready = ends_step and index >= loop.lag and SMALL not in run.latest(loop.lag + 1)
+        # Replays put the worst batch anywhere beside a pile, but only the real last one shows what an epoch leaves.
+        ends_pile = is_natural_end and loop.name in self.piles and any(kind >= 0 for kind in run.kinds)
+        if may_prove and loop.worst_left and is_ready and not (ends_pile and self._order.request.validation):
             return loop.worst_left[0], False
         marked = self._marked(run, index)
         if marked is not None and marked >= 0:
             return marked, False
         followers = [other for other in self._loops.values() if other.leader is loop]
-        is_needed = loop.is_proving or self._builds_pile(run) or any(other.is_proving for other in followers)
+        is_proving = may_prove and any(one.is_proving for one in (loop, *followers))
+        is_needed = self._builds_pile(run) or is_proving
         is_last = is_natural_end or (ends_step and not is_needed and self._may_cut(run, index))
         # What the last batch leaves behind is alive in whatever follows the pass.
         ends_full = run.has_full_turn or self._is_end_marked(run)
@@ -106,6 +111,13 @@ class Route:
     @property
     def _never_cut(self) -> set[str]:
         return self._order.learned.never_cut
+
+    def _comes_before_pile(self, loop: Loop) -> bool:
+        """As a sanity check does. Its worst batch would leave large blocks, in which the pile packs too well."""
+        learned = self._order.learned
+        is_early = learned.has_optimizer and not self.optimizer_steps and not loop.trains
+        is_other = self.piles and loop.name not in self.piles
+        return bool(self._order.request.validation and is_other and is_early and learned.passes.get(loop.name, 1) > 1)
 
     def _may_cut(self, run: Pass, index: int) -> bool:
         loop = run.loop

@@ -1,0 +1,80 @@
+"""Replay a pass that piles up as epoch after epoch, with its batches in other orders.
+
+What a step keeps is cut from the blocks that earlier ones left. So whether the pile fits depends on the order of the
+batches, and on the cache that the last epoch's short batch, join and evaluation left. A trial builds it only once.
+"""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+
+from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.events import Event
+from batchfit.memory.thinning import reaching_outside
+
+_EPOCHS = 4
+_RUNS, _RUNS_OF_EQUAL_STEPS = 24, 3
+_LESS_ROOM = 0.015  # in two runs of three, once and twice: a size must not last through one lucky packing
+_MOST_EVENTS = 6_000_000  # counted rather than timed, so that a busy machine gets the same answer
+_OTHER_NAME = 1 << 42  # for every other epoch, as a block may outlive its own
+
+
+class PileEpochs:
+    def __init__(self, events: list[Event], start: int, step_ends: Sequence[int], following: list[Event]) -> None:
+        """The epoch is from ``start`` on, and ``following`` is the next one's beginning, if there is one.
+
+        ``step_ends`` bound steps in a row that may stand in for each other.
+        """
+        first, last = (step_ends[0], step_ends[-1]) if step_ends else (start, start)
+        self._before, self._head, self._tail = events[:start], events[start:first], events[last:]
+        self._steps = [_Step(events[a:b]) for a, b in itertools.pairwise(step_ends)]
+        self._kinds = sorted({step.counts: step for step in self._steps}.values(), key=lambda step: sum(step.counts))
+        self._length, self._epochs = len(events) - start, _EPOCHS if following else 1
+        self._born = {block for block, count in events[start:] if count}
+        alive = self._born - {block for block, count in events[start:] if not count}
+        self._freed_later = {
+            offset: block for offset, (block, _) in enumerate(following[: self._length]) if block in alive
+        }
+        self._made_once = alive - set(self._freed_later.values())  # such as the optimizer's state
+
+    def fits(self, budget_bytes: int, max_split_bytes: float) -> bool:
+        affordable = max(1, _MOST_EVENTS // max(1, self._epochs * self._length))
+        for seed in range(min(affordable, _RUNS if len(self._kinds) > 1 else _RUNS_OF_EQUAL_STEPS)):
+            allocator = CachingAllocator(int(budget_bytes * (1 - _LESS_ROOM * (seed % 3))), max_split_bytes)
+            if not allocator.run(self.events(seed)):
+                return False
+        return True
+
+    def events(self, seed: int) -> Iterator[Event]:
+        chance, born, made_once, freed_later = random.Random(seed), self._born, self._made_once, self._freed_later
+        yield from itertools.chain(self._before, self._drawn(seed, chance))
+        for epoch in range(1, self._epochs):
+            own, previous = (_OTHER_NAME, 0) if epoch % 2 else (0, _OTHER_NAME)
+            for offset, (block, count) in enumerate(self._drawn(seed, chance)):
+                if offset in freed_later:
+                    yield freed_later[offset] + previous, 0
+                if block in born and block not in made_once:
+                    yield block + own, count
+
+    def _drawn(self, seed: int, chance: random.Random) -> Iterator[Event]:
+        """A trial has the worst batch again and again. In three runs of four it comes once, as an outlier would."""
+        is_rare = len(self._kinds) > 1 and seed % 4 < 3
+        drawn = chance.choices(self._kinds[:-1] if is_rare else self._steps, k=len(self._steps)) if self._steps else []
+        if is_rare:
+            drawn[chance.randrange(len(drawn))] = self._kinds[-1]
+        return itertools.chain(self._head, *map(_Step.in_place_of, drawn, self._steps), self._tail)
+
+
+class _Step:
+    def __init__(self, events: list[Event]) -> None:
+        self.events, self.counts = events, tuple(count for _, count in events)
+        crossing = reaching_outside(events)
+        self._names = [block for block, count in crossing if count], [block for block, count in crossing if not count]
+        self.form = tuple(map(len, self._names))
+
+    def in_place_of(self, other: "_Step") -> list[Event]:
+        """It leaves and frees the blocks that the other did, if it has as many."""
+        if other is self or other.form != self.form:
+            return other.events
+        names = dict(zip(itertools.chain(*self._names), itertools.chain(*other._names), strict=True))
+        return [(names.get(block, block), count) for block, count in self.events]

@@ -1,0 +1,58 @@
+"""A pass that piles up, replayed as several epochs."""
+
+import math
+
+from batchfit.core.units import MIB
+from batchfit.memory.pile_epochs import PileEpochs
+
+STATE, KEPT, BATCH = 3 * MIB, 12 * MIB, 2 * MIB
+
+
+def epochs_of(*temporaries):
+    """Each step holds its batch until the next, keeps a block until the epoch ends, and uses one for a moment."""
+    events, ends, pile, batch = [], [], [], None
+
+    def take(count):
+        events.append((len(events), count))
+        return len(events) - 1
+
+    for count in temporaries:
+        earlier, batch = batch, take(BATCH)
+        take(STATE) if earlier is None else events.append((earlier, 0))
+        events.append((take(count), 0))
+        pile.append(take(KEPT))
+        ends.append(len(events))
+    events += [(block, 0) for block in pile]
+    return PileEpochs(events, 0, ends[:-1], [(len(events), BATCH), (batch, 0)])
+
+
+def levels(events):
+    sizes = {}
+    for block, count in events:
+        assert (block in sizes) != bool(count)
+        sizes[block] = count
+        if not count:
+            del sizes[block]
+        yield sum(sizes.values())
+
+
+def test_each_epoch_builds_the_pile_and_lets_go_of_all_but_the_state():
+    for seed in range(8):
+        events = list(epochs_of(40 * MIB, 90 * MIB, 40 * MIB, 90 * MIB, 40 * MIB, 30 * MIB).events(seed))
+        counts = [count for _, count in events]
+        assert (counts.count(STATE), counts.count(KEPT), counts.count(30 * MIB)) == (1, 4 * 6, 4)
+        assert list(levels(events))[-1] == STATE + BATCH
+
+
+def test_the_worst_batch_comes_once_an_epoch_and_anywhere():
+    run = epochs_of(*[40 * MIB, 90 * MIB] * 3, 30 * MIB)
+    used = [count for seed in (0, 1, 2, 4, 5, 6) for _, count in run.events(seed) if count >= 30 * MIB]
+    epochs = [used[start : start + 7] for start in range(0, len(used), 7)]
+    assert all(epoch.count(90 * MIB) == 1 for epoch in epochs)
+    assert {epoch.index(90 * MIB) for epoch in epochs} == {1, 2, 3, 4, 5}
+
+
+def test_room_for_an_early_worst_batch_is_not_room_for_a_late_one():
+    run = epochs_of(40 * MIB, 300 * MIB, *[40 * MIB] * 20)
+    assert not run.fits(450 * MIB, math.inf)  # the trace itself never holds more than 330
+    assert run.fits(1000 * MIB, math.inf)
