@@ -39,6 +39,7 @@ class Stretch:
     samples: int
     seconds: float
     loader_seconds: float  # of those, what a faster loader could save
+    machine_speed: float | None = None  # at fixed work, just before and after it
 
     @property
     def speed(self) -> float:

@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from batchfit.core.records import Timing
 from batchfit.core.requests import Timed
+from batchfit.search.drift import Runs, steadied
 from batchfit.search.space import Space
 
 CLOSE_TO_BEST = 0.97
@@ -17,8 +18,6 @@ _MOST_RUNS, _MOST_REPEATS = 4, 12  # at one size, and at all together; twice tha
 _NOISE_BETWEEN_RUNS = 0.02  # at the least
 # Workers should hide all loading. Without them, the loader and the device take turns.
 _LOADER_BOUND_SHARE = {True: 0.15, False: 0.5}
-
-Runs = Mapping[int, Sequence[Timed]]  # by size; empty for one that could not be timed
 
 
 def timing_of(size: int, runs: Sequence[Timed]) -> Timing:
@@ -34,6 +33,7 @@ def timing_of(size: int, runs: Sequence[Timed]) -> Timing:
 
 def curve_of(runs: Runs) -> list[Timing]:
     """A machine's speed drifts, which no single run shows. Sizes that were timed again show it for all."""
+    runs = steadied(runs)
     speeds = [[math.log(timing_of(size, [run]).samples_per_second) for run in runs[size]] for size in runs]
     variances = [statistics.variance(repeated) for repeated in speeds if len(repeated) > 1]
     drift = math.sqrt(statistics.fmean(variances)) if variances else 0.0

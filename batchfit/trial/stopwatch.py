@@ -1,12 +1,14 @@
 """Time a run's steps, once they have warmed up."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
 
 from batchfit.core.requests import Stretch, Timed
 from batchfit.devices.base import Device
+from batchfit.trial.gauge import Gauge
 
 MOST_STEPS = 10_000
 _LEAST_SECONDS, _SLOW_SECONDS = 0.25, 1.5  # of a stretch
@@ -95,8 +97,15 @@ class Stopwatch:
                 steps *= 2
             elif not self._any_rank(queue_is_used < self._queued_batches and has_time):
                 break
+        # Loader workers would slow the gauge, and by more at some sizes than at others.
+        gauge = Gauge() if self._device.spec.kind == "cpu" and not self._workers else None
+        before = gauge.read() if gauge else 0.0
         for _ in range(_SLOW_STRETCHES if self._any_rank(stretch.seconds > _SLOW_SECONDS) else _STRETCHES):
-            self._stretches.append((yield from self._without_compiling(steps)))
+            stretch = yield from self._without_compiling(steps)
+            if gauge:
+                after = gauge.read()
+                stretch, before = replace(stretch, machine_speed=math.sqrt(before * after)), after
+            self._stretches.append(stretch)
         if self._device.spec.kind != "cpu":
             # The device may have been at work while the host waited for the loader. This shows how long it needs.
             self._waits_for_each_step = True

@@ -104,3 +104,12 @@ def test_one_disturbed_stretch_shows_in_the_noise_but_not_in_the_speed():
 )
 def test_the_loader_sets_the_pace_sooner_where_workers_should_hide_it(share, has_workers, is_bound):
     assert timing_of(8, [timed(100, loader_share=share, has_workers=has_workers)]).is_loader_bound is is_bound
+
+
+@pytest.mark.parametrize("power", [0, 0.5, 1])
+def test_a_size_that_was_timed_while_the_machine_was_slow_loses_nothing_by_it(power):
+    def run(speed, *machine_speeds):
+        return Timed(tuple(Stretch(100, 100 / (speed * own**power), 0, own) for own in machine_speeds), False)
+
+    small, large = curve_of({8: [run(92, 1.0, 1.2, 1.1)], 16: [run(100, 0.7, 0.8, 0.6)]})
+    assert small.samples_per_second / large.samples_per_second == pytest.approx(0.92)
