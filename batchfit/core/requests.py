@@ -112,6 +112,11 @@ class TrialReply:
     timed: Timed | None = None
     heap_growth: HeapGrowth | None = None
 
+    @property
+    def may_have_tripped_over_writes(self) -> bool:
+        """In a worker that has run other trials: the real run would not find what they wrote."""
+        return bool(self.failure and self.failure.is_fatal and self.held_back_writes)
+
 
 class Runner(Protocol):
     """Turns a size into a trial record: in this process, in workers or in a run of a program."""

@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Any
 
+from batchfit.core.communicator import communicator_bytes
 from batchfit.core.requests import CallerState
 from batchfit.core.units import GIB, MIB
 from batchfit.devices.base import AllocationTrace, Device, DeviceSpec, Peak
@@ -11,8 +12,6 @@ from batchfit.memory.trace import NotTracedError
 # A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
 LARGEST_CONTEXT_BYTES = 640 * MIB
 _BLOCK_BYTES = 512
-# For a communicator that trials could not build. Its buffers grow with the links that a card has, as its memory does.
-_LEAST_COMMUNICATOR_BYTES, _COMMUNICATOR_SHARE = 512 * MIB, 0.02
 
 
 class CachingDevice(Device):
@@ -65,9 +64,8 @@ class CachingDevice(Device):
         self._most_room = max(self._most_room, room)
         if caller.free_bytes is not None:  # what has come free since was another process's, and no context
             self.extra_context_bytes = min(self.extra_context_bytes, max(0, caller.free_bytes - room))
-        communicator = max(_LEAST_COMMUNICATOR_BYTES, int(_COMMUNICATOR_SHARE * self.total_bytes))
         limits = [
-            room + self.extra_context_bytes - communicator * self.spec.lacks_ranks,
+            room + self.extra_context_bytes - communicator_bytes(self.total_bytes) * self.spec.lacks_ranks,
             int(self.own_fraction() * self.total_bytes) - caller.held_bytes,
         ]
         if self.spec.memory_limit is not None:

@@ -4,13 +4,13 @@ import difflib
 import re
 from dataclasses import dataclass
 
+from batchfit.core.communicator import communicator_bytes
 from batchfit.core.errors import InputError
 from batchfit.core.units import GIB, KIB, MIB, format_bytes, parse_bytes
 from batchfit.report import estimates as prose
 
-# With the context, these are the margin's absolute part. They shrink for amounts far below a real card's.
+# With the context, this is the margin's absolute part. It shrinks for amounts far below a real card's.
 _WORKSPACE_BYTES, _MOST_WORKSPACE_SHARE = 128 * MIB, 1 / 16  # cuDNN's, which no trace shows
-_NCCL_BYTES, _MOST_NCCL_SHARE = GIB, 1 / 40
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Gpu:
         return 32 * MIB if self.capability >= (9, 0) else 8 * MIB + 128 * KIB
 
     def nccl_bytes(self, world_size: int) -> int:
-        return min(_NCCL_BYTES, int(_MOST_NCCL_SHARE * self.usable_bytes)) if world_size > 1 else 0
+        return communicator_bytes(self.usable_bytes) if world_size > 1 else 0
 
     def room_bytes(self, memory_limit: int | None, world_size: int) -> int:
         """What PyTorch's allocator may reserve."""

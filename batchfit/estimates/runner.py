@@ -61,8 +61,7 @@ class TracingRunner:
         reply = reply_of(pending, request, time.monotonic() - started)
         if isinstance(reply, TracedReply) and reply.trial.fits:
             self.operators_in_batch = 1 + reply.operator_count // (reply.trial.steps * request.accumulation_steps)
-        # It may have tripped over what an earlier trial wrote, which the real run would not find.
-        is_doubtful = reply.failure and reply.failure.is_fatal and reply.held_back_writes and not was_fresh
+        is_doubtful = reply.may_have_tripped_over_writes and not was_fresh
         if is_doubtful or not reply.reusable:
             self._end_worker()
         return self.run(request) if is_doubtful else reply

@@ -96,13 +96,10 @@ class WorkerRunner:
         )
         if reply.trial.fits and not request.is_timing:
             self._timeouts.learn(request.size, max(one.longest_silence for one in pending))
-        if not reply.reusable:
+        is_doubtful = reply.may_have_tripped_over_writes and not was_fresh
+        if is_doubtful or not reply.reusable:
             self._end_workers()
-        if reply.failure and reply.failure.is_fatal and reply.held_back_writes and not was_fresh:
-            # It may have tripped over what an earlier trial wrote, which the real run would not find.
-            self._end_workers()
-            return self.run(request)
-        return reply
+        return self.run(request) if is_doubtful else reply
 
     def hand_over(self) -> SentWorkload:
         """Ends the workers, so that another process has the device to itself."""

@@ -143,7 +143,8 @@ def fit_scoring(size, *arguments):
     [(2455, (4344, 2245, 228_216), 150), (3368, (5013, 328, 2_153_095), 23)],
     ids=["after a sanity check", "in the second epoch"],
 )
-def test_a_pile_that_cuts_up_the_cache_gets_a_size_below_the_first_that_fails(gpu, memory_mib, arguments, failing):
+def test_a_pile_that_cuts_up_the_cache_gets_a_size_that_lasts(emulated_gpu, memory_mib, arguments, failing):
+    gpu = emulated_gpu
     size = gpu.run(memory_mib, size_scoring, *arguments)
     assert 0.8 * failing <= size < failing
     assert gpu.survives(memory_mib, fit_scoring, size, *arguments)

@@ -18,6 +18,7 @@ from batchfit.core.units import MIB
 from batchfit.devices import glibc
 from batchfit.search import limited_by
 from batchfit.search.space import Space
+from batchfit.trial.model_sizes import gradient_bytes
 from tests.support.small import in_workers, labelled, loss
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_DATA")
@@ -64,6 +65,12 @@ def test_neighbouring_mapped_blocks_are_told_apart():
     assert not any(end - start > 32 * MIB for start, end in glibc.blocks_within(added))
 
 
+def test_a_sparse_gradient_counts_as_the_rows_that_it_stores():
+    table = nn.Embedding(100_000, 16, sparse=True)
+    table(torch.arange(10)).sum().backward()
+    assert gradient_bytes(list(table.parameters())) == 10 * 16 * 4
+
+
 def saving_step(model, batch):
     """Saves eight tensors of 4 MiB a sample."""
     value = loss(model, batch)
@@ -84,7 +91,7 @@ def test_a_size_is_refused_if_its_short_batch_would_fill_the_heap(count, drop_la
     assert (first.batch_size, first.fits, "the heap can grow" in first.message) == (16, fits, not fits)
 
 
-@pytest.mark.parametrize(("count", "warns"), [(160 + 7, True), (160, False)])
+@pytest.mark.parametrize(("count", "warns"), [(160 + 7, True), pytest.param(160, False, marks=pytest.mark.slow)])
 def test_a_program_is_told_what_is_left_for_the_heap(script, count, warns):
     program = script(f"""
         for x in DataLoader(torch.ones({count}, 4), size):

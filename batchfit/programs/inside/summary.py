@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import torch.distributed as dist
 
@@ -185,7 +186,7 @@ class Summary:
             host_size_limit=self._loaders.queues.size_limit(),
             meetings=recording.meetings,
             others_bytes=device.taken_bytes()[1],
-            heap_growth=self._heap_growth(),
+            heap_growth=self._heap_growth,
         )
 
     def _samples(self, loop: Loop) -> int:
@@ -211,10 +212,12 @@ class Summary:
             loop, pile = max(projection.missing_bytes.items(), key=lambda entry: entry[1])
             figures = {"pile": format_bytes(pile), "peak": format_bytes(peak), "cap": format_bytes(cap)}
             return Failure(Outcome.OUT_OF_MEMORY, prose.PILE_DOES_NOT_FIT.format(loop=loop, **figures))
-        failure = outgrown(self._heap_growth(), self._order.request, peak, control.budget_bytes)
+        failure = outgrown(self._heap_growth, self._order.request, peak, control.budget_bytes)
         return failure or self._loaders.queues.failure()
 
+    @cached_property
     def _heap_growth(self) -> HeapGrowth | None:
+        """Once the trial is over."""
         main = self._main_loop()
         return self._recorder.heap.growth(self._order.request, self._facts(main), self._shapes(main))
 
@@ -243,7 +246,7 @@ class Summary:
             real_turns = (passes + main.skipped_passes) * (main.current.length or math.inf)
             if missed := self._pace.route.passed_over(main, real_turns):
                 yield prose.passed_over(list(dict.fromkeys(missed)))
-        yield from self._recorder.heap.warnings(self._heap_growth(), budget)
+        yield from self._recorder.heap.warnings(self._heap_growth, budget)
         for where in sorted(self._loaders.read_elsewhere):
             yield prose.WORST_NOT_SERVED.format(loop=where, reason=prose.IN_ANOTHER_THREAD)
         for where, missing in projection.missing_bytes.items():
