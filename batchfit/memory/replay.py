@@ -19,6 +19,7 @@ _LOOP_FORMS = 4  # the runs that are replayed however long they take
 _ORDERED_RUNS = 18
 _MOST_LUCK, _LUCK_TOLERANCE = 4, 1.15
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
+_ROOMY_SHARE = 0.75  # one is, if its cache took no more of the room; other orders take up to 0.2 more
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _NEIGHBOURHOOD = 0.05
 _LESS_ROOM = 0.015
@@ -49,7 +50,7 @@ class Replays:
         # Copies, as a longer run tells the two apart by identity.
         self._shapes = replace(shapes[0]), replace(shapes[1])
         self._trace, self._room = Trace(*thinned(events, starts), size), room
-        self._requests = 0
+        self._requests = self._peak_bytes = 0  # the peak of the latest replay
         self.warning: str | None = None
         # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
         self._trial_fits_budget = self._retries(events, room.budget_bytes) is not None
@@ -123,7 +124,8 @@ class Replays:
                 self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
                 return messages.FRAGMENTS, done
             done, retries = done + 1, retries + more
-            if done >= _CALM_RUNS and not retries and not self._has_rare_step:
+            is_enough = done >= _CALM_RUNS or (done == 1 and self._peak_bytes <= _ROOMY_SHARE * room)
+            if is_enough and not retries and not self._has_rare_step:
                 done = len(self._seeds)
 
         def steady_retries(steps: int) -> int:
@@ -150,5 +152,5 @@ class Replays:
         """How often the allocator flushed its cache to serve them; None if it ran out of memory."""
         allocator = CachingAllocator(capacity_bytes, self._room.max_split_bytes)
         fits = allocator.run(events)
-        self._requests += allocator.requests
+        self._requests, self._peak_bytes = self._requests + allocator.requests, allocator.peak_bytes
         return allocator.retries if fits else None

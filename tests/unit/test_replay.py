@@ -14,6 +14,7 @@ from batchfit.data.profile import profile_data
 from batchfit.memory.batch_shapes import BatchShapes, FieldLengths
 from batchfit.memory.longer_run import LongerRun
 from batchfit.memory.pile_run import PileRun, PileShape
+from batchfit.memory.replay import Replays, Room
 from batchfit.memory.sizes import descending
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import Trace
@@ -171,3 +172,13 @@ def test_a_pile_is_replayed_with_fewer_turns_than_were_traced():
     # Five turns of 28 samples keep 140 MiB; the twenty that were traced would keep 560.
     assert pile.fits(28, 750 * MIB, math.inf)
     assert not pile.fits(28, 300 * MIB, math.inf)
+
+
+@pytest.mark.parametrize(("room_mib", "runs"), [(2000, 1), (1150, 3)])
+def test_a_size_with_much_room_needs_one_longer_run(monkeypatch, room_mib, runs):
+    steps = (("ordinary", padded(40 * MIB)), ("worst", padded(100 * MIB)), ("ordinary", padded(40 * MIB)))
+    trace, seeds, events = recorded(*steps), [], LongerRun.events
+    monkeypatch.setattr(LongerRun, "events", lambda run: seeds.append(run.seed) or events(run))
+    room = Room(room_mib * MIB, room_mib * MIB, math.inf)
+    replays = Replays(trace.events, trace.starts, SIZE, (varying({40: 50, 100: 1}), FIXED), room)
+    assert (replays.objection(), replays.warning, len(seeds)) == (None, None, runs)
