@@ -27,7 +27,7 @@ class PileEpochs:
         """
         first, last = (step_ends[0], step_ends[-1]) if step_ends else (start, start)
         self._before, self._head, self._tail = events[:start], events[start:first], events[last:]
-        self._steps = [_Step(events[a:b]) for a, b in itertools.pairwise(step_ends)]
+        self._steps = [Step(events[a:b]) for a, b in itertools.pairwise(step_ends)]
         self._kinds = sorted({step.counts: step for step in self._steps}.values(), key=lambda step: sum(step.counts))
         self._length, self._epochs = len(events) - start, _EPOCHS if following else 1
         self._born = {block for block, count in events[start:] if count}
@@ -62,19 +62,19 @@ class PileEpochs:
         drawn = chance.choices(self._kinds[:-1] if is_rare else self._steps, k=len(self._steps)) if self._steps else []
         if is_rare:
             drawn[chance.randrange(len(drawn))] = self._kinds[-1]
-        return itertools.chain(self._head, *map(_Step.in_place_of, drawn, self._steps), self._tail)
+        return itertools.chain(self._head, *map(Step.in_place_of, drawn, self._steps), self._tail)
 
 
-class _Step:
+class Step:
     def __init__(self, events: list[Event]) -> None:
         self.events, self.counts = events, tuple(count for _, count in events)
         crossing = reaching_outside(events)
-        self._names = [block for block, count in crossing if count], [block for block, count in crossing if not count]
-        self.form = tuple(map(len, self._names))
+        self.names = [block for block, count in crossing if count], [block for block, count in crossing if not count]
+        self.form = tuple(map(len, self.names))
 
-    def in_place_of(self, other: "_Step") -> list[Event]:
+    def in_place_of(self, other: "Step") -> list[Event]:
         """It leaves and frees the blocks that the other did, if it has as many."""
         if other is self or other.form != self.form:
             return other.events
-        names = dict(zip(itertools.chain(*self._names), itertools.chain(*other._names), strict=True))
+        names = dict(zip(itertools.chain(*self.names), itertools.chain(*other.names), strict=True))
         return [(names.get(block, block), count) for block, count in self.events]

@@ -54,6 +54,7 @@ class Learned:
     piles: dict[str, Pile] = field(default_factory=dict)
     passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
     scans: dict[str, bytes] = field(default_factory=dict)
+    opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     never_cut: set[str] = field(default_factory=set)
     never_lightened: set[str] = field(default_factory=set)
 
@@ -68,6 +69,7 @@ class Learned:
         self.piles = other.piles | self.piles
         self.passes = other.passes | self.passes
         self.scans |= other.scans
+        self.opens_briefly |= other.opens_briefly
         self.never_cut |= other.never_cut
         self.never_lightened |= other.never_lightened
 

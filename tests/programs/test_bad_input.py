@@ -1,7 +1,9 @@
 import os
+import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -102,15 +104,18 @@ def test_misplaced_flags(capsys, words, said):
     assert said in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("signal", [2, 9])
-def test_an_interrupted_or_killed_search_leaves_no_process_and_no_file(in_tmp_path, tmp_path_factory, signal):
+@pytest.mark.parametrize(("number", "status"), [(2, 130), (9, -9)])
+def test_an_interrupted_or_killed_search_leaves_no_process_and_no_file(in_tmp_path, tmp_path_factory, number, status):
     temporary = tmp_path_factory.mktemp("t")
     code = "import os, tempfile, time; tempfile.mkdtemp(); open('pid', 'w').write(str(os.getpid())); time.sleep(99)"
     find = [PYTHON, "-m", "batchfit", "find", "--allow-writes", "pid", "--", PYTHON, "-c", code, "{batch_size}"]
-    with subprocess.Popen(find, env=os.environ | {"TMPDIR": str(temporary)}, stderr=subprocess.DEVNULL) as search:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    variables = os.environ | {"TMPDIR": str(temporary)}
+    with subprocess.Popen(find, env=variables, stderr=subprocess.DEVNULL, preexec_fn=heed_ctrl_c) as search:
         assert eventually(lambda: Path("pid").exists() and Path("pid").read_text())
         program = psutil.Process(int(Path("pid").read_text()))
-        search.send_signal(signal)
+        search.send_signal(number)
+    assert search.returncode == status
     assert eventually(lambda: not program.is_running() or program.status() == psutil.STATUS_ZOMBIE)
     assert eventually(lambda: not list(temporary.iterdir()))
 

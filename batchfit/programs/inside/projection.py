@@ -1,5 +1,6 @@
 """Add to a trial's peaks what its loops would have piled up, had they not been shortened."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -28,6 +29,9 @@ def project(
             learned.never_cut.add(loop.name)  # it would only make more, and shorter, epochs
         elif passes := _passes_in_run(loop, working, learned.reached_end):
             learned.passes[loop.name] = passes
+        first, *later = (levels.length or math.inf for levels in loop.passes)
+        if not loop.trains and first < max(later, default=0):
+            learned.opens_briefly.add(loop.name)
         if not any(other.driver is loop for other in working) and (pile := piles.find_pile(loop.passes, noise_bytes)):
             learned.piles[loop.name] = replace(pile, holder=loop.holder or "")
     found = learned.piles

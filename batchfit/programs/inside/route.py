@@ -51,7 +51,7 @@ class Route:
             return ORDINARY, False
         is_natural_end = index + 1 == run.length
         ends_step = (index + 1) % loop.turns_per_step == 0 or is_natural_end
-        may_prove = not self._comes_before_pile(loop)
+        may_prove = not self._is_check_before_pile(run)
         is_ready = ends_step and index >= loop.lag and SMALL not in run.latest(loop.lag + 1)
         # Replays put the worst batch anywhere beside a pile, but only the real last one shows what an epoch leaves.
         ends_pile = is_natural_end and loop.name in self.piles and any(kind >= 0 for kind in run.kinds)
@@ -112,12 +112,10 @@ class Route:
     def _never_cut(self) -> set[str]:
         return self._order.learned.never_cut
 
-    def _comes_before_pile(self, loop: Loop) -> bool:
-        """As a sanity check does. Its worst batch would leave large blocks, in which the pile packs too well."""
-        learned = self._order.learned
-        is_early = learned.has_optimizer and not self.optimizer_steps and not loop.trains
-        is_other = self.piles and loop.name not in self.piles
-        return bool(self._order.request.validation and is_other and is_early and learned.passes.get(loop.name, 1) > 1)
+    def _is_check_before_pile(self, run: Pass) -> bool:
+        """A worst batch in a sanity check would leave large blocks, in which the pile packs too well."""
+        is_check = run.number == 0 and run.loop.name in self._order.learned.opens_briefly
+        return is_check and bool(self.piles) and self._order.request.validation
 
     def _may_cut(self, run: Pass, index: int) -> bool:
         loop = run.loop
