@@ -47,21 +47,22 @@ class PileEpochs:
 
     def events(self, seed: int) -> Iterator[Event]:
         chance, born, made_once, freed_later = random.Random(seed), self._born, self._made_once, self._freed_later
-        yield from itertools.chain(self._before, self._drawn(seed, chance))
+        yield from itertools.chain(self._before, self._drawn(seed, chance, 0))
         for epoch in range(1, self._epochs):
             own, previous = (_OTHER_NAME, 0) if epoch % 2 else (0, _OTHER_NAME)
-            for offset, (block, count) in enumerate(self._drawn(seed, chance)):
+            for offset, (block, count) in enumerate(self._drawn(seed, chance, epoch)):
                 if offset in freed_later:
                     yield freed_later[offset] + previous, 0
                 if block in born and block not in made_once:
                     yield block + own, count
 
-    def _drawn(self, seed: int, chance: random.Random) -> Iterator[Event]:
+    def _drawn(self, seed: int, chance: random.Random, epoch: int) -> Iterator[Event]:
         """A trial has the worst batch again and again. In three runs of four it comes once, as an outlier would."""
         is_rare = len(self._kinds) > 1 and seed % 4 < 3
         drawn = chance.choices(self._kinds[:-1] if is_rare else self._steps, k=len(self._steps)) if self._steps else []
         if is_rare:
-            drawn[chance.randrange(len(drawn))] = self._kinds[-1]
+            # In the last epoch it meets the whole pile.
+            drawn[-1 if epoch == _EPOCHS - 1 else chance.randrange(len(drawn))] = self._kinds[-1]
         return itertools.chain(self._head, *map(Step.in_place_of, drawn, self._steps), self._tail)
 
 

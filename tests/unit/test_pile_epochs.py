@@ -50,6 +50,7 @@ def test_the_worst_batch_comes_once_an_epoch_and_anywhere():
     epochs = [used[start : start + 7] for start in range(0, len(used), 7)]
     assert all(epoch.count(90 * MIB) == 1 for epoch in epochs)
     assert {epoch.index(90 * MIB) for epoch in epochs} == {1, 2, 3, 4, 5}
+    assert {epoch.index(90 * MIB) for epoch in epochs[3::4]} == {5}
 
 
 def test_room_for_an_early_worst_batch_is_not_room_for_a_late_one():

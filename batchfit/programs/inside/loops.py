@@ -42,6 +42,7 @@ class Loop:
     fills_until: int | None = None  # the index up to which it builds its pile, once that is decided
     has_filled: bool = False
     full_turn_ends: list[int] = field(default_factory=list)  # in the trace, of the first pass that piles up
+    last_turn_end: int | None = None  # of that pass, whose batch may be the short one
     traced_from: int = 0  # where that pass begins
     traced_until: int | None = None  # where the next pass begins
     traced_turns: int | None = None  # the full ones until then

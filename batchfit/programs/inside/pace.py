@@ -235,6 +235,8 @@ class Pace:
             ):
                 self._recorder.piling_turn_ends.append(position := self._recorder.trace.event_count())
                 loop.full_turn_ends += [position] * (not loop.traced_until)
+                if run.at_end and not loop.traced_until:
+                    loop.last_turn_end = position
         run.level = level
         if has_worked and not loop.inner and (not any(kinds) or self._order.scouts):
             loop.lowest_level = min(level, loop.lowest_level or level)

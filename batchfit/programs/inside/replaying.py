@@ -62,9 +62,9 @@ def _epochs(recorder: ProgramRecorder, loop: Loop, shape: PileShape, computed: P
     following = events[until:] if until and not shape.spans_run else []
     if computed and (lengthened := computed.events(size)):
         return PileEpochs(list(lengthened), loop.traced_from, (), following)
-    ends, steady = sorted({*(recorder.step_ends if loop.trains else recorder.turn_starts)}), {*loop.full_turn_ends}
+    ends = sorted({*(recorder.step_ends if loop.trains else recorder.turn_starts)})
+    steady = {*loop.full_turn_ends} - {loop.last_turn_end}
     steps = itertools.groupby(itertools.pairwise(ends), lambda span: span[1] in steady)
     row = max((list(row) for is_steady, row in steps if is_steady), key=len, default=[])
-    # The last stays where it is, since its batch may be the short one.
-    bounds = [start for start, _ in row if start >= loop.traced_from]
+    bounds = sorted({bound for span in row for bound in span if bound >= loop.traced_from})
     return PileEpochs(events[:until], loop.traced_from, bounds, following)
