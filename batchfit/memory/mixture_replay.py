@@ -33,6 +33,6 @@ class MixtureReplays(Replays):
             if seed >= _LEAST_RUNS and self._requests > MOST_REQUESTS:
                 return seed
             run = LongerRun(self._trace, *self._shapes, size, seed, moves_first=seed % 2 == 1)
-            if self._retries(run.events(), self._room.budget_bytes - self._room.margin_bytes) is None:
+            if not self._served(run.events(), self._room.budget_bytes - self._room.margin_bytes):
                 return None
         return _RUNS

@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.events import Event
+from batchfit.memory.sizes import varied_room
 from batchfit.memory.thinning import reaching_outside
 
 _EPOCHS = 4
 _RUNS, _RUNS_OF_EQUAL_STEPS = 24, 3
-_LESS_ROOM = 0.015  # in two runs of three, once and twice: a size must not last through one lucky packing
 _MOST_EVENTS = 6_000_000  # counted rather than timed, so that a busy machine gets the same answer
 _OTHER_NAME = 1 << 42  # for every other epoch, as a block may outlive its own
 
@@ -40,7 +40,7 @@ class PileEpochs:
     def fits(self, budget_bytes: int, max_split_bytes: float) -> bool:
         affordable = max(1, _MOST_EVENTS // max(1, self._epochs * self._length))
         for seed in range(min(affordable, _RUNS if len(self._kinds) > 1 else _RUNS_OF_EQUAL_STEPS)):
-            allocator = CachingAllocator(int(budget_bytes * (1 - _LESS_ROOM * (seed % 3))), max_split_bytes)
+            allocator = CachingAllocator(varied_room(budget_bytes, seed), max_split_bytes)
             if not allocator.run(self.events(seed)):
                 return False
         return True
@@ -62,7 +62,7 @@ class PileEpochs:
         drawn = chance.choices(self._kinds[:-1] if is_rare else self._steps, k=len(self._steps)) if self._steps else []
         if is_rare:
             # In the last epoch it meets the whole pile.
-            drawn[-1 if epoch == _EPOCHS - 1 else chance.randrange(len(drawn))] = self._kinds[-1]
+            drawn[-1 if epoch == self._epochs - 1 else chance.randrange(len(drawn))] = self._kinds[-1]
         return itertools.chain(self._head, *map(Step.in_place_of, drawn, self._steps), self._tail)
 
 

@@ -9,7 +9,7 @@ from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.batch_shapes import Batch, BatchShapes
 from batchfit.memory.events import Event
 from batchfit.memory.longer_run import LongerRun
-from batchfit.memory.sizes import descending
+from batchfit.memory.sizes import descending, varied_room
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import BatchExtents, NotTracedError, StepKind, Trace
 from batchfit.report import messages
@@ -22,7 +22,6 @@ _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _ROOMY_SHARE = 0.75  # one is, if its cache took no more of the room; other orders take up to 0.2 more
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _NEIGHBOURHOOD = 0.05
-_LESS_ROOM = 0.015
 # Work is counted rather than timed, so that a busy machine gets the same answer.
 MOST_REQUESTS = 4_000_000
 
@@ -50,13 +49,13 @@ class Replays:
         # Copies, as a longer run tells the two apart by identity.
         self._shapes = replace(shapes[0]), replace(shapes[1])
         self._trace, self._room = Trace(*thinned(events, starts), size), room
-        self._requests = self._peak_bytes = 0  # the peak of the latest replay
+        self._requests = 0
         self.warning: str | None = None
         # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
-        self._trial_fits_budget = self._retries(events, room.budget_bytes) is not None
+        self._trial_fits_budget = self._served(events, room.budget_bytes) is not None
         if not self._trace.is_whole():
             raise NotTracedError("its steps allocate nothing")
-        if not self._trial_fits_budget and self._retries(events, room.cap_bytes) is None:
+        if not self._trial_fits_budget and not self._served(events, room.cap_bytes):
             raise NotTracedError("a replay does not repeat the trial, as with CUDA graphs")
         for evaluates, stage in enumerate(shapes):
             self._trace.learn_scaling(stage, extents or {}, bool(evaluates))
@@ -119,17 +118,18 @@ class Replays:
         done = retries = 0
         while done < len(self._seeds) and (done < _LOOP_FORMS or self._requests <= MOST_REQUESTS):
             seed = self._seeds[done]
-            room = int(room_bytes * (1 - _LESS_ROOM * (seed // 2 % 3) * self._varies_room))
-            if (more := self._retries(self._longer_run(size, seed).events(), room)) is None:
+            room = varied_room(room_bytes, seed // 2) if self._varies_room else room_bytes
+            if not (allocator := self._served(self._longer_run(size, seed).events(), room)):
                 self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
                 return messages.FRAGMENTS, done
-            done, retries = done + 1, retries + more
-            is_enough = done >= _CALM_RUNS or (done == 1 and self._peak_bytes <= _ROOMY_SHARE * room)
+            done, retries = done + 1, retries + allocator.retries
+            is_enough = done >= _CALM_RUNS or (done == 1 and allocator.peak_bytes <= _ROOMY_SHARE * room)
             if is_enough and not retries and not self._has_rare_step:
                 done = len(self._seeds)
 
         def steady_retries(steps: int) -> int:
-            return self._retries(self._trace.steady_run(size, steps), self._room.budget_bytes) or 0
+            steady = self._served(self._trace.steady_run(size, steps), self._room.budget_bytes)
+            return steady.retries if steady else 0
 
         retries_constantly = (settling := steady_retries(3)) and steady_retries(7) >= settling + 4
         return messages.CONSTANT_RETRIES if retries_constantly else None, done
@@ -146,11 +146,11 @@ class Replays:
 
     def _fits_cap(self, size: int) -> bool:
         events = self._longer_run(size, 0).as_validated() if self._orders else self._trace.at_size(size)
-        return self._retries(events, self._room.cap_bytes) is not None
+        return self._served(events, self._room.cap_bytes) is not None
 
-    def _retries(self, events: Iterable[Event], capacity_bytes: int) -> int | None:
-        """How often the allocator flushed its cache to serve them; None if it ran out of memory."""
+    def _served(self, events: Iterable[Event], capacity_bytes: int) -> CachingAllocator | None:
+        """The allocator after it has served them; None if it ran out of memory."""
         allocator = CachingAllocator(capacity_bytes, self._room.max_split_bytes)
         fits = allocator.run(events)
-        self._requests, self._peak_bytes = self._requests + allocator.requests, allocator.peak_bytes
-        return allocator.retries if fits else None
+        self._requests += allocator.requests
+        return allocator if fits else None

@@ -1,8 +1,9 @@
-"""Which sizes replays try."""
+"""Which sizes replays try, and in how much room."""
 
 from collections.abc import Container, Iterable, Iterator
 
 _FIRST_STEP, _STEP_GROWTH = 0.005, 1.06
+_LESS_ROOM = 0.015
 
 
 def descending(most: int) -> Iterator[int]:
@@ -11,6 +12,11 @@ def descending(most: int) -> Iterator[int]:
     while size > most // 3:
         yield size
         size, step = size - max(1, int(most * step)), step * _STEP_GROWTH
+
+
+def varied_room(room_bytes: int, run: int) -> int:
+    """A little less in two runs of three, as a size must not last through one lucky packing."""
+    return int(room_bytes * (1 - _LESS_ROOM * (run % 3)))
 
 
 def tensor_limit(events: Iterable[tuple[int, int]], batch_counts: Container[int], size: int, cap_bytes: int) -> int:

@@ -8,7 +8,7 @@ from batchfit.memory.pile_epochs import PileEpochs
 STATE, KEPT, BATCH = 3 * MIB, 12 * MIB, 2 * MIB
 
 
-def epochs_of(*temporaries):
+def epochs_of(*temporaries, repeats=True):
     """Each step holds its batch until the next, keeps a block until the epoch ends, and uses one for a moment."""
     events, ends, pile, batch = [], [], [], None
 
@@ -23,7 +23,7 @@ def epochs_of(*temporaries):
         pile.append(take(KEPT))
         ends.append(len(events))
     events += [(block, 0) for block in pile]
-    return PileEpochs(events, 0, ends[:-1], [(len(events), BATCH), (batch, 0)])
+    return PileEpochs(events, 0, ends[:-1], [(len(events), BATCH), (batch, 0)] if repeats else [])
 
 
 def levels(events):
@@ -51,6 +51,12 @@ def test_the_worst_batch_comes_once_an_epoch_and_anywhere():
     assert all(epoch.count(90 * MIB) == 1 for epoch in epochs)
     assert {epoch.index(90 * MIB) for epoch in epochs} == {1, 2, 3, 4, 5}
     assert {epoch.index(90 * MIB) for epoch in epochs[3::4]} == {5}
+
+
+def test_the_worst_batch_meets_the_whole_pile_of_a_pass_that_comes_once():
+    run = epochs_of(*[40 * MIB, 90 * MIB] * 3, 30 * MIB, repeats=False)
+    for seed in (0, 1, 2, 4, 5, 6):
+        assert [count // MIB for _, count in run.events(seed) if count >= 30 * MIB] == [40] * 5 + [90, 30]
 
 
 def test_room_for_an_early_worst_batch_is_not_room_for_a_late_one():

@@ -190,8 +190,7 @@ class ServedPass:
         if size := self._short_size_to_serve():
             self._run.loop.has_had_short_batch = True
             self._loaders.for_life.enter_context(tuning_anew(self._loaders.recorder.recording))
-            return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
-        if size := self._short_size_beside_pile():
+        if size := size or self._short_size_beside_pile():
             return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         batch = next(self._ordinary_batches())
         self._loaders.queues.see(self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
@@ -211,8 +210,8 @@ class ServedPass:
         """Worst batches take the place of others, so the loader does not get to its last, which meets all the pile."""
         run = self._run
         is_due = run.index + 1 == run.length and run.loop.name in self._loaders.pace.route.piles
-        is_behind = any(kind != ORDINARY for kind in run.kinds)
-        return self._feed.last_batch_size(self._loader) if is_due and is_behind and self._loaders.validates else 0
+        is_missed = is_due and self._loaders.validates and any(kind != ORDINARY for kind in run.kinds)
+        return self._feed.last_batch_size(self._loader) if is_missed else 0
 
     def _ordinary_batches(self) -> Iterator[object]:
         if self._ordinary is None:
