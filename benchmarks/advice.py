@@ -114,4 +114,5 @@ def _advise(workload, way):
         optimizer=workload.optimizer,
         val_data=workload.val_loader(1),
     )
-    return found.batch_size, [(option.changes, option.batch_size, option.code, option.note) for option in found.options]
+    options = [(option.changes, option.batch_size, option.code, option.note) for option in found.options]
+    return found.batch_size, [(["none"], found.batch_size, "", None)] * bool(found.batch_size) + options

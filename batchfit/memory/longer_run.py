@@ -8,8 +8,9 @@ from batchfit.memory.batch_shapes import Batch, BatchShapes, TrueOrder
 from batchfit.memory.events import Event
 from batchfit.memory.trace import Scaled, Trace, TracedStep
 
-_EPOCHS, _REPEATED_EPOCHS = 8, 3
+_EPOCHS, _TRUE_EPOCHS, _EQUAL_EPOCHS = 8, 3, 4
 _TRUE_RUNS = 4
+_MOST_EQUAL_STEPS = 12
 _EVENTS_IN_EPOCH, _LEAST_BATCHES = 40_000, 12  # of data in its true order; a longer epoch is sampled
 # Lengths suggest lighter batches than there are when samples are packed, or padded to a fixed length. So a batch is
 # never drawn lighter than this share of the lightest one that ran.
@@ -32,8 +33,9 @@ class LongerRun:
         self._chance = random.Random(self.seed)
         trace = self.trace
         order = self._openings()
-        is_repetitive = all(not one.shapes_vary or self._true_order(one) for one in (self.training, self.evaluation))
-        for _ in range(_REPEATED_EPOCHS if is_repetitive else _EPOCHS):
+        varying = [one for one in (self.training, self.evaluation) if one.shapes_vary]
+        epochs = _TRUE_EPOCHS if all(map(self._true_order, varying)) else _EPOCHS
+        for _ in range(epochs if varying else _EQUAL_EPOCHS):
             order += self._epoch(trace.later("worst"), self.training)
             order += self._epoch(trace.later("evaluation"), self.evaluation)
         return trace.spliced(order, self.seed, self.moves_first, has_few_shapes=not self.training.shapes_vary)
@@ -103,20 +105,32 @@ class LongerRun:
             return []
         if true_order := self._true_order(shapes):
             return self._true_epoch(true_order, shapes, steps[0])
-        chance, trace = self._chance, self.trace
-        heaviest = max(steps, key=trace.bulk)
-        usual = heaviest if shapes.shapes_vary or heaviest.kind == "evaluation" else trace.later("ordinary")[-1]
+        if not shapes.shapes_vary:
+            return self._equal_epoch(steps, shapes)
+        chance, heaviest = self._chance, max(steps, key=self.trace.bulk)
 
         def some() -> list[Scaled]:
-            return [self._drawn(usual) for _ in range(chance.choice((0, 0, 1, 2)))]
+            return [self._drawn(heaviest) for _ in range(chance.choice((0, 0, 1, 2)))]
 
         order = some()
         for step in chance.sample(steps, len(steps)):
-            if shapes.shapes_vary and step is not heaviest and chance.random() < 0.5:
+            if step is not heaviest and chance.random() < 0.5:
                 continue
             # Earlier micro-batches are ordinary ones. The last is the one that the trial chose.
             order.append((step, [*self._drawn(step)[1][:-1], [self.size]]))
-        return [*order, *some(), self._drawn(usual, shapes.last_batch(self.size))]
+        return [*order, *some(), self._drawn(heaviest, shapes.last_batch(self.size))]
+
+    def _equal_epoch(self, steps: list[TracedStep], shapes: BatchShapes) -> list[Scaled]:
+        """Equal steps need not repeat the cache: each batch is placed while the last lives, and can wander for long."""
+        chance, trace = self._chance, self.trace
+        if shapes is self.evaluation:
+            usual = max(steps, key=lambda step: (step.is_repeatable, trace.bulk(step)))
+            order = [*steps, *[usual] * chance.randint(0, _MOST_EQUAL_STEPS * usual.is_repeatable)]
+        else:
+            usual = trace.later("ordinary")[-1]
+            order = [*[usual] * chance.choice((0, 0, 1, 2)), *chance.sample(steps, len(steps))]
+            order += [usual] * chance.randint(0, _MOST_EQUAL_STEPS)
+        return [*map(self._drawn, order), self._drawn(usual, shapes.last_batch(self.size))]
 
     def _drawn(self, step: TracedStep, last_size: int | None = None) -> Scaled:
         """The step, with batches of the shapes that the data makes."""

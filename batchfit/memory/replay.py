@@ -16,7 +16,7 @@ from batchfit.report import messages
 
 _MOST_RUNS = 24
 _LOOP_FORMS = 4  # the runs that are replayed however long they take
-_ORDERED_RUNS = 18
+_ORDERED_RUNS, _EQUAL_RUNS = 18, 12
 _MOST_LUCK, _LUCK_TOLERANCE = 4, 1.15
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _ROOMY_SHARE = 0.75  # one is, if its cache took no more of the room; other orders take up to 0.2 more
@@ -62,14 +62,14 @@ class Replays:
         self._orders = {
             evaluates: order for evaluates in self._trace.scalings if (order := shapes[evaluates].true_order)
         }
-        accumulates = len(self._trace.later("worst")[0].parts) > 1
         varies = any(stage.shapes_vary and bool(index) not in self._orders for index, stage in enumerate(shapes))
         self._has_rare_step = "rare" in starts.values()  # the trace leaves out the steps that lead up to it
         varies |= self._has_rare_step
-        runs = _ORDERED_RUNS if self._orders else _LOOP_FORMS if accumulates else _LOOP_FORMS // 2
+        runs = _ORDERED_RUNS if self._orders else _EQUAL_RUNS
         self._seeds = list(range(_MOST_RUNS if varies else runs))
         # Where the cache is only roughly known, or one packing decides all, some runs get a little less room.
-        self._varies_room = self._has_rare_step or (bool(self._orders) and not varies)
+        self._varies_room = self._has_rare_step or not varies
+        self._forecast_room = _FORECAST_ROOM if varies or self._orders else 1  # of equal steps, it draws the same
 
     def objection(self) -> str | None:
         """What a longer run would suffer. It gets the whole budget: this is what the margin is for."""
@@ -83,7 +83,7 @@ class Replays:
 
     def forecast(self, most: int) -> int | None:
         """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
-        self._requests, room = 0, int(_FORECAST_ROOM * self._room.budget_bytes)
+        self._requests, room = 0, int(self._forecast_room * self._room.budget_bytes)
         for size in self._candidates(most):
             # Once the work is spent, this is the largest size that nothing speaks against. Validation will judge it.
             if self._fits_cap(size) and (self._requests > MOST_REQUESTS or not self._objection(size, room)[0]):

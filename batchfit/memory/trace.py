@@ -33,6 +33,11 @@ class TracedStep:
     def allocations(self) -> list[Event]:
         return [event for part in self.parts for event in part if event[1]]
 
+    @cached_property
+    def is_repeatable(self) -> bool:
+        """It frees as many blocks as it makes. A pass's first step does not, as no batch came before it."""
+        return sum(block != FLUSH for part in self.parts for block, _ in part) >= 2 * len(self.allocations)
+
 
 class _Role(NamedTuple):
     """Blocks of one role stand in for each other in another step."""

@@ -13,6 +13,7 @@ import batchfit
 from batchfit.devices import cuda_trace
 from batchfit.finder import crowding
 from benchmarks import models
+from benchmarks.advice import advice_workloads
 from benchmarks.data import Fixed
 from benchmarks.generated import drawn_workload
 from benchmarks.named import named_workloads
@@ -71,6 +72,17 @@ def test_fragmentation_that_shows_only_in_the_second_epoch_is_caught(emulated_gp
     result = emulated_gpu.run(8192, search, workload, target_batch_size=144, isolation="none")
     assert "fragmentation" in result.trials[0].message
     assert result.batch_size == 72
+
+
+def test_fragmentation_that_takes_many_equal_steps_is_caught(emulated_gpu):
+    pytest.importorskip("timm")
+    workload = replace(advice_workloads()["resnet10t"], epochs=4)
+    assert not emulated_gpu.survives(2048, full_run, workload, 62)
+    with pytest.raises(batchfit.DoesNotFitError, match="fragmentation"):
+        emulated_gpu.run(2048, search, workload, min_size=62, max_size=62, isolation="none")
+    size = emulated_gpu.run(2048, search, workload, isolation="none").batch_size
+    assert size >= 53
+    assert emulated_gpu.survives(2048, full_run, workload, size)
 
 
 def test_fragmentation_that_takes_epochs_of_shuffling_is_caught(emulated_gpu):

@@ -118,6 +118,22 @@ def test_fixed_shapes_vary_only_in_the_last_batch():
     assert set(allocated(recording, BatchShapes(length=10 * SIZE + 2))) == {SIZE * 10, 2 * 10}
 
 
+def test_a_long_evaluation_holds_no_more_batches_than_a_short_one():
+    batch, events, starts = SIZE * 400, [*ONE_FIELD.events], dict(ONE_FIELD.starts)
+    first = len(events)
+    starts |= {first: "evaluation", first + 1: "evaluation"}
+    events += [(first, batch), (first + 1, batch), (first, 0), (first + 1, 0)]
+    starts[first + 3] = "setup"
+
+    for seed in range(12):
+        live, held = {}, []
+        for block, count in LongerRun(Trace(events, starts, SIZE), FIXED, FIXED, SIZE, seed).events():
+            live[block] = count
+            held += [list(live.values()).count(batch)] * (count == batch)
+        assert len(held) > 12
+        assert max(held) <= 3  # the latest two, and the last of the pass before
+
+
 def test_a_short_last_batch_opens_its_step_in_one_run_and_closes_it_in_another():
     recording = recorded(*((kind, padded(10), padded(10)) for kind in ("ordinary", "worst", "ordinary")))
     runs = [
