@@ -9,7 +9,7 @@ from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.batch_shapes import Batch, BatchShapes
 from batchfit.memory.events import Event
 from batchfit.memory.longer_run import LongerRun
-from batchfit.memory.sizes import descending, varied_room
+from batchfit.memory.sizes import LESS_ROOM, descending, varied_room
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import BatchExtents, NotTracedError, StepKind, Trace
 from batchfit.report import messages
@@ -22,6 +22,7 @@ _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _ROOMY_SHARE = 0.75  # one is, if its cache took no more of the room; other orders take up to 0.2 more
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _NEIGHBOURHOOD = 0.05
+_LESS_ROOM_FOR_EQUAL_STEPS = 0.005  # they are scaled exactly
 # Work is counted rather than timed, so that a busy machine gets the same answer.
 MOST_REQUESTS = 4_000_000
 
@@ -68,8 +69,10 @@ class Replays:
         runs = _ORDERED_RUNS if self._orders else _EQUAL_RUNS
         self._seeds = list(range(_MOST_RUNS if varies else runs))
         # Where the cache is only roughly known, or one packing decides all, some runs get a little less room.
-        self._varies_room = self._has_rare_step or not varies
-        self._forecast_room = _FORECAST_ROOM if varies or self._orders else 1  # of equal steps, it draws the same
+        self._less_room = LESS_ROOM if self._has_rare_step or (self._orders and not varies) else 0.0
+        self._forecast_room = _FORECAST_ROOM
+        if not (varies or self._orders):  # then validation draws the same runs
+            self._less_room, self._forecast_room = _LESS_ROOM_FOR_EQUAL_STEPS, 1.0
 
     def objection(self) -> str | None:
         """What a longer run would suffer. It gets the whole budget: this is what the margin is for."""
@@ -118,7 +121,7 @@ class Replays:
         done = retries = 0
         while done < len(self._seeds) and (done < _LOOP_FORMS or self._requests <= MOST_REQUESTS):
             seed = self._seeds[done]
-            room = varied_room(room_bytes, seed // 2) if self._varies_room else room_bytes
+            room = varied_room(room_bytes, seed // 2, self._less_room)
             if not (allocator := self._served(self._longer_run(size, seed).events(), room)):
                 self._seeds.insert(0, self._seeds.pop(done))  # it is the likeliest to end the next size too
                 return messages.FRAGMENTS, done

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 
 _FIRST_STEP, _STEP_GROWTH = 0.005, 1.06
-_LESS_ROOM = 0.015
+LESS_ROOM = 0.015
 
 
 def descending(most: int) -> Iterator[int]:
@@ -14,9 +14,9 @@ def descending(most: int) -> Iterator[int]:
         size, step = size - max(1, int(most * step)), step * _STEP_GROWTH
 
 
-def varied_room(room_bytes: int, run: int) -> int:
+def varied_room(room_bytes: int, run: int, less: float = LESS_ROOM) -> int:
     """A little less in two runs of three, as a size must not last through one lucky packing."""
-    return int(room_bytes * (1 - _LESS_ROOM * (run % 3)))
+    return int(room_bytes * (1 - less * (run % 3)))
 
 
 def tensor_limit(events: Iterable[tuple[int, int]], batch_counts: Container[int], size: int, cap_bytes: int) -> int:

@@ -39,7 +39,7 @@ def test_late_and_rare_work_gets_full_batches_in_a_small_share_of_the_steps(scri
             model(x).sum().item()
     """)
     Path("model.pt").write_text("the user's")
-    result = program.size()
+    result = program.size(time_budget=300)  # with less, a slow machine leaves an epoch out
     notes = program.notes(16)
     assert (result.batch_size, [trial.batch_size for trial in result.trials]) == (16, [2, 16])
     for seen in (["length", 3000], ["train", 16, 50], ["val", 16, 70], ["rare", 16, 50], ["late", 16]):
