@@ -70,7 +70,7 @@ MAY_CHANGE = (
 VERDICT = "This is an estimate, NOT validated: no GPU ran it."
 MEASURED_ERROR = (
     "the peak was off by a median of 4.3% (worst 17%) in 7 runs on a real GPU, "
-    "and of 0.0% (worst 43%) in 62 on the emulated GPU"
+    "and of 0.0% (worst 43%) in 112 on the emulated GPU"
 )
 PREFLIGHT = f"These verdicts are estimates for {{name}}, and no GPU ran them. Their error: {MEASURED_ERROR}."
 
