@@ -71,7 +71,7 @@ def _labelled(values):
 
 
 def named_workloads():
-    """In ordered data, a long sample is kept out of the last batch, which at lucky sizes is short enough to hold it."""
+    """In ordered data, a long sample is kept out of the short last batch, where it would flatter the maximum."""
     tagger = partial(models.Tagger, 256, 4, 8000)
     wide = partial(models.token_mlp, 32, 2048, 16)
     workloads = [

@@ -46,6 +46,16 @@ def piles(arguments):
         yield from _judge_search(processes, workload, precision=0.04)
 
 
+def ordered(arguments):
+    from benchmarks import ordered
+
+    processes = Processes(*_SEARCH)
+    device = processes.value(_device_name)
+    for seed in range(*arguments.seeds or (0, 40)):
+        mode = "binsearch" if seed % 4 == 3 else "auto"
+        yield {"device": device} | ordered.measure(processes, ordered.generate(seed, processes), mode)
+
+
 def buckets(arguments):
     from benchmarks import buckets
 

@@ -109,7 +109,12 @@ def _generated(rows, folder):
         ],
         ["Trials: median, most, searches over 6", f"{median(trials):g}, {max(trials)}, {sum(n > 6 for n in trials)}"],
     ]
-    return table(["batchfit auto", rows[0]["device"]], figures)
+    return table(["batchfit", rows[0]["device"]], figures)
+
+
+def _ordered(rows, folder):
+    shifted = sum(row["survived_shifted"] for row in rows)
+    return f"{_generated(rows, folder)}\n| Survives without the first 1% of the rows | {shifted} of {len(rows)} |"
 
 
 def _speed(rows, folder):
@@ -239,6 +244,7 @@ _PARTS = {
     "generated": (_generated, ("workload",)),
     "long": (_generated, ("workload",)),
     "piles": (_generated, ("workload",)),
+    "ordered": (_ordered, ("workload",)),
     "buckets": (_buckets, ("workload", "seed")),
     "luck": (_luck, ("size",)),
     "startup": (_startup, ("finder", "round")),
