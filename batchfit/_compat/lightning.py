@@ -20,6 +20,18 @@ def data_source(trainer: Trainer, stage: str) -> Any:
     return _loop(trainer, stage)._data_source
 
 
+def call_after_each_batch(trainer: Trainer, function: Callable[[], None]) -> None:
+    """After every hook of a training batch, and before anything is done for an evaluation that follows it."""
+    loop = trainer.fit_loop.epoch_loop
+    end_batch = loop.on_advance_end
+
+    def call_and_end_batch(data_fetcher: Any) -> None:
+        function()
+        end_batch(data_fetcher)
+
+    loop.on_advance_end = call_and_end_batch
+
+
 def has_built_loaders(trainer: Trainer, stage: str) -> bool:
     return _loop(trainer, stage)._combined_loader is not None
 

@@ -60,8 +60,7 @@ class DataFacts:
     keeps_last_batch: bool = False
     warnings: tuple[str, ...] = ()
     heaviest_sample: str = ""
-    has_true_order: bool = False  # some of the data is sized for the very batches that it makes
-    ordered_data: str = ""  # the name of the searched data, if it is
+    ordered_data: str = ""  # the name of the searched data, if only samples that stand close together meet in it
     sample_lengths: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by field, where ranges are wanted
 
 

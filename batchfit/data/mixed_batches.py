@@ -48,6 +48,9 @@ class MixedOrder:
         random.Random(0).shuffle(found)  # in their own order, the outputs that steps keep could read as growth
         return found
 
+    def shifted(self, size: int, fills_last: bool, chance: random.Random) -> "MixedOrder":
+        return self  # its batches are drawn at random already
+
     def heaviest(self, size: int) -> list[Batch]:
         return list(map(self._shape, self.heaviest_keys(size)))
 
@@ -83,9 +86,6 @@ class MixedSource(BatchSource):
         )
         self._loader = loaders.altered(loader, batch_size=None, batch_sampler=self._keys)
         super().__init__(self._loader, scan, size)
-
-    def keep_last_batch_short(self) -> None:
-        """Replays draw the short ones."""
 
     def _full_batches(self) -> Generator[object, None, None]:
         while True:

@@ -59,7 +59,6 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
         keeps_last_batch=(sampler := loaders.batch_sampler_of(loader)) is not None and not sampler.drop_last,
         warnings=tuple(warnings),
         heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
-        has_true_order=any(one.true_order for found in scans.values() for one in found),
         ordered_data=main if scan.true_order else "",
     )
     others = [one for name, found in scans.items() if name != main for one in found]

@@ -13,9 +13,11 @@ from batchfit.data.heaviest import SavedSample, heaviest_total, shallow_copy
 from batchfit.data.loaders import Collate, Loader
 from batchfit.data.one_shot import batches_of, has_kept_enough
 from batchfit.data.scan import Scan
+from batchfit.data.splitting import filled
 
 _RANDOM_COLLATE_DRAWS = 64
 _RANDOM_COLLATE_SECONDS = 5.0
+_MOST_INDEX_BATCHES = 1_000_000  # a sampler may be endless
 _SAMPLER_DRAWS, _SAMPLER_SECONDS = 20_000, 1.0
 
 
@@ -36,7 +38,6 @@ class BatchSource:
         self.loader, self.scan, self.must_fill = loader, scan, must_fill
         self.size = size if must_fill and scan.size_axis is not None else loaders.batch_size_of(loader) or size
         self.scan_was_partial = False
-        self._fills_worst = True
         self.last_samples = 0  # in the batch that was served last
         self._least_samples = self.size
         self._ordinary = self._full_batches()
@@ -48,12 +49,6 @@ class BatchSource:
     def serve_short_batches(self) -> None:
         """As an epoch ends with one, though not of a lone sample, which BatchNorm refuses."""
         self._least_samples = min(2, self.size)
-
-    def keep_last_batch_short(self) -> None:
-        """In a true order. Otherwise it is filled like any worst batch, so that memory is a line in the size."""
-        if self.scan.true_order and self._fills_worst:
-            self._fills_worst = False
-            self.worst = self._worst()
 
     def ordinary(self) -> object:
         """Raises StopIteration if the data is empty."""
@@ -106,17 +101,12 @@ class BatchSource:
             return [partial(_collate_keys, loader, keys) for keys in found]
         if not len(scan.weights):
             return []
-        if scan.true_order and (numbers := scan.true_order.heaviest_numbers(size, self._fills_worst)):
-            return [partial(self._real_batch, loader, number) for number in numbers]
         if scan.length is not None:
             size = min(size, scan.length)
+        if scan.true_order and (starts := scan.true_order.heaviest_starts(size)):
+            return [partial(self._batch_of, loader, range(start, start + size)) for start in starts]
         groups = scan.heaviest.worst_batches(size, heaviest_total(scan.weights, size, scan.order))
         return [partial(self._collate, loader, group) for group in groups]
-
-    def _real_batch(self, loader: DataLoader, number: int) -> object:
-        end = min((number + 1) * self.size, self.scan.length or 0)
-        keys = range(max(0, end - self.size) if self._fills_worst else number * self.size, end)
-        return self._batch_of(loader, keys)
 
     def _batch_of(self, loader: DataLoader, keys: Sequence[int]) -> object:
         self.last_samples = len(keys)
@@ -148,8 +138,7 @@ class BatchSource:
         champions = {saved.key for saved in self.scan.heaviest.distinct_champions()}
         by_index = self.scan.complete and len(weights) >= (self.scan.length or 0) > 0
         best: dict[object, tuple[float, list[object]]] = {}
-        for keys in itertools.islice(loaders.index_batches(loader), 1_000_000):
-            keys = list(keys)
+        for keys in _with_short_one_filled(loader, self.size):
             scores: dict[object, float] = dict.fromkeys(champions.intersection(keys), float(len(keys)))
             if by_index and isinstance(keys[0], int):
                 scores |= {"packed": float(weights[keys].sum()), "padded": float(weights[keys].max()) * len(keys)}
@@ -160,17 +149,43 @@ class BatchSource:
         """For a loader that hides its samples: look through its batches, and keep the largest of each field."""
         deadline = time.monotonic() + self.scan.seconds
         best: dict[batches.Axis, tuple[int, object]] = {}
-        first: dict[batches.Axis, int] | None = None
-        for batch in batches_of(self.loader):
+        least: dict[batches.Axis, int] = {}
+        for batch in _with_last_filled(batches_of(self.loader), self.scan.size_axis):
             lengths, weight = batches.extents(batch)
             lengths = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
-            first = first or lengths
+            least |= {axis: min(length, least.get(axis, length)) for axis, length in lengths.items()}
             best |= {axis: (length, batch) for axis, length in lengths.items() if length > best.get(axis, (-1,))[0]}
             if time.monotonic() > deadline or has_kept_enough():
                 self.scan_was_partial = True
                 break
-        heavier = [batch for axis, (length, batch) in best.items() if first and length > first.get(axis, 0)]
+        heavier = [batch for axis, (length, batch) in best.items() if length > least[axis]]
         return list({id(batch): batch for batch in heavier}.values())
+
+
+def _with_short_one_filled(loader: DataLoader, size: int) -> Iterator[list[object]]:
+    """A sampler's batches. If all but one are full, that one holds what was left over, and comes again filled up.
+
+    Where several are short, the sampler makes them so by a rule of its own, such as a budget of tokens.
+    """
+    full, short, short_count = list[object](), list[object](), 0
+    for keys in map(list, itertools.islice(loaders.index_batches(loader), _MOST_INDEX_BATCHES)):
+        yield keys
+        if len(keys) == size:
+            full = keys
+        else:
+            short, short_count = keys, short_count + 1
+    if full and short_count == 1:
+        yield short + full[len(short) :]
+
+
+def _with_last_filled(served: Iterator[object], size_axis: batches.Axis | None) -> Iterator[object]:
+    """A loader's batches, and then its short last one again, as large as the first."""
+    counts, batch = [], None
+    for batch in served:
+        yield batch
+        counts.append(batches.extents(batch)[0].get(size_axis, 0) if size_axis else 0)
+    if size_axis and counts and 0 < counts[-1] < counts[0]:
+        yield filled(batch, counts[-1], counts[0], size_axis[1])
 
 
 def _fullest_index_batch(loader: DataLoader) -> list[list[object]]:

@@ -1,13 +1,14 @@
-"""Cut a batch of any form into parts along its samples."""
+"""Cut a batch of any form into parts along its samples, or fill it up."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from batchfit.core.errors import InputError
-from batchfit.data.batches import MOST_FIELDS, attributes, map_children
+from batchfit.data.batches import MOST_FIELDS, attributes, leaves, map_children
 
 _ARRAYS = (torch.Tensor, np.ndarray)
 
@@ -19,15 +20,40 @@ def count_samples(batch: object) -> int:
     return count
 
 
-def take(batch: object, start: int, stop: int, count: int, is_whole_batch: bool = True) -> object:
+def take(batch: object, start: int, stop: int, count: int) -> object:
     """Samples ``start`` to ``stop``. A field of another length than the batch's is shared, and goes in whole."""
+
+    def cut(field: Any) -> object:
+        return field[start:stop] if getattr(field, "ndim", 1) and len(field) == count else field
+
+    return _map_fields(cut, batch, count)
+
+
+def filled(batch: object, count: int, size: int, axis: int) -> object:
+    """With its samples repeated up to that size. Unchanged if some array has no row for each, as when packed."""
+    rows = [row % count for row in range(size)]
+
+    def axis_of(array: torch.Tensor | np.ndarray) -> int | None:
+        return next((one for one in (axis, 0) if array.shape[one : one + 1] == (count,)), None)
+
+    def repeat(field: Any) -> object:
+        if not isinstance(field, _ARRAYS):
+            return type(field)(field[row] for row in rows)
+        return field[(*[slice(None)] * (axis_of(field) or 0), rows)] if field.ndim else field
+
+    arrays = (leaf for _, leaf in leaves(batch) if isinstance(leaf, _ARRAYS) and leaf.ndim)
+    return batch if any(axis_of(array) is None for array in arrays) else _map_fields(repeat, batch, count)
+
+
+def _map_fields(function: Callable[[Any], object], batch: object, count: int, is_whole_batch: bool = True) -> object:
+    """Applies it to each array, and to each list that has an item for every sample."""
     if isinstance(batch, _ARRAYS):
-        return batch[start:stop] if batch.ndim and len(batch) == count else batch
+        return function(batch)
     if isinstance(batch, (list, tuple)) and len(batch) == count and _lists_samples(batch, count, is_whole_batch):
-        return batch[start:stop]
+        return function(batch)
     if not _fields(batch):
         return batch
-    return map_children(lambda field: take(field, start, stop, count, False), batch)
+    return map_children(lambda field: _map_fields(function, field, count, False), batch)
 
 
 def _count(batch: object) -> int | None:

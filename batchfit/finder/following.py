@@ -51,7 +51,7 @@ def followed(
         program = ProgramRunner(command, space.settings, runner.device_name, None, sent.caller, code.lines())
         try:
             scout(program, space, whole_replies, progress)
-            own_facts = replace(facts, warnings=(), heaviest_sample="", ordered_data="", has_true_order=False)
+            own_facts = replace(facts, warnings=(), heaviest_sample="", ordered_data="")
             # Mostly the size stands, and one run proves it. Beside a large pile it cannot, and a probe comes first.
             scouted = whole_replies[-1].trial
             has_pile = max(scouted.piled_bytes.values(), default=0) > _LARGE_PILE * (scouted.cap_bytes or 0)

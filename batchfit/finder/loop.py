@@ -97,7 +97,6 @@ def run_trials(
 
 
 def _within_data(space: Space, facts: DataFacts) -> Space:
-    space = replace(space, has_lucky_sizes=facts.has_true_order)
     if facts.length is None:
         return space
     if facts.length < space.floor:

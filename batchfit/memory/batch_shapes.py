@@ -18,12 +18,16 @@ class Batch(NamedTuple):
 class TrueOrder(Protocol):
     """The batches of data that comes in the same order in every epoch."""
 
+    def shifted(self, size: int, fills_last: bool, chance: random.Random) -> TrueOrder:
+        """With the batches' boundaries elsewhere. With ``fills_last``, every sample is in a full batch."""
+
     def epoch(self, size: int, most: int, chance: random.Random) -> list[Batch]:
         """At most about that many of them, the heaviest among them, in their order."""
 
     def first(self, size: int, count: int, chance: random.Random) -> list[Batch]: ...
 
-    def heaviest(self, size: int) -> list[Batch]: ...
+    def heaviest(self, size: int) -> list[Batch]:
+        """Full batches, wherever the boundaries fall."""
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,18 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from batchfit.memory.batch_shapes import Batch, BatchShapes, TrueOrder
 from batchfit.memory.events import Event
 from batchfit.memory.trace import Scaled, Trace, TracedStep
 
+SANITY_BATCHES = 2  # that a sanity check takes from the front of the data; Lightning's default
 _EPOCHS, _TRUE_EPOCHS, _EQUAL_EPOCHS = 8, 3, 4
 _TRUE_RUNS = 4
+# How runs take a fixed order, in turn. A long sample in a short last batch cuts up the cache in a way of its own.
+# Their number is odd, so that each meets every form of the loop.
+_ORDERS = ("filled", "as given", "shifted", "filled", "shifted")
 _MOST_EQUAL_STEPS = 12
 _EVENTS_IN_EPOCH, _LEAST_BATCHES = 40_000, 12  # of data in its true order; a longer epoch is sampled
 # Lengths suggest lighter batches than there are when samples are packed, or padded to a fixed length. So a batch is
@@ -31,6 +35,8 @@ class LongerRun:
 
     def events(self) -> Iterator[Event]:
         self._chance = random.Random(self.seed)
+        if self._order != "as given":
+            self._shift_boundaries()
         trace = self.trace
         order = self._openings()
         varying = [one for one in (self.training, self.evaluation) if one.shapes_vary]
@@ -55,6 +61,20 @@ class LongerRun:
                 order += [(step, [[self.size]] * len(step.parts)) for step in steps]
         return trace.spliced(order)
 
+    @property
+    def _order(self) -> str:
+        return _ORDERS[self.seed % len(_ORDERS)]
+
+    def _shift_boundaries(self) -> None:
+        def shifted(shapes: BatchShapes) -> BatchShapes:
+            if not shapes.true_order:
+                return shapes
+            return replace(
+                shapes, true_order=shapes.true_order.shifted(self.size, self._order == "filled", self._chance)
+            )
+
+        self.training, self.evaluation = shifted(self.training), shifted(self.evaluation)
+
     def _true_order(self, shapes: BatchShapes) -> TrueOrder | None:
         return shapes.true_order if self._is_scaled(shapes) else None
 
@@ -70,14 +90,17 @@ class LongerRun:
         return min(steps, key=lambda step: trace.scalings[False].distance(step.parts[-1], batches[-1])), batches
 
     def _openings(self) -> list[Scaled]:
-        if not (true_order := self._true_order(self.training)):
-            return [self._opening(step) for step in self.trace.opening]
+        """The first batches decide where the optimizer's state lies."""
         trains = [step for step in self.trace.opening if step.kind == "ordinary"]
-        batches = iter(true_order.first(self.size, sum(len(step.parts) for step in trains), self._chance))
-        return [
-            (step, [next(batches) for _ in step.parts]) if step in trains else self._opening(step)
-            for step in self.trace.opening
-        ]
+        first = self._first_batches(trains, self.training)
+        first |= self._first_batches(self.trace.sanity_check[:SANITY_BATCHES], self.evaluation)
+        return [(step, first[step]) if step in first else self._opening(step) for step in self.trace.opening]
+
+    def _first_batches(self, steps: list[TracedStep], shapes: BatchShapes) -> dict[TracedStep, list[Batch]]:
+        if not (true_order := self._true_order(shapes)):
+            return {}
+        batches = iter(true_order.first(self.size, sum(len(step.parts) for step in steps), self._chance))
+        return {step: [next(batches) for _ in step.parts] for step in steps}
 
     def _true_epoch(self, true_order: TrueOrder, shapes: BatchShapes, usual: TracedStep) -> list[Scaled]:
         """Under accumulation a trace leaves micro-batches out, so the seed decides which of them open a step."""
@@ -94,8 +117,11 @@ class LongerRun:
         return [self._nearest(shapes, batches[start : start + parts]) for start in range(0, len(batches), parts)]
 
     def _opening(self, step: TracedStep) -> Scaled:
-        """The first batches decide where the optimizer's state lies. In a fixed order, they are those that ran."""
-        return (step, [[self.size]] * len(step.parts)) if self._shapes(step).fixed_order else self._drawn(step)
+        """The batches that ran are those of any fixed order, and a sampler may have one unknown to us."""
+        shapes = self._shapes(step)
+        if shapes.fixed_order or (not shapes.shuffled and self._order == "as given"):
+            return step, [[self.size]] * len(step.parts)
+        return self._drawn(step)
 
     def _shapes(self, step: TracedStep) -> BatchShapes:
         return self.evaluation if step.kind == "evaluation" else self.training

@@ -1,12 +1,11 @@
 """Replay a trial's allocations on the allocator's model: at other sizes, and as longer runs."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from batchfit.core.records import Plan
 from batchfit.memory.allocator import CachingAllocator
-from batchfit.memory.batch_shapes import Batch, BatchShapes
+from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.memory.events import Event
 from batchfit.memory.longer_run import LongerRun
 from batchfit.memory.sizes import LESS_ROOM, descending, varied_room
@@ -17,7 +16,6 @@ from batchfit.report import messages
 _MOST_RUNS = 24
 _LOOP_FORMS = 4  # the runs that are replayed however long they take
 _ORDERED_RUNS, _EQUAL_RUNS = 18, 12
-_MOST_LUCK, _LUCK_TOLERANCE = 4, 1.15
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _ROOMY_SHARE = 0.75  # one is, if its cache took no more of the room; other orders take up to 0.2 more
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
@@ -99,22 +97,7 @@ class Replays:
         return next(filter(self._fits_cap, dict.fromkeys(plan.micro_batch_size for plan in plans)), None)
 
     def _candidates(self, most: int) -> Iterator[int]:
-        limit = self._trace.tensor_limit(self._room.cap_bytes)
-        return itertools.chain(self._lucky_sizes(limit, most), descending(min(most, limit)))
-
-    def _lucky_sizes(self, limit: int, most: int) -> Iterator[int]:
-        """Above the traced batches' limit, those at which the true order makes no heavier ones. The largest first."""
-
-        def load(batches: Iterable[Batch]) -> int:
-            return max(batch.samples * sum(batch.lengths) for batch in batches)
-
-        scale = _LUCK_TOLERANCE * limit / self._trace.size
-        allowed = {stage: scale * load(self._trace.scalings[stage].batches()) for stage in self._orders}
-        size = min(most, _MOST_LUCK * limit)
-        while size > limit and self._orders:
-            if any(load(order.heaviest(size)) <= allowed[stage] for stage, order in self._orders.items()):
-                yield size
-            size -= max(1, size // 70)
+        return descending(min(most, self._trace.tensor_limit(self._room.cap_bytes)))
 
     def _objection(self, size: int, room_bytes: int) -> tuple[str | None, int]:
         """And how many of the longer runs have been replayed, or need not be."""

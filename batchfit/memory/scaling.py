@@ -54,9 +54,6 @@ class Scaling:
                 options = [(options[0][0], *[0] * len(its_batch.lengths))]
             self._powers |= {block: options for (block, _), _ in seen}
 
-    def batches(self) -> list[Batch]:
-        return list(self._batches.values())
-
     def distance(self, part: list[Event], batch: Batch) -> float:
         traced = self._batches[id(part)]
         return sum(abs(math.log(new / old)) for new, old in zip(batch.lengths, traced.lengths, strict=True))

@@ -85,6 +85,11 @@ class Trace:
         """The steps before the worst one allocate the weights and the optimizer's state, so they come once."""
         return self._steps[: [step.kind for step in self._steps].index("worst")]
 
+    @cached_property
+    def sanity_check(self) -> list[TracedStep]:
+        """The steps of an evaluation that comes before any training."""
+        return list(itertools.takewhile(lambda step: step.kind == "evaluation", self._steps[1:]))
+
     def later(self, kind: StepKind) -> list[TracedStep]:
         return [step for step in self._steps[len(self.opening) :] if step.kind == kind]
 
@@ -236,7 +241,8 @@ class Trace:
     @cached_property
     def _weight_sizes(self) -> set[int]:
         """Gradients, optimizer state and autocast's copies have the weights' sizes, or half of them."""
-        kept = [count for step in self._steps[:2] for block, count in step.allocations if block not in self._freed]
+        first = self._steps[: 2 + len(self.sanity_check)]
+        kept = [count for step in first for block, count in step.allocations if block not in self._freed]
         return {count // part for count in kept for part in (1, 2)}
 
     @cached_property

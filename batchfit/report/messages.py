@@ -16,7 +16,9 @@ LEAN_GAIN = (
     "a lean loop could fit up to about {size}: call zero_grad() before the forward pass, keep only the loss, and "
     'pass loop="lean"'
 )
-TRUE_ORDER = "order: {name} is not shuffled, so its own batches were sized; a shuffled run may need more"
+TRUE_ORDER = (
+    "order: {name} is not shuffled, so only neighbouring samples were taken to meet; a shuffled run may need more"
+)
 WORST_BATCH = "worst batch: built around {sample}"
 
 # Why a trial failed

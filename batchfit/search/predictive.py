@@ -116,7 +116,7 @@ def _forecast(trials: Sequence[Trial], estimate: Estimate, cap_bytes: int, space
     forecast = next((trial.forecast_size for trial in reversed(trials) if trial.forecast_size), None)
     by_lines = min(estimate.size_for(cap_bytes), space.ceiling)
     is_borne_out = forecast and 0.5 * by_lines <= forecast <= 1.25 * by_lines
-    return forecast if is_borne_out or space.has_lucky_sizes else None
+    return forecast if is_borne_out else None
 
 
 def _measuring(size: float, high: int, space: Space) -> Attempt:

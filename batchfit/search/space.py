@@ -44,7 +44,6 @@ class Space:
     needs_slope: bool = False  # measure a second size even if the first settles the search
     probe_share: float = 0.15  # of the predicted size: cheap, yet large enough to show the slope
     longest_reach: int = 24  # times the largest size measured; beyond it, probe first
-    has_lucky_sizes: bool = False  # at which the longest sample falls into a short last batch
     halvings_of: int = 0  # if set, only this size, half of it and so on are recommended
     lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
     is_wasteful: Callable[[int], bool] | None = None  # whether the CPU's heap would outgrow the budget at a size

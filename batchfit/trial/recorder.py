@@ -112,6 +112,10 @@ class Recorder:
         (self._step_watch.start if kind == "worst" else self._step_watch.stop)()
         self._is_timed, self._timed_from = kind == "ordinary" and bool(self.recording.steps), None
 
+    def leave_out(self) -> None:
+        """What happens until the next step belongs to none."""
+        self._mark("left out")
+
     def batch_taken(self, batch: list[object], samples: int, in_first: int) -> None:
         """``batch`` has one from each loader, and the first of them holds ``in_first`` samples."""
         if self._has_run:

@@ -9,6 +9,7 @@ from batchfit.data.last_batch import last_batch_size, short_batches
 from batchfit.data.loaders import length_of
 from batchfit.data.one_shot import batches_of
 from batchfit.data.source import BatchSource
+from batchfit.memory.longer_run import SANITY_BATCHES
 from batchfit.trial.control import MOST_EXTRA_STEPS, Control
 from batchfit.trial.host_queues import HostQueues
 from batchfit.trial.kernel_tuning import tuning_anew
@@ -32,8 +33,11 @@ class Schedule:
         self._until_closed = contextlib.ExitStack()
 
     def most_batches(self, sources: Sequence[BatchSource]) -> int:
-        self._prepare(sources)
         return (self._steps_for(sources) + MOST_EXTRA_STEPS + 4) * self._request.accumulation_steps
+
+    @property
+    def is_replayed(self) -> bool:
+        return self._recorder.trace is not None
 
     def evaluation_is_due(self) -> bool:
         """Between batches: whether the latest ended a step that evaluation follows."""
@@ -41,7 +45,6 @@ class Schedule:
 
     def steps(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
         """A batch from each source for every micro-batch, for as long as the control wants steps."""
-        self._prepare(sources)
         request, recorder, period = self._request, self._recorder, _period(sources)
         self._planned, self.trains = self._steps_for(sources), trains
         for step in itertools.count():
@@ -60,16 +63,26 @@ class Schedule:
     def evaluation(self, sources: Sequence[BatchSource], brief: bool = False) -> Iterator[list[object]]:
         """A short pass: the worst batches between ordinary ones. Empty data gives none."""
         self.end_step()
-        self._prepare(sources)
         worst = 0 if brief else max(len(source.worst) for source in sources)
         with contextlib.suppress(StopIteration):
             # A second batch meets what the first has left alive.
             is_single = brief or all(length_of(source.loader) == 1 for source in sources)
             for turn in [None] if is_single and not worst else [None, *range(worst), None]:
-                self._recorder.start_step("evaluation", trains=False)
-                yield self._taken(sources, turn, sum(source.size for source in sources))
+                yield self._evaluated(sources, turn)
             if self._short_step and any(map(_last_batch_size, sources)):
                 yield self._short(sources)
+
+    def sanity_check(self, sources: Sequence[BatchSource]) -> Iterator[list[object]]:
+        """An evaluation before any training, which the trainer cuts short: the first batches, then the worst ones."""
+        first = min(SANITY_BATCHES, max(length_of(source.loader) or SANITY_BATCHES for source in sources))
+        with contextlib.suppress(StopIteration):
+            for turn in [*[None] * first, *range(max(len(source.worst) for source in sources))]:
+                yield self._evaluated(sources, turn)
+
+    def leave_training_if_due(self) -> None:
+        """Before a trainer prepares to evaluate. Replays repeat the last step, and must not repeat that with it."""
+        if self.evaluation_is_due() and self.steps_served > self.lead:
+            self._recorder.leave_out()
 
     def end_step(self) -> None:
         """A step whose batches have all been taken is over when the run asks for anything else."""
@@ -120,10 +133,9 @@ class Schedule:
         self._recorder.batch_taken(taken, max(sizes), sizes[0])
         return taken
 
-    def _prepare(self, sources: Sequence[BatchSource]) -> None:
-        """Only replays can find a size that a short last batch allows."""
-        for source in sources if self._request.validation and self._recorder.trace else ():
-            source.keep_last_batch_short()
+    def _evaluated(self, sources: Sequence[BatchSource], worst: int | None) -> list[object]:
+        self._recorder.start_step("evaluation", trains=False)
+        return self._taken(sources, worst, sum(source.size for source in sources))
 
     def _taken(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
         self._sources.update(sources)

@@ -13,13 +13,13 @@ from benchmarks.data import Sequences, lengths, pad
 from benchmarks.named import named_workloads
 from benchmarks.runs import full_run, lightning_module, trainer_for
 from benchmarks.workload import Workload
+from tests.cuda.test_loops import with_one
 
 NAMED = named_workloads()
 LATE = Workload(
     "late",
     8192,
     partial(models.Tagger, 256, 4, 8000),
-    # The long sample is late, but in a full batch at every size: a short last one would hold it by luck.
     Sequences(lengths(2000, 16, 48, 200) + lengths(400, 16, 48, seed=1)),
     collate=pad,
     shuffle=False,
@@ -51,6 +51,48 @@ def find_and_fit(workload):
 def tune_from(workload, size):
     tuner = Tuner(trainer_for(workload))
     return tuner.scale_batch_size(lightning_module(workload, 2), init_val=size, max_val=size)
+
+
+def tune(workload, **options):
+    return Tuner(trainer_for(workload)).scale_batch_size(lightning_module(workload, 2), mode="auto", **options)
+
+
+def with_one_long(memory_mib, model, training, evaluation):
+    data = {"dataset": Sequences(training), "val_dataset": Sequences(evaluation)}
+    return Workload("", memory_mib, model, collate=pad, shuffle=False, trainer_options=dict, **data)
+
+
+def test_a_long_sample_late_in_validation_is_sized_in_a_full_batch(gpu):
+    model = partial(models.Tagger, 512, 4, 8000)
+    workload = with_one_long(8192, model, [64] * 4000, with_one(3000, 64, 1024, 2899))
+    size = gpu.run(8192, tune, workload, max_val=200_000)
+    assert gpu.survives(8192, full_run, workload, size)
+    in_full_batch = replace(workload, val_dataset=Sequences(with_one(3000, 64, 1024, 1500)))
+    assert gpu.survives(8192, full_run, in_full_batch, size)
+    assert not gpu.survives(8192, full_run, in_full_batch, int(size / 0.85) + 1)
+
+
+@pytest.mark.parametrize(
+    ("workload", "size"),
+    [
+        pytest.param(
+            with_one_long(4096, partial(models.Tagger, 512, 4, 8000), with_one(2000, 128, 512, 522), [128] * 1000),
+            26,
+            id="the optimizer's state pins what the sanity check left",
+        ),
+        pytest.param(
+            with_one_long(4096, partial(models.Tagger, 256, 2, 2000), with_one(3000, 64, 512, 2670), [64] * 200),
+            109,
+            id="gradients outlive the next forward pass",
+        ),
+    ],
+)
+def test_a_size_that_lightnings_own_loop_ends_in_its_second_epoch_is_refused(emulated_gpu, workload, size):
+    assert emulated_gpu.survives(4096, full_run, replace(workload, epochs=1), size)
+    assert not emulated_gpu.survives(4096, full_run, workload, size)
+    found = emulated_gpu.run(4096, tune, workload, margin=0.02, max_val=size)
+    assert 0.85 * (size - 1) <= found < size
+    assert emulated_gpu.survives(4096, full_run, workload, found)
 
 
 def test_a_size_that_fails_after_a_short_last_batch_opened_a_step_is_refused(emulated_gpu):

@@ -107,13 +107,53 @@ def test_two_fields_longest_samples_are_joined_only_where_they_can_meet(gpu):
     assert gpu.run(2048, search, replace(APART, shuffle=True), isolation="none").batch_size < 0.8 * ordered.batch_size
 
 
-def test_a_long_sample_that_falls_into_the_short_last_batch_is_sized_there(gpu):
-    tagger = partial(models.Tagger, 128, 2, 2000)
-    early = Workload("", 2048, tagger, Sequences(with_one(2000, 32, 128, 0)), collate=pad, shuffle=False)
-    last = replace(early, dataset=Sequences(with_one(2000, 32, 128, 1999)))
-    sizes = [gpu.run(2048, search, workload, isolation="none").batch_size for workload in (early, last)]
-    assert sizes[1] > 2 * sizes[0]
-    assert gpu.survives(2048, full_run, last, sizes[1])
+def in_batches(data, size):
+    return [list(range(start, min(start + size, len(data)))) for start in range(0, len(data), size)]
+
+
+def by_own_sampler(data, size):
+    return DataLoader(data, batch_sampler=in_batches(data, size), collate_fn=pad)
+
+
+def by_generator(data, size):
+    return (pad([data[key] for key in keys]) for keys in in_batches(data, size))
+
+
+def by_loader(data, size):
+    return DataLoader(data, size, collate_fn=pad)
+
+
+def size_for(workload, make_loader):
+    data = partial(make_loader, workload.dataset)
+    return batchfit.find_batch_size(workload.model(), data, workload.step, isolation="none", progress=False).batch_size
+
+
+LONG_FIRST = Workload(
+    "", 2048, partial(models.Tagger, 128, 2, 2000), Sequences(with_one(2000, 32, 128, 0)), collate=pad, shuffle=False
+)
+LONG_LAST = replace(LONG_FIRST, dataset=Sequences(with_one(2000, 32, 128, 1999)))
+
+
+LONG_IN_FULL_BATCH = replace(LONG_FIRST, dataset=Sequences(with_one(2500, 32, 128, 1999)))
+EACH_LOADER = pytest.mark.parametrize("make_loader", [by_loader, by_own_sampler, by_generator])
+
+
+@EACH_LOADER
+def test_a_long_sample_in_the_short_last_batch_is_sized_in_a_full_one(gpu, make_loader):
+    size = gpu.run(2048, size_for, LONG_LAST, make_loader)
+    assert gpu.survives(2048, full_run, LONG_LAST, size)
+    assert gpu.survives(2048, full_run, LONG_IN_FULL_BATCH, size)
+    assert not gpu.survives(2048, full_run, LONG_IN_FULL_BATCH, int(size / 0.7))
+
+
+@EACH_LOADER
+def test_a_long_first_sample_is_sized_as_later_epochs_meet_it(gpu, make_loader):
+    assert gpu.survives(2048, full_run, LONG_FIRST, gpu.run(2048, size_for, LONG_FIRST, make_loader))
+
+
+def test_an_estimate_sizes_a_long_last_sample_in_a_full_batch(gpu):
+    estimate = batchfit.estimate_batch_size(LONG_LAST.model(), LONG_LAST.loader(2), LONG_LAST.step, gpu="2GiB")
+    assert gpu.survives(2048, full_run, LONG_IN_FULL_BATCH, estimate.batch_size)
 
 
 def size_compiled_in_place():

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from batchfit._compat.lightning import data_source
+from batchfit._compat.lightning import call_after_each_batch, data_source
 from batchfit.data.loaders import length_of
 from batchfit.data.source import BatchSource
 from batchfit.data.trial_loader import TrialLoader
+from batchfit.memory.longer_run import SANITY_BATCHES
 from batchfit.report import messages
 from batchfit.trial.workload import StopTrainer, TrialContext
 from batchfit.workloads.lightning import growth
@@ -45,25 +46,32 @@ class TrainerRun:
     def _fit_options(self) -> dict[str, int]:
         request, given = self.trial.request, self.options.arguments
         max_epochs, max_steps = given.get("max_epochs"), given.get("max_steps", -1)
+        sanity_steps = self.options.timetable.get("num_sanity_val_steps", SANITY_BATCHES)
         # A first epoch of one step lets the hooks of the second, where layers are often unfrozen, take effect.
         self._schedule.lead = int(
             self.include_frozen and (max_epochs in (None, -1) or max_epochs > self.options.epoch + 1)
         )
         return {
             "accumulate_grad_batches": request.accumulation_steps if self.module.automatic_optimization else 1,
+            # What lasts, such as the optimizer's state, is cut from the blocks that the sanity check leaves cached.
+            "num_sanity_val_steps": sanity_steps if self._schedule.is_replayed else 0,
             "max_steps": max_steps if max_steps < 0 else max(max_steps, 1000 * request.steps),
         }
 
     def _setup(self, trainer: Trainer, *_: object, **__: object) -> None:
         self.trial.notes.assumptions.append(messages.LIGHTNING_STEP.format(precision=trainer.precision))
         growth.start_averaging_now(trainer)
+        # There Lightning frees the gradients to evaluate. After any other step they outlive the next forward pass.
+        call_after_each_batch(trainer, self._schedule.leave_training_if_due)
         for name in ("fit", "val") if self._stage == "fit" else (self._stage,):
             data_source(trainer, name).dataloader = partial(self._trial_loaders, trainer, name)
 
     def _trial_loaders(self, trainer: Trainer, stage: str) -> object:
         del data_source(trainer, stage).dataloader  # ``sources_for`` asks for the user's own loaders
         found = self.sources_for(trainer, stage)
-        served = [] if found is None else self._training(*found) if stage == "fit" else self._evaluation(*found)
+        served: object = []
+        if found:
+            served = self._training(*found) if stage == "fit" else self._evaluation(trainer, *found)
         data_source(trainer, stage).dataloader = lambda: served
         return served
 
@@ -86,12 +94,14 @@ class TrainerRun:
 
         return TrialLoader(epoch, sources[0].loader, schedule.most_batches(sources))
 
-    def _evaluation(self, tree: LoaderTree, sources: list[BatchSource]) -> object:
+    def _evaluation(self, trainer: Trainer, tree: LoaderTree, sources: list[BatchSource]) -> object:
         schedule = self._schedule
 
         def batches(together: Sequence[BatchSource]) -> Iterator[list[object]]:
             if any(source.must_fill for source in together):
                 return schedule.steps(together, trains=False)
+            if trainer.sanity_checking:
+                return schedule.sanity_check(together)
             return schedule.evaluation(together, brief=0 < schedule.steps_served <= schedule.lead)
 
         length = schedule.most_batches(sources)

@@ -94,6 +94,8 @@ class TrainerOptions:
             options["limit_val_batches"] = 0
         ddp_options = lightning.ddp_options(trainer.strategy) if is_a(trainer.strategy, "DDPStrategy") else {}
         callbacks = trial_callbacks(callbacks_of(trainer, "Callback"))
+        timetable = {name: getattr(trainer, name) for name in _TIMETABLE if getattr(trainer, name) != math.inf}
+        timetable.setdefault("num_sanity_val_steps", -1)  # Lightning stores that argument as infinity
         return cls(
             package,
             options,
@@ -102,7 +104,7 @@ class TrainerOptions:
             ddp_options,
             bool(trainer.loggers),
             trainer.current_epoch,
-            {name: getattr(trainer, name) for name in _TIMETABLE if getattr(trainer, name) != math.inf},
+            timetable,
         )
 
     def late_callback(self) -> str | None:
