@@ -1,7 +1,7 @@
 """One way that a long run could go, put together from a trial's steps."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from batchfit.memory.batch_shapes import Batch, BatchShapes, TrueOrder
@@ -38,11 +38,14 @@ class LongerRun:
         if self._order != "as given":
             self._shift_boundaries()
         trace = self.trace
-        order = self._openings()
+        order = [self._as_in_real_run(*scaled) for scaled in self._openings()]
         varying = [one for one in (self.training, self.evaluation) if one.shapes_vary]
         epochs = _TRUE_EPOCHS if all(map(self._true_order, varying)) else _EPOCHS
-        for _ in range(epochs if varying else _EQUAL_EPOCHS):
-            order += self._epoch(trace.later("worst"), self.training)
+        opening_steps = sum(step.kind == "ordinary" for step in trace.opening)
+        for epoch in range(epochs if varying else _EQUAL_EPOCHS):
+            training = self._epoch(trace.later("worst"), self.training)
+            # The opening has had a fixed order's first batches, and a heavy one among them must not come twice.
+            order += training[opening_steps:] if epoch == 0 and self._true_order(self.training) else training
             order += self._epoch(trace.later("evaluation"), self.evaluation)
         return trace.spliced(order, self.seed, self.moves_first, has_few_shapes=not self.training.shapes_vary)
 
@@ -60,6 +63,11 @@ class LongerRun:
             else:
                 order += [(step, [[self.size]] * len(step.parts)) for step in steps]
         return trace.spliced(order)
+
+    def _as_in_real_run(self, step: TracedStep, sizes: Sequence[Batch | Sequence[float]]) -> Scaled:
+        """A trial evaluates after its first step only to bring hooks forward, so that pass shrinks to one sample."""
+        is_brought_forward = step.kind == "evaluation" and step not in self.trace.sanity_check
+        return step, [[1]] * len(step.parts) if is_brought_forward else sizes
 
     @property
     def _order(self) -> str:
