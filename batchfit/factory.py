@@ -13,7 +13,11 @@ from typing import Any
 
 from batchfit.api import find_batch_size
 from batchfit.core.errors import InputError, WorkloadError
-from batchfit.core.settings import allowed_paths, one_of
+from batchfit.core.records import Outcome
+from batchfit.core.requests import Failure
+from batchfit.core.settings import allowed_writes, one_of
+from batchfit.protection.obstacles import BeyondOverlays, explained
+from batchfit.protection.patching import active_view
 
 
 def load_factory(reference: str) -> Callable[..., object]:
@@ -57,13 +61,20 @@ def call_factory(factory: Callable[..., object], *arguments: object) -> dict[str
 
 def merged(made: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
     """The options win over the factory's arguments, except that both may allow writes."""
-    allowed = [*allowed_paths(made.get("allow_writes")), *allowed_paths(options.get("allow_writes"))]
+    allowed = [*allowed_writes(made.get("allow_writes")), *allowed_writes(options.get("allow_writes"))]
     return {**made, **options, "allow_writes": allowed}
 
 
-def _failed(what: str, error: BaseException) -> WorkloadError:
-    message = f"{what} failed with {type(error).__name__}: {error}"
-    return WorkloadError(message, traceback="".join(traceback.format_exception(error)))
+def _failed(what: str, error: BaseException) -> BaseException:
+    text = "".join(traceback.format_exception(error))
+    failure = Failure(Outcome.ERROR, f"{what} failed with {type(error).__name__}: {error}", text)
+    if view := active_view():
+        failure = explained(failure, "", view)
+    if failure.needs_other_protection:
+        return BeyondOverlays()
+    if failure.bad_input:
+        return InputError(failure.message)
+    return WorkloadError("\n".join(filter(None, [failure.message, failure.remedy])), traceback=text)
 
 
 def _import(location: str) -> ModuleType:

@@ -83,29 +83,34 @@ def time_sample_sweep():
 
 
 def time_protection(count, rounds):
-    """Searches over small image files, in pairs of random order. They run here, where protection can be left out."""
+    """Searches over small image files, in pairs of random order: with workers as they are, and with bare ones."""
     from PIL import Image
     from torchvision import datasets, transforms
     from torchvision.models import resnet18
 
     import batchfit
-    from batchfit.protection.guard import PATCHES
+    from batchfit.runners import in_workers
+
+    def bare_process(*arguments, guard, process=in_workers.Process):
+        return process(*arguments)
 
     chance = random.Random(0)
     for number in range(count):
         (folder := Path("images", str(number % 100))).mkdir(parents=True, exist_ok=True)
         Image.frombytes("RGB", (32, 32), chance.randbytes(3 * 32 * 32)).save(folder / f"{number}.png")
     images, model = datasets.ImageFolder("images", transforms.ToTensor()), resnet18(num_classes=100)
-    seconds = {True: [], False: []}
+    seconds, levels = {True: [], False: []}, {}
     for _ in range(rounds + 1):
         for is_guarded in chance.sample(list(seconds), 2):
-            with contextlib.nullcontext() if is_guarded else mock.patch.object(PATCHES, "installed"):
-                started = time.process_time()
-                batchfit.find_batch_size(model, images, device="cpu", max_size=32, isolation="none", progress=False)
-                seconds[is_guarded].append(time.process_time() - started)
+            with contextlib.nullcontext() if is_guarded else mock.patch.object(in_workers, "Process", bare_process):
+                started = time.monotonic()
+                result = batchfit.find_batch_size(model, images, device="cpu", max_size=32, progress=False)
+                seconds[is_guarded].append(time.monotonic() - started)
+                levels[is_guarded] = result.protection
     overheads = [a / b - 1 for a, b in zip(seconds[True], seconds[False], strict=True)][1:]  # the first pair imports
     return {
         "files": count,
+        "level": levels[True],
         "plain_seconds": statistics.median(seconds[False]),
         "overhead": statistics.median(overheads),
         "overhead_range": [min(overheads), max(overheads)],

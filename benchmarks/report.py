@@ -226,20 +226,21 @@ def _protection(rows, folder):
     cells = [
         [
             r["files"],
+            r["level"],
             f"{r['plain_seconds']:.1f}",
             f"{r['overhead']:+.1%}",
             "{:+.1%} to {:+.1%}".format(*r["overhead_range"]),
         ]
         for r in rows
     ]
-    return table(["Files", "A search without it, s", "Overhead", "Range"], cells)
+    return table(["Files", "Level", "A search without it, s", "Overhead", "Range"], cells)
 
 
 # How to describe each part, and the fields that tell its rows apart.
 _PARTS = {
     "scripts": (_scripts, ["workload", "memory_mib"]),
     "long_script": (_long_script, ["workload"]),
-    "protection": (_protection, ["files"]),
+    "protection": (_protection, ["files", "level"]),
     "named": (_named, ("workload", "finder")),
     "generated": (_generated, ("workload",)),
     "long": (_generated, ("workload",)),

@@ -104,10 +104,6 @@ def changed_settings() -> dict[tuple[str, str], object]:
     }
 
 
-def cache_folder() -> str:
-    return str(importlib.import_module("torch._inductor.runtime.cache_dir_utils").cache_dir())
-
-
 def without_tuning_cache() -> contextlib.AbstractContextManager[object]:
     config = importlib.import_module("torch._inductor.config")
     patch: contextlib.AbstractContextManager[object] = config.patch(

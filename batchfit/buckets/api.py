@@ -112,4 +112,5 @@ def _buckets(search: BucketSearch, result: Result, mixture: Mixture, warnings: l
         peak_bytes=result.peak_bytes,
         budget_bytes=result.budget_bytes,
         held_back_writes=result.held_back_writes,
+        protection=result.protection,
     )

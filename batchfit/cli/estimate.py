@@ -4,17 +4,15 @@ import argparse
 import json
 from typing import Any
 
+from batchfit.cli.find import from_factory
 from batchfit.cli.flags import FACTORY, LIMITS, WAITS, Commands, add_flags, given_options
 from batchfit.cli.output import deliver
 from batchfit.core.errors import DoesNotFitError, InputError
-from batchfit.core.settings import allowed_paths
 from batchfit.estimates.api import SHARDINGS, estimate_arguments
 from batchfit.estimates.gpus import Gpu, find_gpu, known_gpus
-from batchfit.factory import call_factory, load_factory, merged
-from batchfit.protection.guard import guarded
+from batchfit.factory import call_factory, load_factory
 from batchfit.report.result import Result
 from batchfit.report.text import describe_estimates
-from batchfit.runners.process.template import shared_template
 
 
 def add_command(commands: Commands) -> None:
@@ -39,18 +37,20 @@ def run_estimate(arguments: argparse.Namespace) -> bool:
     gpus = list(dict.fromkeys(find_gpu(name) for names in arguments.gpu for name in names.split(",")))
     if arguments.html and len(gpus) > 1:
         raise InputError("--html draws one result, so it takes one --gpu.")
-    # The template imports while this process does. The factory runs only for the estimate, so it is guarded too.
-    with shared_template(), guarded(allowed_paths(arguments.allow_writes)):
+
+    def build() -> dict[str, Any]:
         from batchfit.estimates.weightless import call_without_weights
 
-        given = merged(call_without_weights(lambda: call_factory(load_factory(arguments.factory))), options)
-        if len(gpus) == 1:
-            result = estimate_arguments(given, gpus[0], arguments.sharding)
-        else:
-            answers = {gpu.name: _result_or_why_not(given, gpu, arguments.sharding) for gpu in gpus}
+        return call_without_weights(lambda: call_factory(load_factory(arguments.factory)))
+
+    def for_each_gpu(**given: Any) -> dict[str, Result | str]:
+        return {gpu.name: _result_or_why_not(given, gpu, arguments.sharding) for gpu in gpus}
+
     if len(gpus) == 1:
+        result = from_factory(lambda **given: estimate_arguments(given, gpus[0], arguments.sharding), build, options)
         deliver(result, {arguments.json: result.to_json, arguments.html: result.to_html})
         return True
+    answers = from_factory(for_each_gpu, build, options)
     deliver(describe_estimates(answers), {arguments.json: lambda: _as_json(answers)})
     return all(isinstance(answer, Result) for answer in answers.values())
 

@@ -1,7 +1,6 @@
 """``batchfit find`` and ``batchfit demo``."""
 
 import argparse
-import gc
 import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,10 +9,9 @@ from batchfit.api import find_batch_size
 from batchfit.cli.flags import given_options
 from batchfit.cli.output import deliver
 from batchfit.core.errors import ModelLeftOnHostError
-from batchfit.core.settings import allowed_paths
 from batchfit.factory import call_factory, load_factory, merged
-from batchfit.protection.guard import guarded
 from batchfit.report.result import Result
+from batchfit.runners.isolated_call import run_guarded
 from batchfit.runners.process.template import shared_template
 
 Found = TypeVar("Found")
@@ -28,11 +26,11 @@ def run_demo(arguments: argparse.Namespace) -> bool:
 
 
 def from_factory(search: Callable[..., Found], build: Callable[[], dict[str, Any]], options: dict[str, Any]) -> Found:
-    # The template imports while this process does. The factory runs only for the search, so it is guarded too.
-    with shared_template(), guarded(allowed_paths(options.get("allow_writes"))):
-        found = search(**merged(build(), options))
-        gc.collect()  # what the factory made may remove files as it goes
-    return found
+    """The factory runs only for the search, so it is guarded too, in a process that the kernel can confine."""
+    with shared_template() as template:
+        return run_guarded(
+            lambda: search(**merged(build(), options)), options.get("allow_writes"), template, quiet=False
+        )
 
 
 def _find(arguments: argparse.Namespace, build: Callable[[], dict[str, Any]]) -> bool:

@@ -6,12 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-import platformdirs
-
 from batchfit.cli.flags import FACTORY, SHARED, Commands, add_flags
 from batchfit.cli.output import deliver
 from batchfit.core.errors import InputError
-from batchfit.core.files import check_writable
+from batchfit.core.files import check_writable, private_cache_folder
 
 _PASSED_ON = ("batch_key", "batch_size", "max_configs", "seed", "device", "memory_limit", "margin", "resume", "ray")
 
@@ -41,7 +39,7 @@ def run_preflight(arguments: argparse.Namespace) -> bool:
 def _cached_journal(arguments: argparse.Namespace) -> Path | None:
     """Where progress is kept when there is no --json; None if the cache cannot be written."""
     try:
-        folder = platformdirs.user_cache_path("batchfit", appauthor=False, ensure_exists=True)
+        folder = private_cache_folder()
     except OSError:
         return None
     name = hashlib.sha256(os.fsencode(f"{Path(arguments.file).resolve()} {arguments.factory}")).hexdigest()[:16]

@@ -2,16 +2,15 @@
 
 import argparse
 import os
-import signal
-import sys
 from typing import NoReturn
 
 import batchfit
 from batchfit.cli.flags import given_settings
 from batchfit.cli.output import deliver
-from batchfit.core.errors import DoesNotFitError, InputError
+from batchfit.core.errors import DoesNotFitError
 from batchfit.core.files import write_whole
 from batchfit.core.settings import Settings
+from batchfit.programs.become import become
 from batchfit.programs.command import Command
 from batchfit.report import programs as prose
 from batchfit.report.progress import Progress
@@ -47,21 +46,9 @@ def run_program(arguments: argparse.Namespace) -> NoReturn:
             write_whole(path, text() + "\n")
     if result.plan.accumulation_steps > 1 and not command.takes_accumulation:
         raise DoesNotFitError(prose.accumulation_not_taken(result.plan), result.trials)
-    _become(command.filled(result.batch_size, result.plan.accumulation_steps))
+    become(command.filled(result.batch_size, result.plan.accumulation_steps), os.environ)
 
 
 def _checked(arguments: argparse.Namespace) -> tuple[Command, Settings]:
     settings = Settings(**given_settings(arguments))
     return Command.checked(arguments.command, arguments.repeat_script), settings
-
-
-def _become(words: list[str]) -> NoReturn:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_DFL)
-    try:
-        os.execvp(words[0], words)
-    except OSError as error:
-        raise InputError(f"{words[0]} cannot be started: {error}.") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from pathlib import Path
 
 from batchfit.core.errors import InputError
@@ -26,10 +27,29 @@ def write_whole(path: str | os.PathLike[str], text: str) -> None:
         if Path(path).exists() and not Path(path).is_file():  # /dev/stdout, or a pipe
             Path(path).write_text(text, encoding="utf-8")
             return
-        partial.write_text(text, encoding="utf-8")
+        with open(partial, "w", encoding="utf-8") as new:
+            if file.exists():  # before it has any content
+                _take_permissions(file, partial)
+            new.write(text)
         partial.replace(file)
     except OSError as error:
         raise InputError(f"{path} cannot be written: {error}.") from None
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def _take_permissions(original: Path, new: Path) -> None:
+    with contextlib.suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no owners
+        os.chown(new, -1, original.stat().st_gid)
+        os.chown(new, original.stat().st_uid, -1)
+    shutil.copymode(original, new)
+
+
+def private_cache_folder() -> Path:
+    """It holds commands, configurations and errors, which other users have no business with."""
+    import platformdirs
+
+    folder = platformdirs.user_cache_path("batchfit", appauthor=False, ensure_exists=True)
+    folder.chmod(0o700)
+    return folder

@@ -1,5 +1,6 @@
 """What a search measures. A figure that could not be measured is None, never zero."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -12,6 +13,18 @@ class TextEnum(str, Enum):
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+
+class Protection(TextEnum):
+    """What kept trials from changing the user's files. The strongest comes first."""
+
+    REDIRECTED = "redirected"  # the kernel sent every write to the scratch copy
+    DENIED = "denied"  # Python's writes went there, and the kernel stopped all others
+    PYTHON = "python"  # Python's writes went there, and other programs were not run
+
+    @staticmethod
+    def weakest(levels: Iterable["Protection | None"]) -> "Protection | None":
+        return max(filter(None, levels), key=list(Protection).index, default=None)
 
 
 class Outcome(TextEnum):

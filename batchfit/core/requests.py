@@ -7,7 +7,7 @@ from typing import Protocol
 from batchfit.core.coupling import Meetings
 from batchfit.core.heap import HeapGrowth
 from batchfit.core.mixture import Mixture
-from batchfit.core.records import MemoryUse, Outcome, Plan, Trial
+from batchfit.core.records import MemoryUse, Outcome, Plan, Protection, Trial
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,7 @@ class Failure:
     remedy: str = ""
     bad_input: bool = False
     symptom: bool = False  # caused by another rank's failure
+    needs_other_protection: bool = False  # it may have met a limit of the kernel's overlays
 
     @property
     def is_fatal(self) -> bool:
@@ -102,6 +103,8 @@ class TrialReply:
     needs_two_samples: bool = False
     reusable: bool = True  # whether the process may run another trial
     held_back_writes: tuple[str, ...] = ()
+    protection: Protection | None = None
+    left_work_unseen: bool = False  # protection stopped it before code that could use the device
     change: str = ""  # what shows that the run changes as it goes
     growth_warning: str = ""  # it holds unless the whole run is then followed
     host_size_limit: int | None = None  # above it, the loader's queues would not fit in the host's memory

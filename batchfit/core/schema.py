@@ -17,6 +17,7 @@ from batchfit.core.records import (
     Option,
     Outcome,
     Plan,
+    Protection,
     StepMemory,
     Timing,
     Trial,
@@ -25,6 +26,7 @@ from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdi
 
 Record = TypeVar("Record")
 VERSION = 1
+_ADDED_LATER = ("protection",)  # keys with a reader, which older files lack
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Schema:
             return stored and list(map(self.read, stored))
         values = {key: stored[key] for key in self.keys.split() if key in stored}
         values |= {key: schema.read(stored[key]) for key, schema in self.nested.items() if key in stored}
-        values |= {key: read(stored[key]) for key, read in self.readers.items()}
+        known = (key for key in self.readers if key not in _ADDED_LATER or stored.get(key) is not None)
+        values |= {key: self.readers[key](stored[key]) for key in known}
         return self.make(**{self.attributes.get(key, key): value for key, value in values.items()})
 
 
@@ -79,8 +82,8 @@ _TIMING = Schema(Timing, "batch_size samples_per_second noise loader_share is_lo
 RESULT = Schema(
     dict,
     "batch_size max_batch_size limited_by validated plan trials warnings assumptions device peak_bytes budget_bytes "
-    "memory held_back_writes coverage estimated_for throughput",
-    readers={"limited_by": Limit},
+    "memory held_back_writes coverage estimated_for throughput protection",
+    readers={"limited_by": Limit, "protection": Protection},
     nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE, "throughput": _TIMING},
 )
 _LIMIT_IF_ANY = {"limited_by": lambda stored: stored and Limit(stored)}
@@ -98,14 +101,15 @@ ADVICE = Schema(
 BUCKETS = Schema(
     dict,
     "fields ranges token_budget val_batch_size limited_by validated trials warnings assumptions device peak_bytes "
-    "budget_bytes held_back_writes range_of_sample",
-    readers={"limited_by": Limit},
+    "budget_bytes held_back_writes protection range_of_sample",
+    readers={"limited_by": Limit, "protection": Protection},
     nested={"trials": _TRIAL, "ranges": Schema(LengthRange, "lengths batch_size samples", readers={"lengths": tuple})},
 )
 _CHECKED = Schema(
     Checked,
-    "config verdict batch_size plan role device peak_bytes budget_bytes memory_lines message warnings",
-    readers={"verdict": Verdict},
+    "config verdict batch_size plan role device peak_bytes budget_bytes memory_lines message warnings "
+    "held_back_writes protection",
+    readers={"verdict": Verdict, "protection": Protection},
     nested={"plan": PLAN},
 )
 PREFLIGHT = Schema(

@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -15,6 +16,7 @@ Paths = str | os.PathLike | Sequence[str | os.PathLike]
 MODES = ("auto", "power", "binsearch")
 OBJECTIVES = ("largest", "throughput")
 PRECISIONS = ("32-true", "16-mixed", "bf16-mixed", "bf16-true", "16-true", "64-true")
+_NAME = re.compile(r"(\w[\w.+-]*|\[[\da-f:]+\])(:\d+)?")
 _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "64": "64-true"}
 
 # The first step allocates the optimizer's state; two more must run beside it.
@@ -83,12 +85,28 @@ class Settings:
         return math.ceil(self.min_size / self.multiple_of) * self.multiple_of
 
 
-def allowed_paths(given: Paths | None) -> list[str]:
+def allowed_writes(given: Paths | None) -> list[str]:
+    """Paths are made absolute. An entry that could as well be a host or a program is kept as one too."""
     several = [given] if isinstance(given, (str, os.PathLike)) else () if given is None else given
     is_list = isinstance(several, (list, tuple, set))
     if not is_list or not all(isinstance(path, (str, os.PathLike)) and os.fspath(path) for path in several):
-        raise InputError(f"allow_writes must be a list of paths, not {given!r}.")
-    return [os.path.abspath(os.path.expanduser(path)) for path in several]
+        raise InputError(f"allow_writes must be a list of paths or hosts, not {given!r}.")
+    found = []
+    for entry in map(os.fsdecode, several):
+        found.append(entry if "://" in entry else os.path.abspath(os.path.expanduser(entry)))
+        if _NAME.fullmatch(entry):
+            found.append(f"name://{entry}")
+    return found
+
+
+def allowed_paths(given: Paths | None) -> list[str]:
+    return [entry for entry in allowed_writes(given) if "://" not in entry]
+
+
+def allowed_names(given: Paths | None) -> list[str]:
+    """Of programs, and of hosts, with a port if one was given."""
+    addresses = (entry.partition("://")[2] for entry in allowed_writes(given) if "://" in entry)
+    return [re.sub(r".*@|[][]", "", address.partition("/")[0]).lower() for address in addresses]
 
 
 def positive_int(value: object, argument: str) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchfit.core.records import Plan, TextEnum
+from batchfit.core.records import Plan, Protection, TextEnum
 
 
 class Verdict(TextEnum):
@@ -31,6 +31,8 @@ class Checked:
     memory_lines: list[list[float]] = field(default_factory=list)  # [fixed bytes, bytes per sample] for each phase
     message: str = ""
     warnings: list[str] = field(default_factory=list)
+    held_back_writes: list[str] = field(default_factory=list)
+    protection: Protection | None = None
 
     @property
     def is_measured(self) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cached_property, partial
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -162,7 +163,7 @@ class BatchSource:
         return list({id(batch): batch for batch in heavier}.values())
 
 
-def _with_short_one_filled(loader: DataLoader, size: int) -> Iterator[list[object]]:
+def _with_short_one_filled(loader: DataLoader, size: int) -> Iterator[list[Any]]:
     """A sampler's batches. If all but one are full, that one holds what was left over, and comes again filled up.
 
     Where several are short, the sampler makes them so by a rule of its own, such as a budget of tokens.

@@ -39,7 +39,8 @@ def filled(batch: object, count: int, size: int, axis: int) -> object:
     def repeat(field: Any) -> object:
         if not isinstance(field, _ARRAYS):
             return type(field)(field[row] for row in rows)
-        return field[(*[slice(None)] * (axis_of(field) or 0), rows)] if field.ndim else field
+        index: Any = (*[slice(None)] * (axis_of(field) or 0), rows)
+        return field[index] if field.ndim else field
 
     arrays = (leaf for _, leaf in leaves(batch) if isinstance(leaf, _ARRAYS) and leaf.ndim)
     return batch if any(axis_of(array) is None for array in arrays) else _map_fields(repeat, batch, count)

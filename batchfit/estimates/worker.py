@@ -4,7 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -19,11 +19,10 @@ from batchfit.estimates.gpus import Gpu
 from batchfit.estimates.tracing.posing import pose_as_cuda
 from batchfit.estimates.tracing.tracer import Tracer
 from batchfit.estimates.workload import TracedWorkload
-from batchfit.protection.overlay import OverlaySpec
 from batchfit.runners.pickling.workload_file import FileLayout, WorkloadReader
 from batchfit.runners.process.child import ParentConnection
 from batchfit.runners.torch_settings import TorchSettings
-from batchfit.runners.worker_start import guard_files, import_callers_modules
+from batchfit.runners.worker_start import import_callers_modules
 from batchfit.trial.execute import TrialExecution, TrialSetup
 from batchfit.trial.failures import classify
 from batchfit.trial.workload import Workload
@@ -36,7 +35,6 @@ class Open:
     gpu: Gpu
     sharding: str | None
     settings: Settings
-    overlay: OverlaySpec
     seed: int
     profile: DataProfile | None  # None asks this worker to make it
 
@@ -44,18 +42,15 @@ class Open:
 def serve(parent: ParentConnection) -> None:
     opening: Open = parent.receive()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a GPU that is there may be someone's
-    overlay = guard_files(opening.overlay, parent.start.scratch)
     import_callers_modules(opening.layout.module_files)
     try:
         profile, bounding = _open(parent, opening)
     except (Exception, SystemExit) as error:
         parent.send("failed", classify(error, on_cpu=False))
     else:
-        parent.send("done", (profile, overlay.hides_files()))
+        parent.send("done", profile)
         while True:
-            reply = bounding.run(parent.receive())
-            is_reusable = reply.reusable and not overlay.hides_files()
-            parent.send("done", replace(reply, reusable=is_reusable, held_back_writes=tuple(overlay.held_back())))
+            parent.send("done", bounding.run(parent.receive()))
     parent.receive()  # wait for the parent to end this process
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from batchfit.core.errors import BatchFitError, DoesNotFitError
-from batchfit.core.records import Limit
+from batchfit.core.records import Limit, Protection
 from batchfit.core.requests import DataFacts, Runner, TrialReply
 from batchfit.finder.program import after_scouting, scout
 from batchfit.programs.runner import ProgramRunner
@@ -92,10 +92,11 @@ def _joined(short: Result, whole: Result, lasting: list[str], final: TrialReply,
         max_batch_size=short.max_batch_size if is_kept else whole.max_batch_size,
         limited_by=short.limited_by if is_kept else whole.limited_by,
         trials=[*short.trials, *whole.trials],
-        warnings=prose.joined_warnings([*earlier, *whole.warnings], short.held_back_writes, whole.held_back_writes),
+        warnings=prose.joined_warnings([*earlier, *whole.warnings]),
         assumptions=short.assumptions,
         throughput=short.throughput,
         held_back_writes=held_back,
+        protection=Protection.weakest([short.protection, whole.protection]),
     )
 
 

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import errno
+import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from batchfit.core import interrupts
 from batchfit.core.errors import InputError, ModelLeftOnHostError
-from batchfit.core.records import Limit, MemoryUse
+from batchfit.core.records import Limit, MemoryUse, Protection
 from batchfit.core.requests import DataFacts, Failure, Runner, SetupError, TrialReply, TrialRequest
 from batchfit.finder.crowding import run_uncrowded
-from batchfit.protection.patching import active_overlay
+from batchfit.protection.obstacles import out_of_space
+from batchfit.protection.patching import active_view
 from batchfit.report import messages
 from batchfit.report.errors import error_for, nothing_fits
 from batchfit.report.progress import Progress, is_first_rank
 from batchfit.report.result import Result
-from batchfit.report.text import describe_held_back, describe_interruption, describe_plan
+from batchfit.report.text import describe_interruption, describe_plan
 from batchfit.report.warnings import lean_loop_gain, search_warnings
 from batchfit.search import limited_by, next_attempt
 from batchfit.search.bracket import best_validation, narrowed
@@ -54,6 +57,10 @@ def reporting(
                 progress.say(f"warning: {warning}", "yellow")
     except SetupError as error:
         raise error_for(error.failure, []) from error.__cause__
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(out_of_space(tempfile.gettempdir()), [reply.trial for reply in replies]) from None
     except ModelLeftOnHostError as error:
         error.result, error.trials = result, [reply.trial for reply in replies]
         raise
@@ -124,12 +131,7 @@ def conclude(
 ) -> Result:
     trials = [reply.trial for reply in replies]
     validated = best_validation(trials)
-    # Under a command or a sweep, the factory ran under an overlay too.
-    by_factory = overlay.held_back() if (overlay := active_overlay()) else []
-    held_back = sorted({*by_factory, *(path for reply in replies for path in reply.held_back_writes)})
-    notes = [describe_held_back(held_back)] if held_back else []
     if validated is None:
-        fatal = fatal and replace(fatal, remedy=" ".join([fatal.remedy, *notes]).strip())
         raise error_for(fatal, trials) if fatal else nothing_fits(replies, runner.device_name, space.settings.margin)
     final = next(reply for reply in replies if reply.trial is validated)
     plan = narrowed(space, trials).plan(validated.batch_size)
@@ -138,18 +140,21 @@ def conclude(
     own_warnings = search_warnings(replies, final, plan, limit, space, runner.isolated, fatal)
     heaviest = [messages.WORST_BATCH.format(sample=facts.heaviest_sample)] if facts.heaviest_sample else []
     heaviest += [messages.TRUE_ORDER.format(name=facts.ordered_data)] * bool(facts.ordered_data)
+    # Under a command or a sweep, the factory was guarded too.
+    by_factory = view.held_back() if (view := active_view()) else []
     return Result(
         batch_size=validated.batch_size,
         max_batch_size=max(trial.batch_size for trial in trials if trial.fits),
         limited_by=limit,
-        validated=runner.isolated,
+        validated=runner.isolated and not final.left_work_unseen,
         plan=plan,
         trials=trials,
-        warnings=list(dict.fromkeys([*runner.warnings, *facts.warnings, *final.warnings, *own_warnings, *notes])),
+        warnings=list(dict.fromkeys([*runner.warnings, *facts.warnings, *final.warnings, *own_warnings])),
         assumptions=[*final.assumptions, *heaviest, *lean_loop_gain(trials, final, limit)],
         device=runner.device_name,
         peak_bytes=validated.peak_bytes,
         budget_bytes=validated.budget_bytes,
         memory=final.memory or MemoryUse(),
-        held_back_writes=held_back,
+        held_back_writes=sorted({*by_factory, *(path for reply in replies for path in reply.held_back_writes)}),
+        protection=Protection.weakest(reply.protection for reply in replies),
     )

@@ -40,7 +40,7 @@ def search_command(
         facts = replace(merge_facts([report.facts for report in runner.scouted]), warnings=())
         result = after_scouting(runner, facts, space, replies, progress)
         result = by_objective(result, runner, facts, space, replies, progress)
-        notes = prose.about_command(command.shell_script, result.plan, command.takes_accumulation)
+        notes = prose.about_command(command.shell_script, result.protection, result.plan, command.takes_accumulation)
         return replace(result, warnings=[*result.warnings, *notes], coverage=runner.coverage(result.batch_size))
 
     return reporting(find, settings.progress), runner.inputs

@@ -5,15 +5,16 @@ import hashlib
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, replace
+from functools import cached_property
 from pathlib import Path
 
-import platformdirs
-
 from batchfit.core.errors import InputError
-from batchfit.core.files import write_whole
+from batchfit.core.files import private_cache_folder, write_whole
+from batchfit.core.redaction import is_secret_name
 from batchfit.core.settings import Settings, allowed_paths
 from batchfit.programs.command import Command
 from batchfit.programs.device_state import device_state
@@ -21,7 +22,7 @@ from batchfit.programs.records import Inputs
 from batchfit.programs.source_lines import Source
 from batchfit.report.result import Result
 
-_FORMAT = 1
+_FORMAT = 2
 _LARGEST_HASHED_BYTES = 256 * 1024  # a larger file is data, and counts by its size
 _ALWAYS_READ = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTHONPATH")
 # These change with every start of a job, and say nothing of its memory.
@@ -32,14 +33,13 @@ class RememberedAnswer:
     def __init__(self, command: Command, settings: Settings, *options: object) -> None:
         self._command, self._settings = command, settings
         asked = [os.getcwd(), shutil.which(command.words[0]), command.words, *options]
-        key = _digest(repr([*asked, replace(settings, progress=False)]).encode())
-        self._file = platformdirs.user_cache_path("batchfit", appauthor=False) / "programs" / f"{key}.json"
+        self._question = repr([*asked, replace(settings, progress=False)]).encode()
 
     def recall(self) -> Result | None:
         try:
             stored = json.loads(self._file.read_bytes())
             if stored["format"] != _FORMAT or any(
-                _state(*name.split(" ", 1)) != was for name, was in stored["inputs"].items()
+                self._state(*name.split(" ", 1)) != was for name, was in stored["inputs"].items()
             ):
                 return None
             result = Result.from_json(json.dumps(stored["result"]))
@@ -55,10 +55,15 @@ class RememberedAnswer:
         """Returns why it could not be kept."""
         if (device := device_state(result.device, result.plan.world_size)) is None:
             return f"the free memory of {result.device} cannot be read without torch"
-        states = {f"{kind} {name}": _state(kind, name) for kind, name in self._dependencies(inputs, result)}
-        stored = {"format": _FORMAT, "inputs": states, "device": asdict(device), "result": json.loads(result.to_json())}
         try:
-            self._file.parent.mkdir(parents=True, exist_ok=True)
+            states = {f"{kind} {name}": self._state(kind, name) for kind, name in self._dependencies(inputs, result)}
+            stored = {
+                "format": _FORMAT,
+                "inputs": states,
+                "device": asdict(device),
+                "result": json.loads(result.to_json()),
+            }
+            self._file.touch(0o600)
             write_whole(self._file, json.dumps(stored))
         except (OSError, InputError) as error:
             return str(error)
@@ -76,7 +81,39 @@ class RememberedAnswer:
                 yield "path", path
         yield from (("packages", folder) for folder in inputs.libraries)
         read = {text for text in texts if re.fullmatch(r"[A-Z][A-Z\d_]+", text) and not _OF_THE_JOB.fullmatch(text)}
+        read = {name for name in read if not is_secret_name(name)}  # no memory depends on those
         yield from (("variable", name) for name in sorted({*read, *_ALWAYS_READ}))
+
+    def _state(self, kind: str, name: str) -> str | int | None:
+        if kind == "variable":
+            return self._digest(os.fsencode(os.environ[name])) if name in os.environ else None
+        with contextlib.suppress(OSError):
+            if kind == "packages":
+                return self._digest(" ".join(sorted(one for one in os.listdir(name) if one.endswith("-info"))).encode())
+            if os.path.isdir(name):
+                return len(os.listdir(name))
+            if (size := os.path.getsize(name)) > _LARGEST_HASHED_BYTES and not name.endswith(".py"):
+                return size
+            return self._digest(Path(name).read_bytes())
+        return None
+
+    def _digest(self, data: bytes) -> str:
+        """Keyed, so that whoever gets hold of an answer cannot test guesses at a password against it."""
+        return hashlib.blake2s(data, key=self._key).hexdigest()
+
+    @cached_property
+    def _key(self) -> bytes:
+        file = private_cache_folder() / "key"
+        if not file.exists():
+            # Earlier versions left answers here that anyone could read.
+            shutil.rmtree(file.with_name("programs"), ignore_errors=True)
+            file.touch(0o600)
+            write_whole(file, secrets.token_hex(16))
+        return file.read_bytes()[: hashlib.blake2s.MAX_KEY_SIZE]
+
+    @cached_property
+    def _file(self) -> Path:
+        return private_cache_folder() / f"answer-{self._digest(self._question)}.json"
 
 
 def _is_output(path: str, written: set[str]) -> bool:
@@ -88,21 +125,3 @@ def _is_output(path: str, written: set[str]) -> bool:
 
 def _exists(path: str) -> bool:
     return len(path) < 4096 and (os.path.isfile(path) or os.path.isdir(path))
-
-
-def _state(kind: str, name: str) -> str | int | None:
-    if kind == "variable":
-        return _digest(os.fsencode(os.environ[name])) if name in os.environ else None  # it may be a secret
-    with contextlib.suppress(OSError):
-        if kind == "packages":
-            return _digest(" ".join(sorted(one for one in os.listdir(name) if one.endswith("-info"))).encode())
-        if os.path.isdir(name):
-            return len(os.listdir(name))
-        if (size := os.path.getsize(name)) > _LARGEST_HASHED_BYTES and not name.endswith(".py"):
-            return size
-        return _digest(Path(name).read_bytes())
-    return None
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.blake2s(data).hexdigest()

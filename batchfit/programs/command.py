@@ -1,17 +1,25 @@
 """A program's command: checked before it ever runs, and filled in for each trial."""
 
+import itertools
 import os
 import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from batchfit.core.commands import (
+    REMOTE_STARTERS,
+    SHELLS,
+    flag_against_loading,
+    is_python,
+    program_name,
+    simple_commands,
+)
 from batchfit.core.errors import InputError
 from batchfit.report import programs as prose
 
 SIZE, ACCUMULATION = "{batch_size}", "{accumulation_steps}"
-_SHELLS = re.compile(r"(ba|da|z|k|c|tc|fi|a)?sh|pwsh|powershell|cmd|g?make|just")
-_PYTHON = re.compile(r"(python|pypy)[\d.]*t?(\.exe)?", re.IGNORECASE)
+_RUNS_RECIPES = re.compile(r"g?make|just")
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,11 @@ class Command:
         command = cls(tuple(map(str, given)))
         if not any(SIZE in word for word in command.words):
             raise InputError(prose.NO_PLACEHOLDER)
+        if starter := command.remote_starter:
+            raise InputError(
+                f"{starter} starts the program beyond batchfit's reach, where it could neither watch it nor protect "
+                f"your files. Put batchfit inside, as in: {starter} ... batchfit find -- python train.py {SIZE}"
+            )
         if shutil.which(command.words[0]) is None:
             raise InputError(prose.command_not_found(command.words[0], os.path.isfile(command.words[0])))
         for index, word in enumerate(command.words):
@@ -42,11 +55,21 @@ class Command:
         return any(ACCUMULATION in word for word in self.words)
 
     @property
+    def remote_starter(self) -> str | None:
+        """Also behind a launcher such as ``conda run``, and in ``sh -c``."""
+        for words in simple_commands(self.words)[0]:
+            before_python = itertools.takewhile(lambda word: not is_python(word) and not word.endswith(".py"), words)
+            for previous, word in itertools.pairwise(["", *before_python]):
+                if program_name(word) in REMOTE_STARTERS and previous in ("", "run", "exec", "--"):
+                    return program_name(word)
+        return None
+
+    @property
     def shell_script(self) -> str | None:
         """The word that runs commands of its own, looking through such prefixes as ``env`` and ``srun``."""
         for word in self.words:
             path = shutil.which(word) or ""
-            if _SHELLS.fullmatch(os.path.basename(path).removesuffix(".exe")):
+            if SHELLS.fullmatch(program_name(path)) or _RUNS_RECIPES.fullmatch(program_name(path)):
                 return word
             if is_python(word) or word.endswith(".py"):
                 return None
@@ -56,22 +79,6 @@ class Command:
 
     def filled(self, size: int, accumulation_steps: int) -> list[str]:
         return [word.replace(SIZE, str(size)).replace(ACCUMULATION, str(accumulation_steps)) for word in self.words]
-
-
-def is_python(word: str) -> bool:
-    return bool(_PYTHON.fullmatch(os.path.basename(word)))
-
-
-def flag_against_loading(words: Sequence[str]) -> str | None:
-    """Of an interpreter's flags, one that makes it ignore PYTHONPATH or ``sitecustomize``."""
-    for previous, word in zip(words, words[1:], strict=False):  # noqa: RUF007
-        if previous in ("-W", "-X"):
-            continue
-        if re.match(r"-[bBdiOPqRsuvx]*[IES]", word):
-            return word
-        if not word.startswith("-") or re.match(r"-[bBdiOPqRsuvx]*[cm]", word):
-            break
-    return None
 
 
 def _is_shell_file(path: str) -> bool:

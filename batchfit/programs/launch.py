@@ -2,8 +2,6 @@
 
 import contextlib
 import os
-import shutil
-import subprocess
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,24 +9,26 @@ from pathlib import Path
 import psutil
 
 from batchfit.core import host, interrupts
-from batchfit.core.errors import InputError
+from batchfit.core.commands import flag_against_loading, is_python
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure
-from batchfit.programs import mailbox
-from batchfit.programs.command import Command, flag_against_loading, is_python
+from batchfit.programs import become
+from batchfit.programs.command import Command
+from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Order, Report
-from batchfit.protection.overlay import Overlay
+from batchfit.protection.locations import native
+from batchfit.protection.spec import BOOT, GuardSpec
 from batchfit.report import messages
 from batchfit.report import programs as prose
-from batchfit.runners.process.interpreter import end_family, family_of
+from batchfit.runners.process.child import write_message
+from batchfit.runners.process.interpreter import Child, end_family, family_of, start_interpreter
+from batchfit.runners.process.parent import tail_of
 from batchfit.runners.watch import Timeouts, too_large
 
-_BOOT = str(Path(__file__).absolute().with_name("boot"))
 _POLL_SECONDS = 0.1
 _IMPORT_SECONDS = 60.0
 # How long the other ranks get to report, once one has failed and once one has run out of time.
 _GRACE_SECONDS = {True: 2.0, False: 30.0}
-_OUTPUT_TAIL_BYTES = 32_000
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Ending:
     exit_code: int | None
     imported_torch: bool
     output: str
-    held_back: tuple[str, ...]
+    has_merged_files: bool
     pid: int
     seconds: float
     longest_silence: float
@@ -49,69 +49,54 @@ class Ending:
 
 
 class Launch:
-    def __init__(self, command: Command, order: Order, timeouts: Timeouts) -> None:
+    def __init__(self, command: Command, order: Order, guard: GuardSpec, timeouts: Timeouts) -> None:
         self._words = command.filled(order.request.size, order.request.accumulation_steps)
         self._descriptors, self._order, self._timeouts = command.descriptors, order, timeouts
-        self._folder = Path(order.overlay.folder)
-        self._mailbox = mailbox.Mailbox(str(self._folder / "mail"))
+        self._guard, self._mailbox = guard, Mailbox(guard.folder)
         self._started = self._heard_at = time.monotonic()
         self._beats: dict[int, tuple[int | None, bool, float]] = {}
         self._longest_silence = 0.0
-        self._family: set[psutil.Process] = set()
         self._without_recorder: dict[int, float] = {}  # since when, by process
 
     def run(self) -> Ending:
         self._mailbox.create()
         self._mailbox.post("order", self._order)
-        overlay = Overlay(self._order.overlay)
-        try:
-            with open(self._folder / "output", "w+b") as output:
-                child = self._start(output.fileno())
-                try:
-                    failure, code = self._watch(child), child.poll()
-                finally:
-                    is_clean = self._end(child)
-                output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
-                text = output.read().decode(errors="replace")
-            reports = self._mailbox.read("report")
-            return Ending(
-                sorted(reports.values(), key=lambda report: report.rank),
-                [error for pid, error in self._mailbox.read("error").items() if pid not in reports],
-                failure,
-                code,
-                bool(self._mailbox.senders("torch")),
-                text,
-                tuple(overlay.held_back()),
-                child.pid,
-                time.monotonic() - self._started,
-                self._longest_silence,
-                is_clean,
-            )
-        finally:
-            overlay.locations.any_changed()
-            for path in (*overlay.locations.own, str(self._folder)):
-                shutil.rmtree(path, ignore_errors=True) if os.path.isdir(path) else Path(path).unlink(missing_ok=True)
+        their_input, lifeline = os.pipe()
+        with open(Path(self._guard.folder, "output"), "w+b") as output, open(lifeline, "wb"):
+            with open(their_input, "rb"):
+                child = start_interpreter(
+                    become.__name__, [their_input, output.fileno(), output.fileno()], self._descriptors
+                )
+            try:
+                with contextlib.suppress(BrokenPipeError):  # its exit code tells
+                    write_message(lifeline, self._start_message())
+                failure, code = self._watch(child), child.poll()
+            finally:
+                is_clean = end_family(child)
+            text = tail_of(output)
+        reports = self._mailbox.read("report")
+        return Ending(
+            sorted(reports.values(), key=lambda report: report.rank),
+            [error for pid, error in self._mailbox.read("error").items() if pid not in reports],
+            failure,
+            code,
+            bool(self._mailbox.senders("torch")),
+            text,
+            bool(self._mailbox.senders("merged")),
+            child.pid,
+            time.monotonic() - self._started,
+            self._longest_silence,
+            is_clean,
+        )
 
-    def _start(self, output: int) -> subprocess.Popen[bytes]:
-        path = os.pathsep.join(filter(None, [_BOOT, os.environ.get("PYTHONPATH")]))
-        variables = {"PYTHONPATH": path, mailbox.VARIABLE: str(self._mailbox.folder), "PYTHONFAULTHANDLER": "1"}
+    def _start_message(self) -> object:
+        variables = self._guard.booting("batchfit.programs.inside.start", os.environ | {"PYTHONFAULTHANDLER": "1"})
         words = list(self._words)
         if os.path.basename(words[0]) == "env":
-            words = [w.replace("=", f"={_BOOT}{os.pathsep}", 1) if w.startswith("PYTHONPATH=") else w for w in words]
-        try:
-            return subprocess.Popen(
-                words,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=os.environ | variables,
-                pass_fds=self._descriptors,
-                start_new_session=True,  # Ctrl-C reaches only the caller, which then ends them all
-            )
-        except OSError as error:
-            raise InputError(f"{words[0]} cannot be started: {error}.") from None
+            words = [w.replace("=", f"={BOOT}{os.pathsep}", 1) if w.startswith("PYTHONPATH=") else w for w in words]
+        return words, variables, self._guard, native.getcwd()
 
-    def _watch(self, child: subprocess.Popen[bytes]) -> Failure | None:
+    def _watch(self, child: Child) -> Failure | None:
         reserve_bytes, last_call = host.reserve_bytes(), None
         while child.poll() is None:
             with interrupts.allowed():
@@ -154,22 +139,23 @@ class Launch:
             message, is_late = messages.NO_PROGRESS.format(seconds=allowed), now - self._heard_at > allowed
         return Failure(Outcome.TIMEOUT, message, ambiguous=True) if is_late else None
 
-    def _too_large(self, child: subprocess.Popen[bytes], reserve_bytes: int) -> Failure | None:
+    def _too_large(self, child: Child, reserve_bytes: int) -> Failure | None:
         # Ranks can be each other's children, and then each has only its own limit.
         pid, (host_cap_bytes, *_) = next(iter(self._beats.items())) if len(self._beats) == 1 else (child.pid, [None])
         return too_large(pid, host_cap_bytes, reserve_bytes)
 
-    def _unwatched_python(self, child: subprocess.Popen[bytes]) -> str | None:
+    def _unwatched_python(self, child: Child) -> str | None:
         """An interpreter without the recorder would run for real, so it is ended before it has imported much."""
-        family = family_of(child.pid)
-        self._family.update(family)
         booted = set(self._mailbox.senders("boot"))
-        for member in family:
+        for member in family_of(child.pid)[1:]:
             with contextlib.suppress(psutil.Error):
                 if member.pid in booted or not is_python(member.exe()) or booted & {p.pid for p in member.parents()}:
                     continue
-                flag, variables = flag_against_loading(member.cmdline()), member.environ()
-                if not flag and _BOOT in variables.get("PYTHONPATH", _BOOT * (not variables)):
+                words, variables = member.cmdline(), member.environ()
+                if any(become.__name__ in word for word in words):  # it has yet to become the program
+                    continue
+                flag = flag_against_loading(words)
+                if not flag and BOOT in variables.get("PYTHONPATH", BOOT * (not variables)):
                     continue
                 # Tools such as uv ask an isolated interpreter for its version, which takes a moment.
                 if time.monotonic() - self._without_recorder.setdefault(member.pid, time.monotonic()) >= 0.3 * bool(
@@ -177,21 +163,6 @@ class Launch:
                 ):
                     return prose.CANNOT_LOAD.format(cause=f"is started with {flag}" if flag else prose.PATH_REPLACED)
         return None
-
-    def _end(self, child: subprocess.Popen[bytes]) -> bool:
-        """Also those that left the family, as a launcher's ranks do when it dies. True if none is left."""
-        for pid in self._mailbox.senders("boot"):
-            with contextlib.suppress(psutil.Error):
-                if psutil.Process(pid).environ().get(mailbox.VARIABLE) == str(self._mailbox.folder):
-                    self._family.update(family_of(pid))
-        end_family(child)
-        for member in self._family:
-            with contextlib.suppress(psutil.Error):
-                member.kill()
-        deadline = time.monotonic() + 10
-        while (left := any(m.is_running() and _is_alive(m.pid) for m in self._family)) and time.monotonic() < deadline:
-            time.sleep(0.01)
-        return not left
 
 
 def _is_alive(pid: int) -> bool:

@@ -7,12 +7,10 @@ import pickle
 from pathlib import Path
 from typing import Any
 
-VARIABLE = "BATCHFIT_MAILBOX"
-
 
 class Mailbox:
-    def __init__(self, folder: str) -> None:
-        self.folder = Path(folder)
+    def __init__(self, scratch: str) -> None:
+        self.folder = Path(scratch, "mail")
 
     def create(self) -> None:
         (self.folder / "agreed").mkdir(parents=True)

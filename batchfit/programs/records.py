@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 from batchfit.core.requests import CallerState, DataFacts, TrialReply, TrialRequest
 from batchfit.core.settings import Settings
-from batchfit.protection.overlay import OverlaySpec
 
 Line = tuple[str, int]  # a file, and a line in it
 
@@ -57,6 +56,7 @@ class Learned:
     opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     never_cut: set[str] = field(default_factory=set)
     never_lightened: set[str] = field(default_factory=set)
+    keeps_every_file: bool = False  # as it may need each checkpoint's own values
 
     def add(self, other: "Learned") -> None:
         self.device = self.device or other.device
@@ -82,8 +82,6 @@ class Order:
     may_extend: bool  # if the real run looks long
     scouts: bool
     learned: Learned
-    overlay: OverlaySpec
-    caller_pid: int
     caller: CallerState
 
 
@@ -119,3 +117,5 @@ class Report:
     lines: frozenset[Line] = frozenset()
     model_lines: frozenset[Line] = frozenset()
     inputs: Inputs = field(default_factory=Inputs)
+    prepared: tuple[float, float] = (0.0, 0.0)  # the seconds spent before the first step, and its ``time.time``
+    stopped_at: str = ""  # the line at which protection ended it, if code after that could use the device

@@ -1,23 +1,21 @@
 """Each trial is a new run of the program, which is told what the earlier ones learned."""
 
+import contextlib
 import linecache
-import os
-import secrets
-import tempfile
 from dataclasses import replace
 
 from batchfit.core.errors import DoesNotFitError
 from batchfit.core.records import Coverage, Outcome, Trial
 from batchfit.core.requests import CallerState, Failure, TrialReply, TrialRequest
-from batchfit.core.settings import Settings, allowed_paths
+from batchfit.core.settings import Settings
 from batchfit.core.units import format_bytes
 from batchfit.programs.command import Command
 from batchfit.programs.launch import Ending, Launch
 from batchfit.programs.records import Inputs, Learned, Line, Order, Report
 from batchfit.programs.source_lines import Reach, Source
-from batchfit.protection import guard
 from batchfit.report import programs as prose
 from batchfit.runners.merge import merge_replies, root_cause
+from batchfit.runners.protecting import Protector
 from batchfit.runners.watch import Timeouts
 from batchfit.search.bracket import best_validation
 from batchfit.search.estimate import Estimate
@@ -51,6 +49,7 @@ class ProgramRunner:
         self.inputs = Inputs()
         self._command, self._settings, self._seconds = command, settings, seconds
         self._learned, self._timeouts = Learned(device), Timeouts(settings.timeout)
+        self._protector = Protector(settings.allow_writes, command.words)
         self._trials: list[Trial] = []
         self._coverage: dict[int, Coverage] = {}  # of each size's last validation
         self._sizes: dict[object, int] = {}  # the first to run these shapes
@@ -100,15 +99,19 @@ class ProgramRunner:
     def _run_once(self, request: TrialRequest) -> tuple[TrialReply, Ending]:
         scouts = not self.scouted
         share = _VALIDATION_SHARE if request.validation else _SCOUT_SHARE if scouts else _PROBE_SHARE
-        folder = os.path.join(tempfile.gettempdir(), f"bf-{secrets.token_hex(4)}")
-        os.mkdir(folder, 0o700)
-        overlay = guard.overlay_spec(folder, allowed_paths(self._settings.allow_writes))
         seconds, may_extend = share * (self._seconds or DEFAULT_SECONDS), request.validation and not self._seconds
-        order = Order(
-            request, self._settings, seconds, may_extend, scouts, self._learned, overlay, os.getpid(), self._caller
-        )
-        ending = Launch(self._command, order, self._timeouts).run()
-        return self._reply(request, ending), ending
+        order = Order(request, self._settings, seconds, may_extend, scouts, self._learned, self._caller)
+        with contextlib.closing(self._protector) as protector:
+            ending = Launch(self._command, order, protector.open(), self._timeouts).run()
+            reply = protector.reviewed(self._reply(request, ending), ending.output)
+            for report in ending.reports[:1]:
+                self.warnings += protector.slow_cache_warnings(*report.prepared)
+        if protector.try_other_level(reply.failure):
+            return self._run_once(request)
+        if reply.failure and reply.failure.is_fatal and ending.has_merged_files:
+            self._learned.keeps_every_file = True
+            return self._run_once(request)
+        return reply, ending
 
     def _reply(self, request: TrialRequest, ending: Ending) -> TrialReply:
         reports = [report for report in ending.reports if report.has_worked or report.reply.failure]
@@ -133,7 +136,7 @@ class ProgramRunner:
             failure = Failure(Outcome.ERROR, prose.with_output(message, ending.output), bad_input=True)
         if failure:
             trial = replace(trial, outcome=failure.outcome, message=failure.message, ambiguous=failure.ambiguous)
-        return replace(reply, trial=trial, failure=failure, held_back_writes=ending.held_back)
+        return replace(reply, trial=trial, failure=failure)
 
     def _failure_seen_from_outside(self, ending: Ending, has_reports: bool, has_exited_badly: bool) -> Failure | None:
         if not ending.exit_code and has_reports and not has_exited_badly:
@@ -197,7 +200,9 @@ class ProgramRunner:
             return replace(reply, trial=trial)
         self._coverage[request.size] = coverage = _coverage(ending.reports, reports, self._own_lines)
         unproved = sorted({where for report in reports for where in report.unproved} - set(coverage.unreached))
-        return replace(reply, trial=trial, warnings=(*prose.gaps(coverage, unproved), *reply.warnings))
+        stopped_at = next((report.stopped_at for report in reports if report.stopped_at), "")
+        warnings = (*prose.gaps(coverage, unproved, stopped_at), *reply.warnings)
+        return replace(reply, trial=trial, warnings=warnings, left_work_unseen=bool(stopped_at))
 
     def _size_changes_nothing(self, trial: Trial, reports: list[Report]) -> Failure | None:
         scout = next(other for other in self._trials if other.fits)

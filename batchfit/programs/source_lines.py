@@ -35,7 +35,7 @@ class Source:
             if isinstance(loop, ast.For)
             for call in self._range_calls(loop.iter)
         }
-        self.eventful_lines = {line for one in self.statements if _may_take_memory(one) for line in _own_lines(one)}
+        self.eventful_lines = {line for one in self.statements if may_take_memory(one) for line in _own_lines(one)}
 
     def _range_calls(self, iterated: ast.expr) -> Iterator[ast.Call]:
         """In the loop's header, or behind a name in it, as in ``bar = tqdm(range(steps))``."""
@@ -179,8 +179,10 @@ def _own_lines(statement: ast.stmt) -> set[int]:
     return {statement.lineno, *(call.lineno for call in _own_calls(statement))}
 
 
-def _may_take_memory(statement: ast.stmt) -> bool:
-    has_call = any(not _TAKES_NO_MEMORY.fullmatch(_name(call)) for call in _own_calls(statement))
+def may_take_memory(statement: ast.stmt, harmless: re.Pattern[str] = _TAKES_NO_MEMORY) -> bool:
+    """``harmless`` names further calls that do not."""
+    names = map(_name, _own_calls(statement))
+    has_call = any(not _TAKES_NO_MEMORY.fullmatch(name) and not harmless.fullmatch(name) for name in names)
     return has_call or any(isinstance(node, ast.MatMult) for node in _own_nodes(statement))
 
 

@@ -1,19 +1,19 @@
-"""Python's file functions, and those of libraries that open files from C, under an overlay."""
+"""Python's file functions under an overlay."""
 
 import errno
 import io
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from batchfit.protection import large_files
 from batchfit.protection.locations import Place, native, os_error
-from batchfit.protection.overlay import Overlay, status
+from batchfit.protection.overlay import Overlay
 from batchfit.protection.patching import Handler, Handlers
+from batchfit.protection.view import status
 
 Function = Callable[..., Any]
 Path = str | bytes | os.PathLike
@@ -35,7 +35,7 @@ def _os_open(
     elif flags & _WRITING and flags & _NAMELESS != _NAMELESS:
         location = overlay.for_writing(place, keep=not flags & os.O_TRUNC, create=bool(flags & os.O_CREAT))
     else:
-        location = overlay.existing(place)
+        location = place.existing()
     descriptor = native.open(location, flags, mode)
     overlay.locations.open_folders[descriptor] = place.path
     return descriptor
@@ -58,7 +58,7 @@ def _looking(follow: bool) -> Handler:
         if not isinstance(path, (str, bytes, os.PathLike)) or not overlay.locations.any_changed():
             return original(path, *rest, **named)
         place = overlay.place(path, named.pop("dir_fd", None), named.get("follow_symlinks", follow))
-        location = overlay.existing(place)
+        location = place.existing()
         return original(os.fsencode(location) if isinstance(path, bytes) else location, *rest, **named)
 
     return handler
@@ -100,6 +100,8 @@ def _link(overlay: Overlay, original: Function, src: Path, dst: Path, **named: A
     source, target = _two_places(overlay, src, dst, named)
     if overlay.is_allowed(source) and overlay.is_allowed(target):
         original(source.path, target.path)
+    elif overlay.copy_of(source.path) and overlay.is_direct(source) and not overlay.is_allowed(target):
+        original(source.location, overlay.for_creating(target))
     else:  # writing to a second name would change the first
         with open(source.path, "rb") as content, open(target.path, "xb") as copy:
             shutil.copyfileobj(content, copy)
@@ -119,7 +121,7 @@ def _remove(is_folder: bool, overlay: Overlay, _: object, path: Path, *, dir_fd:
 
 def _chdir(overlay: Overlay, original: Function, path: Path | int) -> None:
     overlay.locations.working_folder = place = _folder(overlay, path)
-    original(overlay.existing(place))
+    original(place.existing())
 
 
 def _folder(overlay: Overlay, path: Path | int | None) -> Place:
@@ -133,7 +135,7 @@ def _is_unchanged(overlay: Overlay, path: Path | int | None) -> bool:
     if place.path in overlay.locations.changes or not (isinstance(path, int) or place.location == place.path):
         return False
     try:  # the way there may lead through a link or a folder that only the trial has
-        return os.path.samestat(native.stat(os.curdir if path is None else path), native.stat(overlay.existing(place)))
+        return os.path.samestat(native.stat(os.curdir if path is None else path), native.stat(place.existing()))
     except OSError:
         return False
 
@@ -190,35 +192,6 @@ def _scandir(overlay: Overlay, original: Function, path: Path | int | None = Non
     return _Entries(map(partial(_Entry, _folder(overlay, path), path), _listdir(overlay, original, path)))
 
 
-def _save_vocabulary(
-    overlay: Overlay,
-    original: Callable[..., list[str]],
-    model: object,
-    folder: str,
-    *arguments: object,
-    **named: object,
-) -> list[str]:
-    """It chooses its own files' names, so they are written elsewhere and then copied."""
-    with tempfile.TemporaryDirectory() as elsewhere:
-        return [shutil.copy(file, folder) for file in original(model, elsewhere, *arguments, **named)]
-
-
-def _with_path(position: int, name: str, writes: bool) -> Handler:
-    """For a library's function that takes a path, or else an open file."""
-
-    def handler(overlay: Overlay, original: Function, *arguments: object, **named: object) -> object:
-        given = arguments[position] if position < len(arguments) else named.get(name)
-        if not isinstance(given, (str, os.PathLike)):
-            return original(*arguments, **named)
-        place = overlay.place(given)
-        location = overlay.for_writing(place, keep=False) if writes else overlay.for_library(place)
-        if position < len(arguments):
-            return original(*arguments[:position], location, *arguments[position + 1 :], **named)
-        return original(*arguments, **named | {name: location})
-
-    return handler
-
-
 HANDLERS: Handlers = {
     "io": {"open|FileIO": _open},
     "os": {
@@ -239,20 +212,4 @@ HANDLERS: Handlers = {
         "listdir": _listdir,
         "scandir": _scandir,
     },
-    "torch": {"save": _with_path(1, "f", writes=True), "load": _with_path(0, "f", writes=False)},
-    "torch.jit": {
-        "load": _with_path(0, "f", writes=False),
-        **{f"{kind}:save": _with_path(1, "f", writes=True) for kind in ("ScriptModule", "RecursiveScriptModule")},
-    },
-    "safetensors": {
-        "serialize_file": _with_path(1, "filename", writes=True),
-        "safe_open": _with_path(0, "filename", writes=False),
-    },
-    "tokenizers": {
-        "Tokenizer:save": _with_path(1, "path", writes=True),
-        "Tokenizer:from_file": _with_path(0, "path", writes=False),
-    },
-    "tokenizers.models": {"Model:save": _save_vocabulary},
-    "numpy": {"memmap:__new__": large_files.memmap, "memmap:flush": large_files.flush_memmap},
-    "sqlite3": {"connect": large_files.connect},
 }

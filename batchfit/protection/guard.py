@@ -1,33 +1,32 @@
-"""Put a process, or one thread of it, under an overlay."""
+"""Put a process, or one thread of it, under a view. Its Python functions then hold back what the kernel does not."""
 
 import contextlib
-import getpass
 import os
-import shutil
 import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from batchfit.protection import file_functions, trackers
-from batchfit.protection.overlay import Overlay, OverlaySpec
-from batchfit.protection.patching import Patches, Scope, active_overlay, scope
+from batchfit.core.records import Protection
+from batchfit.core.settings import Paths
+from batchfit.protection import file_functions, large_files, libraries, other_programs, stores, trackers, web
+from batchfit.protection.moving import rename_in_view
+from batchfit.protection.open_files import sparing_open_files
+from batchfit.protection.overlay import Overlay
+from batchfit.protection.patching import Patches, Scope, active_view, scope
+from batchfit.protection.scratch import Scratch, view_of
+from batchfit.protection.spec import GuardSpec
+from batchfit.protection.view import MountedView, View
 
-_CACHE_VARIABLES = (
-    "TORCH_HOME TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR PYTORCH_KERNEL_CACHE_PATH TRITON_CACHE_DIR "
-    "HF_HOME HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_DATASETS_CACHE HF_MODULES_CACHE HF_XET_CACHE HF_ASSETS_CACHE"
-)
 
-
-def _start_thread(overlay: Overlay, original: Callable[..., None], thread: threading.Thread) -> None:
+def _start_thread(view: View, original: Callable[..., None], thread: threading.Thread) -> None:
     """A thread that a trial starts is the trial's."""
     run = thread.run
 
     def run_guarded() -> None:
         del thread.run
-        scope.this_thread = overlay
+        scope.this_thread = view
         run()
 
     thread.run = run_guarded
@@ -36,84 +35,72 @@ def _start_thread(overlay: Overlay, original: Callable[..., None], thread: threa
 
 @dataclass(frozen=True)
 class _GuardedWhenUnpickled:
-    spec: OverlaySpec
+    spec: GuardSpec
 
     def __reduce__(self) -> tuple[object, ...]:
         return guard_process, (self.spec,)
 
 
-def _prepare_spawn(overlay: Overlay, original: Callable[..., dict[str, object]], *arguments: Any) -> dict[str, object]:
+def _prepare_spawn(view: View, original: Callable[..., dict[str, object]], *arguments: Any) -> dict[str, object]:
     """A spawned DataLoader worker unpickles this before it imports anything of the user's."""
-    return original(*arguments) | {"batchfit": _GuardedWhenUnpickled(overlay.spec)}
+    return original(*arguments) | {"batchfit": _GuardedWhenUnpickled(view.spec)}
 
 
-PATCHES = Patches(
-    {
-        **file_functions.HANDLERS,
-        **trackers.HANDLERS,
-        "threading": {"Thread:start": _start_thread},
-        "multiprocessing.spawn": {"get_preparation_data": _prepare_spawn},
-    }
+_ALWAYS = Patches(
+    View,
+    large_files.HANDLERS,
+    other_programs.HANDLERS,
+    stores.HANDLERS,
+    trackers.HANDLERS,
+    web.HANDLERS,
+    {"threading": {"Thread:start": _start_thread}, "multiprocessing.spawn": {"get_preparation_data": _prepare_spawn}},
 )
-_for_life = contextlib.ExitStack()
-
-
-def overlay_spec(folder: str, allowed: Sequence[str]) -> OverlaySpec:
-    """For trials that this process starts. They see what it has written under an overlay of its own."""
-    spec = OverlaySpec(folder, [*allowed, *_caches()], [tempfile.gettempdir(), "/dev/shm"])
-    if (enclosing := active_overlay()) is None:
-        return spec
-    enclosing.locations.any_changed()
-    inherited = {path: dict(names) for path, names in enclosing.locations.changes.items()}
-    return OverlaySpec(folder, spec.allowed, spec.temporary_folders, inherited)
-
-
-def _caches() -> list[str]:
-    """Those that the real run would fill anyway."""
-    home = os.path.expanduser("~")
-    shared = os.environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
-    found = [os.path.join(shared, name) for name in ("torch", "torch_extensions", "huggingface")]
-    found.append(os.path.join(os.environ.get("TRITON_HOME", home), ".triton"))
-    with contextlib.suppress(KeyError, OSError):  # a container's user may have no name
-        found.append(os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}"))
-    if hub := sys.modules.get("torch.hub"):
-        found.append(hub.get_dir())
-    found += filter(None, map(os.environ.get, _CACHE_VARIABLES.split()))
-    return [os.path.abspath(os.path.expanduser(path)) for path in found]
+_IF_MOUNTED = Patches(
+    MountedView, {"io": {"open": large_files.open_with_care}, "os": {"rename|replace": rename_in_view}}
+)
+_IF_NOT_MOUNTED = Patches(Overlay, file_functions.HANDLERS, libraries.HANDLERS)
+_for_life, _until_mounted = contextlib.ExitStack(), contextlib.ExitStack()
 
 
 def install_patches() -> None:
-    """For the life of the process. They do nothing until there is an overlay."""
-    _for_life.enter_context(PATCHES.installed())
+    """For a template, before libraries make their own names for the functions. They do nothing without a view."""
+    _for_life.enter_context(_ALWAYS.installed())
+    _for_life.enter_context(_IF_MOUNTED.installed())
+    _until_mounted.enter_context(_IF_NOT_MOUNTED.installed())
 
 
-def guard_process(spec: OverlaySpec) -> Overlay:
-    """For the life of the process, whose parent removes the folder."""
-    install_patches()
-    os.makedirs(spec.folder, 0o700, exist_ok=True)
-    os.environ.update(trackers.ENVIRONMENT)
+def guard_process(spec: GuardSpec) -> View:
+    """For the life of a process that has been confined, or that a confined one has started."""
+    view = view_of(spec)
+    _for_life.enter_context(_ALWAYS.installed())
+    if isinstance(view, MountedView):
+        _until_mounted.close()
+        _for_life.enter_context(_IF_MOUNTED.installed())
+    else:
+        _for_life.enter_context(_IF_NOT_MOUNTED.installed())
+    os.environ.update(trackers.ENVIRONMENT, GIT_OPTIONAL_LOCKS="0")  # ``git status`` would rewrite the index
     sys.dont_write_bytecode = True
-    Scope.whole_process = Overlay(spec)
-    return Scope.whole_process
+    Scope.whole_process = view
+    return view
+
+
+def start() -> None:
+    """In a new interpreter that a trial has started."""
+    guard_process(GuardSpec.from_environment())
 
 
 @contextlib.contextmanager
-def guarded(allowed: Sequence[str]) -> Iterator[Overlay]:
-    """This thread, and the threads and forks that it starts. Other threads go on as they were."""
-    enclosing, folder = scope.this_thread, tempfile.mkdtemp(prefix="bf-")
-    try:
-        overlay = Overlay(overlay_spec(folder, allowed))
-        with PATCHES.installed(), overlay.at_end:
-            scope.this_thread = overlay
+def guarded(allowed: Paths | None, open_files: list[Any] | None = None) -> Iterator[View]:
+    """This thread, and the threads and forks that it starts. Other threads go on as they were.
+
+    The kernel cannot confine a thread for a while, so this is Python's protection, within any that the process has.
+    """
+    enclosing, outer = scope.this_thread, active_view()
+    with contextlib.closing(Scratch(allowed, Protection.PYTHON)) as scratch:
+        view = Overlay(scratch.spec, outer.level if outer else Protection.PYTHON)
+        with _ALWAYS.installed(), _IF_NOT_MOUNTED.installed(), sparing_open_files(open_files or [], view), view.at_end:
+            scope.this_thread = view
             try:
-                yield overlay
+                yield view
             finally:
-                scope.this_thread, overlay.has_ended = enclosing, True
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def allow(path: str) -> None:
-    """For batchfit's own scratch folders."""
-    if overlay := active_overlay():
-        overlay.allow(path)
+                scope.this_thread, view.has_ended = enclosing, True

@@ -16,21 +16,22 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from batchfit.core.units import MIB
 from batchfit.protection.locations import Place, native
-from batchfit.protection.overlay import Overlay, status
+from batchfit.protection.patching import Handlers
+from batchfit.protection.view import MountedView, View, status
 
 Function = Callable[..., Any]
 LARGE_BYTES = 16 * MIB
 _MAP_FIXED = 0x10
 
 
-def is_large(overlay: Overlay, place: Place) -> bool:
-    found = None if overlay.is_direct(place) or place.path in overlay.before_reading else status(place.location)
+def is_large(view: View, place: Place) -> bool:
+    found = None if view.is_direct(place) or place.path in view.before_reading else status(place.location)
     return found is not None and stat.S_ISREG(found.st_mode) and found.st_size > LARGE_BYTES
 
 
 class _CopiedOnWrite(_io.FileIO):
-    def __init__(self, overlay: Overlay, place: Place, name: Any, mode: str) -> None:
-        self._overlay: Overlay | None = overlay
+    def __init__(self, view: View, place: Place, name: Any, mode: str) -> None:
+        self._view: View | None = view
         self._path = place.path
         super().__init__(name, mode, opener=self._read_only(place))
 
@@ -43,12 +44,12 @@ class _CopiedOnWrite(_io.FileIO):
 
     def fileno(self) -> int:
         """Whoever has the descriptor may write through it, so this is where the copy is made."""
-        if overlay := self._overlay:
-            copy = native.open(overlay.for_writing(overlay.place(self._path)), self._flags)
+        if view := self._view:
+            copy = native.open(view.for_writing(view.place(self._path)), self._flags)
             os.lseek(copy, self.tell(), os.SEEK_SET)
             os.dup2(copy, super().fileno(), inheritable=False)
             os.close(copy)
-            self._overlay = None
+            self._view = None
         return super().fileno()
 
     def write(self, data: Any) -> int:
@@ -61,9 +62,9 @@ class _CopiedOnWrite(_io.FileIO):
 
 
 def open_lazily(
-    overlay: Overlay, place: Place, name: object, mode: str, buffering: int = -1, *text: Any, **named: Any
+    view: View, place: Place, name: object, mode: str, buffering: int = -1, *text: Any, **named: Any
 ) -> object:
-    raw = _CopiedOnWrite(overlay, place, name, mode.replace("t", ""))
+    raw = _CopiedOnWrite(view, place, name, mode.replace("t", ""))
     buffered = (io.BufferedRandom if "+" in mode else io.BufferedWriter)(raw) if buffering else raw
     if "b" in mode:
         return buffered
@@ -74,9 +75,9 @@ def open_lazily(
 class _PrivateMap:
     """A whole file, mapped copy-on-write until something else wants to see what was written."""
 
-    def __init__(self, overlay: Overlay, place: Place) -> None:
-        self._overlay, self._path = overlay, place.path
-        with _io.FileIO(overlay.existing(place)) as file:
+    def __init__(self, view: View, place: Place) -> None:
+        self._view, self._path = view, place.path
+        with _io.FileIO(place.existing()) as file:
             self.pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
 
@@ -85,9 +86,9 @@ class _PrivateMap:
             written = re.search(rb"(?ms)^%x-.*?^Anonymous: +(\d+)" % self._address, file.readall())
         if written and not int(written[1]):
             return
-        overlay, length = self._overlay, len(self.pages)
-        del overlay.before_reading[self._path]
-        with _io.open(overlay.for_writing(overlay.place(self._path), keep=False), "r+b") as copy:
+        view, length = self._view, len(self.pages)
+        del view.before_reading[self._path]
+        with _io.open(view.for_writing(view.place(self._path), keep=False), "r+b") as copy:
             copy.write(self.pages)
             copy.flush()
             # From now on the same addresses are the copy's pages.
@@ -97,7 +98,7 @@ class _PrivateMap:
 
 
 def memmap(
-    overlay: Overlay,
+    view: View,
     original: Function,
     kind: type,
     filename: Any,
@@ -110,9 +111,9 @@ def memmap(
     """NumPy's default mode is "r+", so that is how large datasets are often read."""
     numpy = sys.modules["numpy"]
     if sys.platform == "linux" and mode in ("r+", "readwrite") and isinstance(filename, (str, os.PathLike)):
-        if is_large(overlay, place := overlay.place(filename)):
-            overlay.before_reading[place.path] = _PrivateMap(overlay, place)
-        if isinstance(private := overlay.before_reading.get(place.path), _PrivateMap):
+        if is_large(view, place := view.place(filename)):
+            view.before_reading[place.path] = _PrivateMap(view, place)
+        if isinstance(private := view.before_reading.get(place.path), _PrivateMap):
             item_bytes, room = numpy.dtype(dtype).itemsize, len(private.pages) - offset
             shape = room // item_bytes if shape is None else shape
             if numpy.prod(shape) * item_bytes <= room:
@@ -122,8 +123,8 @@ def memmap(
     return original(kind, filename, dtype, mode, offset, shape, order)
 
 
-def flush_memmap(overlay: Overlay, original: Function, array: Any) -> None:
-    overlay.before_reading.get(str(array.filename), lambda: None)()
+def flush_memmap(view: View, original: Function, array: Any) -> None:
+    view.before_reading.get(str(array.filename), lambda: None)()
     original(array)
 
 
@@ -163,26 +164,26 @@ class _Connection(sqlite3.Connection):
         return self.cursor().executescript(script)
 
 
-def connect(overlay: Overlay, original: Function, database: Any, *rest: Any, **named: Any) -> sqlite3.Connection:
+def connect(view: View, original: Function, database: Any, *rest: Any, **named: Any) -> sqlite3.Connection:
     path, query = os.fsdecode(database), ""
     if named.get("uri") and path.startswith("file:"):
         path, query = unquote(urlsplit(path).path), urlsplit(path).query
     mode = parse_qs(query).get("mode", ["rwc"])[0]
-    if path in ("", ":memory:") or mode == "memory" or overlay.is_allowed(place := overlay.place(path)):
+    if path in ("", ":memory:") or mode == "memory" or view.is_allowed(place := view.place(path)):
         return original(database, *rest, **named)
     # Even a reader writes to the files beside a database, unless it takes the database to be immutable.
     beside = [suffix for suffix in ("-wal", "-journal") if status(f"{place.location}{suffix}")]
     named |= {"uri": True}
 
     def copy() -> str:
-        location = overlay.for_writing(overlay.place(path), create=mode == "rwc")
+        location = view.for_writing(view.place(path), create=mode == "rwc")
         for suffix in beside if location != place.location else ():
-            native.rename(overlay.for_writing(overlay.place(place.path + suffix)), location + suffix)
+            native.rename(view.for_writing(view.place(place.path + suffix)), location + suffix)
         return f"file:{quote(location)}?{query}"
 
-    if beside or not is_large(overlay, place) or "factory" in named:
+    if beside or not is_large(view, place) or "factory" in named:
         return original(copy(), *rest, **named)
-    connection = original(f"file:{quote(overlay.existing(place))}?immutable=1", *rest, **named, factory=_Connection)
+    connection = original(f"file:{quote(place.existing())}?immutable=1", *rest, **named, factory=_Connection)
     if mode != "ro":
         connection.reopen = partial(_reopen, connection, copy, rest, named)
     return connection
@@ -193,3 +194,23 @@ def _reopen(connection: sqlite3.Connection, copy: Callable[[], str], rest: Any, 
     sqlite3.Connection.__init__(connection, copy(), *rest, **named)
     for name, value in kept.items():
         setattr(connection, name, value)
+
+
+def open_with_care(
+    view: MountedView, original: Function, file: Any, mode: str = "r", *rest: Any, **named: Any
+) -> object:
+    """The kernel copies a whole file as soon as it is opened for writing."""
+    keeps_content = "a" in mode or ("r" in mode and "+" in mode)
+    is_plain = not isinstance(file, int) and not named.get("opener") and not any(map(callable, rest))
+    if is_plain and (keeps_content or view.before_reading):
+        place = view.place(file)
+        view.before_reading.get(place.path, lambda: None)()
+        if keeps_content and is_large(view, place):
+            return open_lazily(view, place, file, mode, *rest, **named)
+    return original(file, mode, *rest, **named)
+
+
+HANDLERS: Handlers = {
+    "numpy": {"memmap:__new__": memmap, "memmap:flush": flush_memmap},
+    "sqlite3": {"connect": connect},
+}

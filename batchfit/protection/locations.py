@@ -21,6 +21,11 @@ class Place(NamedTuple):
     path: str  # as the trial knows it: absolute, with no link or ".." in it
     location: str | None  # None if it was removed
 
+    def existing(self) -> str:
+        if self.location is None:
+            raise os_error(errno.ENOENT, self.path)
+        return self.location
+
 
 def os_error(number: int, path: str) -> OSError:
     return OSError(number, os.strerror(number), path)

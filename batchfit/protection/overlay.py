@@ -1,56 +1,37 @@
-"""A view of the file system in which writes, renames and removals go to a scratch folder."""
+"""Where the kernel cannot redirect writes, Python's file functions do: a view that is kept in a journal."""
 
 import _io
-import contextlib
 import errno
-import itertools
 import os
 import secrets
 import shutil
 import stat
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 
+from batchfit.core.records import Protection
 from batchfit.protection.locations import Changes, Locations, Place, native, os_error
-
-_MOST_LISTED_IN_A_FOLDER = 10
-
-
-@dataclass(frozen=True)
-class OverlaySpec:
-    """All that another process needs to share the view."""
-
-    folder: str
-    allowed: Sequence[str]  # really writable
-    temporary_folders: Sequence[str]
-    inherited: Changes = field(default_factory=dict)  # those of the caller, if it runs under an overlay itself
+from batchfit.protection.mounts import is_within
+from batchfit.protection.moving import move_by_copying, replace_or_copy
+from batchfit.protection.spec import GuardSpec
+from batchfit.protection.view import View, status
 
 
-def status(location: str | None) -> os.stat_result | None:
-    try:
-        return native.lstat(location) if location else None
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-
-
-class Overlay:
-    def __init__(self, spec: OverlaySpec) -> None:
-        self.spec = spec
+class Overlay(View):
+    def __init__(self, spec: GuardSpec, level: Protection) -> None:
+        super().__init__(spec, level)
         self.locations = Locations(os.path.join(spec.folder, "journal"), spec.inherited)
-        self._scratch = self.locations.resolve(spec.folder).path + os.sep
-        self._temporary = {self.locations.resolve(folder).path for folder in spec.temporary_folders}
-        self._allowed: tuple[str, ...] = (self._scratch, "/proc/", "/sys/")
-        for path in spec.allowed:
-            self.allow(path)
-        self.before_reading: dict[str, Callable[[], None]] = {}  # by path
-        self.at_end = contextlib.ExitStack()
-        self.has_ended = False
-
-    def allow(self, path: str) -> None:
-        self._allowed += (os.path.join(self.locations.resolve(path).path, ""),)
+        self._scratch = spec.folder + os.sep
+        allowed = [spec.folder, "/proc", "/sys", *spec.writable]
+        self._temporary = {"/dev/shm"}
+        if level is Protection.PYTHON:  # otherwise the kernel would refuse these
+            allowed += spec.awaited
+            self._temporary.add(spec.temporary_folder)
+        self._allowed = tuple(os.path.join(path, "") for path in allowed)
+        self._linked = os.path.join(spec.folder, "tmp", "")  # it has links to the user's temporary files
 
     def place(self, given: str | bytes | os.PathLike, dir_fd: int | None = None, follow: bool = True) -> Place:
-        if (path := self.locations.absolute(given, dir_fd)).startswith(self._scratch):
+        path = self.locations.absolute(given, dir_fd)
+        if path.startswith(self._scratch) and not path.startswith(self._linked):
             return Place(path, path)
         self.locations.any_changed()
         return self.locations.resolve(path, follow)
@@ -64,17 +45,18 @@ class Overlay:
         return path in own
 
     def is_direct(self, place: Place) -> bool:
-        """Whether its location may be written."""
         return (place.location or "").startswith(self._scratch) or self.is_allowed(place)
 
-    def existing(self, place: Place) -> str:
-        if place.location is None:
-            raise os_error(errno.ENOENT, place.path)
-        return place.location
+    def copy_of(self, path: str) -> str | None:
+        location = self.place(path, follow=False).location
+        return location if location != path and status(location) else None
+
+    def names_in(self, path: str) -> list[str]:
+        return self.names(self.place(path))
 
     def for_library(self, place: Place) -> str:
         """A path to read, for code that may open it from C or through Python's functions again."""
-        location = self.existing(place)
+        location = place.existing()
         if location == place.path or location.startswith(self._scratch):
             return location
         native.symlink(location, link := self._new_location(place))
@@ -82,12 +64,12 @@ class Overlay:
 
     def for_writing(self, place: Place, keep: bool = True, create: bool = True, is_temporary: bool = False) -> str:
         if self.is_direct(place):
-            return self.existing(place)
+            return place.existing()
         if (found := status(place.location)) is None:
             if not create:
                 raise os_error(errno.ENOENT, place.path)
             return self.for_creating(place, is_temporary)
-        original = self.existing(place)
+        original = place.existing()
         if not stat.S_ISREG(found.st_mode):  # a device or a pipe holds nothing, and a folder refuses
             return original
         if not native.access(original, os.W_OK):
@@ -102,27 +84,34 @@ class Overlay:
             native.utime(location, ns=(found.st_atime_ns, found.st_mtime_ns))
         return self._set(place, location)
 
+    def for_writing_folder(self, place: Place) -> str:
+        """For a library that writes several files in it. A folder that the user has is copied whole."""
+        if self.is_direct(place) or not status(place.location):
+            return self.for_writing(place)
+        shutil.copytree(place.path, location := self._new_location(place))
+        return self._set(place, location)
+
     def for_creating(self, place: Place, is_temporary: bool = False) -> str:
         """``is_temporary`` says that the permissions are those that ``tempfile`` asks for."""
         if self.is_direct(place):
-            return self.existing(place)
+            return place.existing()
         if status(place.location):
             raise os_error(errno.EEXIST, place.path)
         folder = self._folder_of(place)
         if is_temporary and folder.path in self._temporary and place.location == place.path:
             self.locations.record("own", place.path)
             return place.path
-        if place.location == place.path and any(path.startswith(place.path + os.sep) for path in self._allowed):
+        if place.location == place.path and any(is_within(path, place.path) for path in self._allowed):
             return place.path  # a folder on the way to an allowed one
         return self._set(place, self._new_location(place))
 
     def names(self, place: Place) -> list[str]:
         changed = self.locations.changes.get(place.path, {})
-        unchanged = [name for name in native.listdir(self.existing(place)) if name not in changed]
+        unchanged = [name for name in native.listdir(place.existing()) if name not in changed]
         return unchanged + [name for name, location in list(changed.items()) if status(location)]
 
     def remove(self, place: Place, is_folder: bool) -> None:
-        location = self.existing(place)
+        location = place.existing()
         if stat.S_ISDIR(native.lstat(location).st_mode) != is_folder:
             raise os_error(errno.ENOTDIR if is_folder else errno.EISDIR, place.path)
         if is_folder and self.names(place):
@@ -134,18 +123,19 @@ class Overlay:
         self.locations.forget_folders()
 
     def rename(self, source: Place, target: Place) -> None:
-        location = self.existing(source)
+        location = source.existing()
         is_folder = stat.S_ISDIR(native.lstat(location).st_mode)
         if self.is_allowed(source) and self.is_allowed(target):
-            native.replace(location, target.location)
+            replace_or_copy(native.replace, location, target.existing())
         elif source.path != target.path:
             self._folder_of(target)
             if target.path.startswith(source.path + os.sep):
                 raise os_error(errno.EINVAL, target.path)
-            if status(target.location):
+            # A file that was allowed by name may be written, but the kernel would not let it be removed.
+            if status(target.location) and (is_folder or target.path not in self.spec.writable):
                 self.remove(target, is_folder)
             if self.is_allowed(source) or self.is_allowed(target):
-                _move_by_copying(source.path, target.path, is_folder)
+                move_by_copying(source.path, target.path)
             else:
                 if self.is_direct(source):
                     native.rename(location, location := self._new_location(target))
@@ -153,28 +143,27 @@ class Overlay:
                 self.locations.record("move", source.path, None)
         self.locations.forget_folders()
 
-    def hides_files(self) -> bool:
-        """Whether something that the user has was removed or renamed."""
-        return any(location is None and status(path) for path, location in self._own_changes())
-
-    def held_back(self) -> list[str]:
-        found = []
-        for path, location in self._own_changes():
-            now, before = status(location), status(path)
-            if (now and (now.st_mtime_ns, now.st_size)) != (before and (before.st_mtime_ns, before.st_size)):
-                inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-                found += [path, *itertools.islice(inside, _MOST_LISTED_IN_A_FOLDER)]
-        return sorted(set(found))
-
-    def _own_changes(self) -> Iterator[tuple[str, str | None]]:
+    def changes(self) -> Iterator[tuple[str, str | None]]:
         self.locations.any_changed()
         for folder, names in list(self.locations.changes.items()):
             inherited = self.spec.inherited.get(folder, {})
             yield from ((os.path.join(folder, n), at) for n, at in list(names.items()) if inherited.get(n, "") != at)
 
+    def redirected_paths(self) -> Changes:
+        self.locations.any_changed()
+        return {folder: dict(names) for folder, names in self.locations.changes.items()}
+
+    def remove_temporary_files(self) -> None:
+        self.locations.any_changed()
+        for path in self.locations.own:
+            if os.path.isdir(path):
+                shutil.rmtree(path, ignore_errors=True)
+            elif os.path.lexists(path):
+                os.unlink(path)
+
     def _folder_of(self, place: Place) -> Place:
         folder = self.place(os.path.dirname(place.path))
-        if not stat.S_ISDIR(native.stat(self.existing(folder)).st_mode):
+        if not stat.S_ISDIR(native.stat(folder.existing()).st_mode):
             raise os_error(errno.ENOTDIR, place.path)
         if not native.access(folder.location, os.W_OK):
             raise os_error(errno.EACCES, place.path)
@@ -187,14 +176,4 @@ class Overlay:
 
     def _set(self, place: Place, location: str) -> str:
         self.locations.record("set", place.path, location, place.location)
-        return self.existing(self.place(place.path, follow=False))
-
-
-def _move_by_copying(source: str, target: str, is_folder: bool) -> None:
-    """Through the patched functions, which send each side where it belongs."""
-    if is_folder:
-        shutil.copytree(source, target, symlinks=True)
-        shutil.rmtree(source)
-    else:
-        shutil.copy2(source, target, follow_symlinks=False)
-        os.unlink(source)
+        return self.place(place.path, follow=False).existing()

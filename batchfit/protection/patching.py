@@ -10,47 +10,62 @@ import threading
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from operator import attrgetter
-from types import FunctionType, MethodDescriptorType, MethodType, ModuleType
+from types import FunctionType, MethodDescriptorType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any
 
-from batchfit.protection.overlay import Overlay
+from batchfit.protection.view import View
 
-# Called as handler(overlay, original, *arguments), and listed by module, then by a pattern such as "Class:log_.*".
+# Called as handler(view, original, *arguments), and listed by module, then by a pattern such as "Class:log_.*".
 Handler = Callable[..., Any]
 Handlers = dict[str, dict[str, Handler]]
 
 _NEVER_PATCHED = (os.name, "_io", "_frozen_importlib_external", "importlib._bootstrap_external", "_sqlite3")
+_BINDING = (FunctionType, MethodDescriptorType, WrapperDescriptorType)
+# Their classes keep references of their own to the functions of ``os``, as attributes or as default arguments.
+_KEEP_REFERENCES = ("pathlib", "glob", "tempfile")
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
 
 
 class Scope(threading.local):
-    whole_process: Overlay | None = None  # set on the class
-    this_thread: Overlay | None = None
+    whole_process: View | None = None  # set on the class
+    this_thread: View | None = None
+    is_lifted = False
 
 
 scope = Scope()
 
 
-def active_overlay() -> Overlay | None:
-    overlay = scope.this_thread
-    return overlay if overlay and not overlay.has_ended else Scope.whole_process
+def active_view() -> View | None:
+    view = scope.this_thread
+    return view if view and not view.has_ended else Scope.whole_process
+
+
+@contextlib.contextmanager
+def unguarded() -> Iterator[None]:
+    """For batchfit's own calls. What the kernel has been told still holds."""
+    was_lifted, scope.is_lifted = scope.is_lifted, True
+    try:
+        yield
+    finally:
+        scope.is_lifted = was_lifted
 
 
 class Patched:
     """Not a function, so that it stands in for built-ins, which do not bind, and for classes too."""
 
-    def __init__(self, original: Any, handler: Handler, module: str, name: str) -> None:
+    def __init__(self, original: Any, handler: Handler, kind: type, address: tuple[str, str]) -> None:
         functools.update_wrapper(self, original, updated=())
-        self._original, self._handler, self._address = original, handler, (module, name)
+        self._original, self._handler, self._kind, self._address = original, handler, kind, address
+        self.binds: bool = original.binds if type(original) is Patched else isinstance(original, _BINDING)
 
     def __call__(self, /, *arguments: object, **named: object) -> object:
-        if (overlay := active_overlay()) is None:
+        view = active_view()
+        if view is None or scope.is_lifted or self._kind not in type(view).__mro__:
             return self._original(*arguments, **named)
-        return self._handler(overlay, self._original, *arguments, **named)
+        return self._handler(view, self._original, *arguments, **named)
 
     def __get__(self, instance: object, owner: object = None) -> object:
-        binds = instance is not None and isinstance(self._original, (FunctionType, MethodDescriptorType))
-        return MethodType(self, instance) if binds else self
+        return MethodType(self, instance) if instance is not None and self.binds else self
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._original, name)
@@ -76,9 +91,15 @@ def _by_name(module: str, name: str) -> object:
 
 
 class Patches:
-    def __init__(self, handlers: Handlers) -> None:
-        self._handlers, self._users, self._lock = handlers, 0, threading.Lock()
-        self._replaced: list[tuple[object, str, object, Patched]] = []
+    """While it is installed it is also an import hook. Its handlers act only under a view of the given kind."""
+
+    def __init__(self, kind: type, *tables: Handlers) -> None:
+        self._handlers: Handlers = {}
+        for table in tables:
+            self._handlers |= {module: self._handlers.get(module, {}) | own for module, own in table.items()}
+        self._kind, self._users, self._lock = kind, 0, threading.Lock()
+        self._replaced: list[tuple[object, str, object, object]] = []
+        self._finding: set[str] = set()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -96,10 +117,14 @@ class Patches:
                     self._remove()
 
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
-        if name not in self._handlers:
+        if name not in self._handlers or name in self._finding:  # another hook asks all the finders too
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in others)), None)
+        self._finding.add(name)
+        try:
+            spec = next(filter(None, (finder.find_spec(name, *arguments) for finder in others)), None)
+        finally:
+            self._finding.discard(name)
         if spec and spec.loader and not isinstance(spec.loader, type):
             execute = spec.loader.exec_module
 
@@ -117,31 +142,48 @@ class Patches:
             for pattern, handler in self._handlers[module].items():
                 path, _, names = pattern.rpartition(":")
                 owner = getattr(sys.modules[module], path, None) if path else sys.modules[module]
-                for name, held in list(getattr(owner, "__dict__", {}).items()):
+                own = dict(getattr(owner, "__dict__", {}))
+                if owner and names == "__getattribute__":
+                    own.setdefault(names, object.__getattribute__)
+                for name, held in own.items():
                     if re.fullmatch(names, name) and callable(original := getattr(owner, name)):
-                        new = Patched(original, handler, module, f"{path}.{name}".lstrip("."))
+                        new = Patched(original, handler, self._kind, (module, f"{path}.{name}".lstrip(".")))
                         self._replace(owner, name, held, patched.setdefault(id(original), new))
-        # ``from os import remove`` has made other names for them. In Python 3.10, so has pathlib.
-        accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)
-        for module, owner in [*sys.modules.copy().items(), ("", accessor)]:
-            if module not in _NEVER_PATCHED and issubclass(type(owner), (ModuleType, type)):
+        patched.pop(id(object.__getattribute__), None)
+        self._patch_other_names(patched)
+
+    def _patch_other_names(self, patched: dict[int, Patched]) -> None:
+        """Such as ``from os import remove`` has made."""
+        for module, owner in sys.modules.copy().items():
+            if module not in _NEVER_PATCHED and issubclass(type(owner), ModuleType):
                 # Not ``vars``: a lazy module would take that as the moment to load.
                 for name, held in list(object.__getattribute__(owner, "__dict__").items()):
                     if id(held) in patched:
                         self._replace(owner, name, held, patched[id(held)])
+                    elif module in _KEEP_REFERENCES and isinstance(held, type) and held.__module__.startswith(module):
+                        self._patch_class(held, patched)
 
-    def _replace(self, owner: object, name: str, held: Any, new: Patched) -> None:
+    def _patch_class(self, kind: type, patched: dict[int, Patched]) -> None:
+        for name, held in list(vars(kind).items()):
+            function = held.__func__ if isinstance(held, staticmethod) else held
+            defaults = (function.__defaults__ or ()) if isinstance(function, FunctionType) else ()
+            if id(function) in patched:
+                self._replace(kind, name, held, patched[id(function)])
+            elif any(id(one) in patched for one in defaults):
+                self._replace(function, "__defaults__", defaults, tuple(patched.get(id(one), one) for one in defaults))
+
+    def _replace(self, owner: object, name: str, held: Any, new: Any) -> None:
         self._replaced.append((owner, name, held, new))
         setattr(owner, name, new)
         for functions in _CAPABILITIES:
-            if held in functions:
+            if type(new) is Patched and held in functions:
                 functions.add(new)
 
     def _remove(self) -> None:
         sys.meta_path.remove(self)
         while self._replaced:
             owner, name, held, new = self._replaced.pop()
-            if vars(owner).get(name) is new:
+            if (getattr(owner, name) if name == "__defaults__" else vars(owner).get(name)) is new:
                 setattr(owner, name, held)
-            for functions in _CAPABILITIES:
+            for functions in _CAPABILITIES if type(new) is Patched else ():
                 functions.discard(new)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from batchfit.core import schema
 from batchfit.core.bucket_sampler import BucketSampler
 from batchfit.core.mixture import LengthRange
-from batchfit.core.records import Limit, Trial
+from batchfit.core.records import Limit, Protection, Trial
 from batchfit.report.buckets_text import describe_buckets
 
 
@@ -28,6 +28,7 @@ class Buckets:
     peak_bytes: int | None
     budget_bytes: int | None
     held_back_writes: list[str] = field(repr=False)
+    protection: Protection | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if Counter(self.range_of_sample) != {number: one.samples for number, one in enumerate(self.ranges)}:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from batchfit.report.text import LIMITS, describe_peak, printable, table
+from batchfit.report.text import LIMITS, describe_peak, printable, protection_rows, table
 
 if TYPE_CHECKING:
     from batchfit.report.buckets import Buckets
@@ -62,6 +62,7 @@ def describe_buckets(buckets: "Buckets") -> str:
         ("Evaluation", f"{buckets.val_batch_size} per device"),
         ("Peak", describe_peak(buckets.peak_bytes, buckets.budget_bytes)),
         *(("" if index else "Assumed", text) for index, text in enumerate(buckets.assumptions)),
+        *protection_rows(buckets.protection, buckets.held_back_writes),
     ]
     warnings = (f"Warning: {warning}" for warning in buckets.warnings)
     return "\n".join([*table(ranges), "", headline(buckets), *table(rows), *warnings])

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from batchfit.report import programs
-from batchfit.report.text import describe_held_back
 
 # Why short trials cannot stand for the run
 GROWS = "memory grows from step to step"
@@ -26,9 +25,6 @@ IT_FAILED = "following it failed ({error})"
 _GO_FURTHER = "To go further, size the script itself: batchfit find --time-budget SECONDS -- python train.py ..."
 
 
-def joined_warnings(warnings: Sequence[str], *held_back: Sequence[str]) -> list[str]:
-    """Of both searches: one note on the writes that were held back, and advice that fits these entry points."""
-    notes = [describe_held_back(paths) for paths in held_back]
-    kept = [warning.replace(programs.GO_FURTHER, _GO_FURTHER) for warning in warnings if warning not in notes]
-    paths = sorted({path for several in held_back for path in several})
-    return [*dict.fromkeys(kept), *[describe_held_back(paths)] * bool(paths)]
+def joined_warnings(warnings: Sequence[str]) -> list[str]:
+    """Of both searches, with advice that fits these entry points."""
+    return list(dict.fromkeys(warning.replace(programs.GO_FURTHER, _GO_FURTHER) for warning in warnings))

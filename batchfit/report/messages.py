@@ -132,9 +132,5 @@ LEFT_ON_HOST = (
     "whole, and are now on the CPU. Once there is room, move them with model.to(device) and "
     "optimizer.load_state_dict(optimizer.state_dict())."
 )
-HELD_BACK = (
-    "Writes to {paths} went to a scratch copy, and your files are as they were. If that is a cache which is slow to "
-    "build, or which another program must read, name it in allow_writes (--allow-writes)."
-)
 NOT_SAVED = "This report was not saved:"
 SAFE_SIZE_FAILED = "No size for the whole sweep could be validated: {error}"

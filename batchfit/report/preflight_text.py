@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from batchfit.core.records import Protection
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict, value_of
 from batchfit.core.units import format_bytes
-from batchfit.report.text import printable, table
+from batchfit.report.text import printable, protection_rows, table
 
 if TYPE_CHECKING:
     from batchfit.report.preflight import Preflight
@@ -118,7 +119,8 @@ def summary_rows(report: Preflight) -> list[tuple[str, str]]:
     rows += [("" if index else "Moves memory", text) for index, text in enumerate(moving)]
     if still := [printable(effect.parameter) for effect in report.effects if effect.direction == "none"]:
         rows.append(("No effect seen", ", ".join(still)))
-    return rows
+    held_back = sorted({one for checked in report.configs for one in checked.held_back_writes})
+    return rows + protection_rows(Protection.weakest(checked.protection for checked in report.configs), held_back)
 
 
 def _coverage_lines(coverage: SafeSizeCoverage, tried: str) -> list[str]:

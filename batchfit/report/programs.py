@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from batchfit.core.records import Coverage, Plan
+from batchfit.core.records import Coverage, Plan, Protection
 from batchfit.report.text import first_line, printable
 
 # Bad input
@@ -19,9 +19,9 @@ NOT_A_PROGRAM = (
 WRONG_SIGNATURE = "The function must take batch_size, and need nothing else but accumulation_steps: {error}."
 FUNCTION_NOT_SENT = "The function cannot be sent to another process ({error}). Create that object inside it."
 SHELL_SCRIPT = (
-    "{script} runs commands of its own, such as rm or a redirection, from which batchfit cannot protect your files, "
-    "and every trial would repeat them. Give its Python command instead, or pass --repeat-script (repeat_script=True) "
-    "if repeating them does no harm."
+    "{script} runs commands of its own, which every trial would repeat. batchfit cannot hold back their uploads, nor "
+    "on every system their writes. Give its Python command instead, or pass --repeat-script (repeat_script=True) if "
+    "repeating them does no harm."
 )
 CANNOT_LOAD = (
     "The program's Python {cause}, so batchfit could neither watch it nor protect your files. It is loaded through "
@@ -72,7 +72,6 @@ IN_ANOTHER_THREAD = "another thread reads it"
 NO_SAMPLES = "it makes its own batches, and they vary"
 SCAN_FAILED = "its data could not be scanned ({error})"
 OTHER_DEVICES = "Only {device} was measured and capped, but the program also uses {others}."
-SCRIPT_REPEATED = "The commands of {script} really ran in every trial, its writes and removals too."
 NOT_REMEMBERED = "the answer could not be remembered ({reason}), so the next run will search again"
 REMEMBERED = "batch size {size}, remembered from an earlier search (--search-again makes a new one)"
 
@@ -100,8 +99,13 @@ def place(file: str, line: int) -> str:
     return f"{printable(file.removeprefix(os.getcwd() + os.sep))}:{line}"
 
 
-def gaps(coverage: Coverage, unproved: Sequence[str]) -> Iterator[str]:
-    if not coverage.reached_end:
+def gaps(coverage: Coverage, unproved: Sequence[str], stopped_at: str) -> Iterator[str]:
+    if stopped_at:
+        yield (
+            f"The validation ended at {stopped_at}, which needs a write that was held back. The code after it could "
+            "use the device, and was not seen. To go on, name its folder or host in allow_writes (--allow-writes)."
+        )
+    elif not coverage.reached_end:
         yield (
             f"The validation was cut short after {coverage.steps:,} steps, so the rest of the run was not seen, and "
             f"may need more memory. {GO_FURTHER}"
@@ -122,9 +126,9 @@ def passed_over(events: Sequence[str]) -> str:
     )
 
 
-def about_command(script: str | None, plan: Plan, takes_accumulation: bool) -> Iterator[str]:
-    if script:
-        yield SCRIPT_REPEATED.format(script=printable(script))
+def about_command(script: str | None, level: Protection | None, plan: Plan, takes_accumulation: bool) -> Iterator[str]:
+    if script and level is Protection.PYTHON:
+        yield f"The commands of {printable(script)} really ran in every trial, its writes and removals too."
     if plan.accumulation_steps > 1 and not takes_accumulation:
         yield accumulation_not_taken(plan)
 

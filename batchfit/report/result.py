@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from batchfit.core import schema
-from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Timing, Trial
+from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Protection, Timing, Trial
 from batchfit.report.text import describe_result
 
 
@@ -27,6 +27,7 @@ class Result:
     coverage: Coverage | None = field(default=None, repr=False)  # of a whole program
     estimated_for: str | None = field(default=None, repr=False)  # the GPU, if no trial ran on it
     throughput: list[Timing] = field(default_factory=list, repr=False)  # by rising size, if speed was the objective
+    protection: Protection | None = field(default=None, repr=False)  # the weakest that any trial ran under
 
     def __str__(self) -> str:
         return describe_result(self)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Trial
+from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Protection, Trial
 from batchfit.core.units import MIB, format_bytes
-from batchfit.report import estimates, messages, throughput
+from batchfit.report import estimates, throughput
 
 if TYPE_CHECKING:
     from batchfit.report.result import Result
@@ -24,6 +25,12 @@ LIMITS = {
     Limit.MAX_TRIALS: "max_trials",
     Limit.THROUGHPUT: "speed, which no larger size raises by more than 3%",
 }
+_PROTECTIONS = {
+    Protection.REDIRECTED: "every write to your files went to a scratch copy",
+    Protection.DENIED: "Python's writes to your files went to a scratch copy, and the kernel stopped all others",
+    Protection.PYTHON: "Python's writes to your files went to a scratch copy, but C code could write for real",
+}
+_MOST_HELD_BACK = 5
 
 
 def describe_result(result: Result) -> str:
@@ -57,7 +64,7 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     rows.append(("Memory", describe_memory(result.memory)))
     rows += [("Error", estimates.MEASURED_ERROR)] if result.estimated_for else []
     rows += [("" if index else "Assumed", text) for index, text in enumerate(result.assumptions)]
-    return rows
+    return rows + protection_rows(result.protection, result.held_back_writes)
 
 
 def final_trial(result: Result) -> Trial | None:
@@ -138,9 +145,13 @@ def _trial_row(trial: Trial, validation: str = "validation") -> tuple[str, ...]:
     return (*map(str, figures), ", ".join(notes))
 
 
-def describe_held_back(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - 5:,} more" * (len(paths) > 5)
-    return messages.HELD_BACK.format(paths=", ".join(map(printable, paths[:5])) + more)
+def protection_rows(level: Protection | None, held_back: Sequence[str]) -> list[tuple[str, str]]:
+    rows = [("Protected", _PROTECTIONS[level])] if level else []
+    if held_back:
+        names = [printable(one.removeprefix(os.getcwd() + os.sep)) for one in held_back[:_MOST_HELD_BACK]]
+        more = len(held_back) - len(names)
+        rows.append(("Held back", ", ".join(names) + (f" and {more:,} more" if more else "")))
+    return rows
 
 
 def describe_interruption(trials: Sequence[Trial]) -> str:

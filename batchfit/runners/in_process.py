@@ -13,13 +13,16 @@ from batchfit._compat import DYNAMO
 from batchfit.core import interrupts
 from batchfit.core.errors import InputError
 from batchfit.core.requests import CallerState, DataFacts, SetupError, TrialReply, TrialRequest
-from batchfit.core.settings import Settings, allowed_paths
+from batchfit.core.settings import Settings
 from batchfit.data.one_shot import left_whole
 from batchfit.devices import BACKENDS, open_device
 from batchfit.devices.base import DeviceSpec
 from batchfit.protection.guard import guarded
+from batchfit.protection.open_files import find_open_files
+from batchfit.protection.view import View
 from batchfit.runners import torch_settings
 from batchfit.runners.offload import offloaded, training_tensors
+from batchfit.runners.protecting import reviewed
 from batchfit.runners.restore import restoring
 from batchfit.trial.execute import TrialSetup
 from batchfit.trial.failures import classify
@@ -38,7 +41,8 @@ class InProcessRunner:
         self._exits = exits
         exits.enter_context(torch.inference_mode(False))  # Lightning calls its evaluation hooks inside it
         self._host_copies = exits.enter_context(offloaded(training_tensors(workload.owned())))
-        self._held_back: list[str] = []
+        self._open_files = find_open_files()
+        self._held_back: list[str] = []  # while the data was read
 
     def profile(self) -> DataFacts:
         importlib.import_module(DYNAMO)  # it belongs to the baseline
@@ -46,8 +50,9 @@ class InProcessRunner:
         try:
             caller = BACKENDS[spec.kind].caller_view(spec.name)
             device = open_device(replace(spec, caller=CallerState(memory_fraction=caller.memory_fraction)))
-            with self._lent_workload() as workload, interrupts.allowed():
+            with self._guarded() as view, self._lent_workload() as workload, interrupts.allowed():
                 profile = workload.profile(self._settings, device.torch_device)
+                self._held_back = view.held_back()
         except Exception as error:
             raise SetupError(classify(error, spec.kind == "cpu")) from error
         if gc.get_freeze_count() == 0:
@@ -60,23 +65,19 @@ class InProcessRunner:
         return profile.facts
 
     def run(self, request: TrialRequest) -> TrialReply:
-        reply = run_trial(self._setup, request)
+        with self._guarded() as view:
+            reply = reviewed(run_trial(self._setup, request), view)
         if not reply.trial.baseline_restored:
             # There is no worker to replace; at least report each leak once.
             self._setup.device.set_baseline()
-        return replace(reply, held_back_writes=tuple(self._held_back))
+        return replace(reply, held_back_writes=(*self._held_back, *reply.held_back_writes))
+
+    def _guarded(self) -> contextlib.AbstractContextManager[View]:
+        return guarded(self._settings.allow_writes, self._open_files)
 
     @contextlib.contextmanager
     def _lent_workload(self) -> Iterator[Workload]:
-        """The objects and the files go back together, so that neither remembers what the other has lost."""
+        """The objects go back as the files do, so that neither remembers what the other has lost."""
         owned = self._workload.owned()
-        with (
-            guarded(allowed_paths(self._settings.allow_writes)) as overlay,
-            torch_settings.preserving_random_state(),
-            restoring(owned, self._host_copies),
-            left_whole(owned),
-        ):
-            try:
-                yield copy.copy(self._workload)
-            finally:
-                self._held_back += overlay.held_back()
+        with torch_settings.preserving_random_state(), restoring(owned, self._host_copies), left_whole(owned):
+            yield copy.copy(self._workload)

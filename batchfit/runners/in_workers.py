@@ -10,13 +10,12 @@ import torch
 
 from batchfit.core import interrupts
 from batchfit.core.errors import CannotSendError
-from batchfit.core.requests import DataFacts, SetupError, TrialReply, TrialRequest
-from batchfit.core.settings import Settings, allowed_paths
+from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
+from batchfit.core.settings import Settings
 from batchfit.data.profile import DataProfile
 from batchfit.devices import BACKENDS
 from batchfit.devices.base import DeviceSpec
-from batchfit.protection import guard
-from batchfit.protection.overlay import OverlaySpec
+from batchfit.protection.spec import GuardSpec
 from batchfit.report import messages
 from batchfit.runners import worker
 from batchfit.runners.launched_ranks import LaunchedRanks
@@ -25,10 +24,11 @@ from batchfit.runners.offload import offloaded, training_tensors
 from batchfit.runners.pickling.workload_file import WorkloadFile
 from batchfit.runners.process.parent import Process
 from batchfit.runners.process.template import shared_template
+from batchfit.runners.protecting import Protector
 from batchfit.runners.sent_workload import SentWorkload
 from batchfit.runners.table_template import with_table
 from batchfit.runners.torch_settings import TorchSettings
-from batchfit.runners.watch import Timeouts, reply_of, wait_for
+from batchfit.runners.watch import PendingReply, Timeouts, reply_of, wait_for
 from batchfit.runners.worker_group import GroupMember
 from batchfit.trial.workload import Workload
 
@@ -52,6 +52,7 @@ class WorkerRunner:
         names = [device_name] if ranks else self._local_devices()
         self._timeouts = Timeouts(settings.timeout)
         self._workers: list[Process] = []
+        self._protector = Protector(settings.allow_writes)
         self._is_fresh, self._generation = True, 0
         self._profiles: list[DataProfile | None] = [None] * len(names)
 
@@ -91,12 +92,16 @@ class WorkerRunner:
         for process in self._workers:
             process.send(request)
         pending = wait_for(self._workers, self._timeouts, request.size, self._on_cpu, self._ranks)
-        reply = merge_replies(
-            self._from_all_ranks([reply_of(one, request, time.monotonic() - started) for one in pending])
-        )
+        seconds = time.monotonic() - started
+        local = [
+            self._protector.reviewed(reply_of(one, request, seconds), one.process.output_tail()) for one in pending
+        ]
+        reply = merge_replies(self._from_all_ranks(local))
         if reply.trial.fits and not request.is_timing:
             self._timeouts.learn(request.size, max(one.longest_silence for one in pending))
-        is_doubtful = reply.may_have_tripped_over_writes and not was_fresh
+        is_doubtful = self._protector.try_other_level(reply.failure) or (
+            reply.may_have_tripped_over_writes and not was_fresh
+        )
         if is_doubtful or not reply.reusable:
             self._end_workers()
         return self.run(request) if is_doubtful else reply
@@ -127,51 +132,55 @@ class WorkerRunner:
         return [f"{kind}:{index}" for index in range(first, first + count)]
 
     def _start_workers(self) -> None:
-        self._is_fresh, self._generation, has_profiled = True, self._generation + 1, not self._generation
-        overlay = None
+        self._is_fresh, self._generation = True, self._generation + 1
+        has_to_profile, guard, began_at = self._profiles[0] is None, self._open_shared_scratch(), time.time()
         for spec, profile in zip(self._specs, self._profiles, strict=True):
-            process = Process(
-                f"{worker.__name__}:serve", [self._file.handle], self._template, self._layout.module_files
-            )
-            self._workers.append(process)
-            overlay = overlay or self._shared_overlay(process.scratch)
-            member = self._member(len(self._workers) - 1)
+            entry, modules = f"{worker.__name__}:serve", self._layout.module_files
+            self._workers.append(process := Process(entry, [self._file.handle], self._template, modules, guard=guard))
+            member = self._member(len(self._workers) - 1, guard.folder)
             seed = hash((torch.initial_seed(), self._generation, len(self._workers))) % 2**63
-            process.send(
-                worker.Open(self._layout, self._torch_settings, spec, self._settings, member, overlay, seed, profile)
-            )
+            process.send(worker.Open(self._layout, self._torch_settings, spec, self._settings, member, seed, profile))
         replies = wait_for(
             self._workers, self._timeouts, None, self._on_cpu, self._ranks, 4 * self._settings.scan_seconds
         )
-        answers = self._from_all_ranks(
-            [(pending.kind, None if pending.kind == "done" else pending.answer) for pending in replies]
-        )
-        if unreadable := next((answer for kind, answer in answers if kind == "unreadable"), None):
+        answers = self._from_all_ranks(list(map(self._trouble_in_opening, replies)))
+        if unreadable := next((answer for answer in answers if isinstance(answer, str)), None):
             raise CannotSendError(f"A worker process could not rebuild the workload ({unreadable}).")
-        if failure := root_cause([answer for _, answer in answers]):
+        if failure := root_cause([answer for answer in answers if not isinstance(answer, str)]):
             self._end_workers()
-            raise SetupError(failure)
+            if not self._protector.try_other_level(failure):
+                raise SetupError(failure)
+            return self._start_workers()
         for index, pending in enumerate(replies):
-            profile, warnings, _ = pending.answer
+            profile, warnings = pending.answer
             self._profiles[index] = self._profiles[index] or profile
             self.warnings += warnings
-        if has_profiled and any(self._from_all_ranks([pending.answer[2] for pending in replies])):
+        self.warnings += self._protector.slow_cache_warnings(time.time() - began_at, time.time())
+        if has_to_profile and any(self._from_all_ranks([self._protector.view().hides_files()])):
             self._end_workers()  # reading the data removed files, which the first trial would miss
 
-    def _shared_overlay(self, scratch: str) -> OverlaySpec:
+    def _trouble_in_opening(self, pending: PendingReply) -> Failure | str | None:
+        """Text says why the workload could not be read."""
+        if pending.kind == "failed":
+            return self._protector.explained(pending.answer, pending.process.output_tail())
+        return pending.answer if pending.kind == "unreadable" else None
+
+    def _open_shared_scratch(self) -> GuardSpec:
         """The ranks on one machine read each other's writes."""
         host = socket.gethostname()
-        first = next(folder for name, folder in self._from_all_ranks([(host, scratch)]) if name == host)
-        return guard.overlay_spec(os.path.join(first, "writes"), allowed_paths(self._settings.allow_writes))
+        specs = self._from_all_ranks([(host, self._protector.open())])
+        first = next(spec for name, spec in specs if name == host)
+        self._protector.share(first)
+        return first
 
-    def _member(self, index: int) -> GroupMember | None:
+    def _member(self, index: int, scratch: str) -> GroupMember | None:
         if self._ranks and self._meeting_point:
             return GroupMember(
                 self._ranks.rank, self._ranks.size, self._meeting_point, self._generation, self._ranks.backend
             )
         if self._settings.world_size == 1:
             return None
-        return GroupMember(index, len(self._specs), os.path.join(self._workers[0].scratch, "group"), self._generation)
+        return GroupMember(index, len(self._specs), os.path.join(scratch, "group"), self._generation)
 
     def _from_all_ranks(self, local: list[Value]) -> list[Value]:
         return [entry for entries in self._ranks.gather(local) for entry in entries] if self._ranks else local
@@ -180,3 +189,4 @@ class WorkerRunner:
         while self._workers:
             self._workers[-1].close()
             self._workers.pop()
+        self._protector.close()

@@ -2,22 +2,28 @@
 
 import contextlib
 import io
+import math
 import os
 import pickle
+import signal
 import socket
 import sys
 import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from batchfit.core.errors import CannotSendError, InputError, WorkloadError
-from batchfit.core.records import Outcome
-from batchfit.protection import guard
+from batchfit.core.records import Outcome, Protection
+from batchfit.core.settings import Paths
+from batchfit.protection.obstacles import BeyondOverlays
+from batchfit.protection.patching import active_view
+from batchfit.protection.scratch import Scratch, strongest_level
+from batchfit.protection.spec import GuardSpec
 from batchfit.runners.pickling.code import CodePickler, adopt_callers_code
 from batchfit.runners.pickling.culprit import find_culprit, pickles
 from batchfit.runners.process.child import ParentConnection
@@ -29,6 +35,7 @@ Value = TypeVar("Value")
 
 # For exit handlers, such as a logger's last upload.
 _EXIT_SECONDS = 600
+_INTERRUPT_SECONDS = 10  # for a search to end its workers
 
 
 def run_isolated(function: Callable[..., Value], *args: object, **kwargs: object) -> Value:
@@ -38,8 +45,30 @@ def run_isolated(function: Callable[..., Value], *args: object, **kwargs: object
     """
     if not callable(function):
         raise InputError(f"function must be callable, not a {type(function).__name__}.")
-    with contextlib.closing(IsolatedCall(allowed=None)) as call:
+    with contextlib.closing(_IsolatedCall()) as call:
         return call.run(function, *args, **kwargs)
+
+
+def run_guarded(
+    function: Callable[[], Value],
+    allowed: Paths | None,
+    template: Template | None = None,
+    cancelled: threading.Event | None = None,
+    quiet: bool = True,
+) -> Value:
+    """For a factory and the search that it feeds. With a template it runs in a fork, whose searches use that too."""
+
+    def attempt(strongest: Protection) -> Value:
+        with (
+            contextlib.closing(Scratch(allowed, strongest)) as scratch,
+            contextlib.closing(_IsolatedCall(scratch.spec, template, cancelled, quiet)) as call,
+        ):
+            return call.run(function)
+
+    try:
+        return attempt(strongest_level())
+    except BeyondOverlays:
+        return attempt(Protection.DENIED)
 
 
 class ProcessDiedError(WorkloadError):
@@ -52,38 +81,38 @@ class RemoteTraceback(Exception):
     """Shown as the cause of an error that was raised in another process."""
 
 
-class IsolatedCall:
-    """A process for one call: a real run, or with ``allowed`` a check, which is quiet and may write only there.
-
-    With a template it is a fork, whose own searches use that template too.
-    """
+class _IsolatedCall:
+    """A process for one call: a real run, or one under a guard."""
 
     def __init__(
-        self, allowed: Sequence[str] | None, template: Template | None = None, cancelled: threading.Event | None = None
+        self,
+        guard: GuardSpec | None = None,
+        template: Template | None = None,
+        cancelled: threading.Event | None = None,
+        quiet: bool = False,
     ) -> None:
-        self._quiet = quiet = allowed is not None
-        self._cancelled = cancelled
+        self._is_guarded, self._cancelled = guard is not None, cancelled
+        self._forwards_interrupt = self._is_guarded and not quiet  # so that a search can show its trials so far
         with contextlib.ExitStack() as copies:
             files = [template.connection.fileno()] if template else []
-            if not quiet and os.name != "nt":
+            if not guard and os.name != "nt":
                 files = [os.dup(1)]
                 copies.callback(os.close, files[0])
-            self._process = Process(f"{__name__}:serve", files, template, ["batchfit.finder"], quiet)
-        self._process.send(allowed)
+            self._process = Process(f"{__name__}:serve", files, template, ["batchfit.finder"], quiet, guard)
 
     def run(self, function: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             stream.flush()
-        self._process.send(_pack(function, args, kwargs, is_check=self._quiet))
-        while (message := self._process.receive(0.05)) is None:
-            if self._cancelled and self._cancelled.is_set():
-                raise KeyboardInterrupt
-            if (code := self._process.exit_code()) is not None:
-                died = classify_death(code, self._process.output_tail(), on_cpu=False)
-                error = ProcessDiedError(died.message.replace("worker", "isolated process"), traceback=died.traceback)
-                error.ran_out_of_memory = died.outcome is not Outcome.ERROR
-                raise error
-        deadline = time.monotonic() + (0 if self._quiet else _EXIT_SECONDS)
+        self._process.send(_pack(function, args, kwargs, is_check=self._is_guarded))
+        try:
+            message = self._answer()
+        except KeyboardInterrupt:
+            if self._forwards_interrupt:
+                with contextlib.suppress(ProcessDiedError, OSError):
+                    os.kill(self._process.pid, signal.SIGINT)
+                    self._answer(deadline=time.monotonic() + _INTERRUPT_SECONDS)
+            raise
+        deadline = time.monotonic() + (0 if self._is_guarded else _EXIT_SECONDS)
         while self._process.exit_code() is None and time.monotonic() < deadline:
             time.sleep(0.02)
 
@@ -95,6 +124,17 @@ class IsolatedCall:
         except Exception:  # its constructor takes other arguments than it stores
             raise WorkloadError(summary, traceback=remote_traceback) from None
         raise error from RemoteTraceback(f"\n\n{remote_traceback}")
+
+    def _answer(self, deadline: float = math.inf) -> tuple[str, Any]:
+        while (message := self._process.receive(0.05)) is None:
+            if (self._cancelled and self._cancelled.is_set()) or time.monotonic() > deadline:
+                raise KeyboardInterrupt
+            if (code := self._process.exit_code()) is not None:
+                died = classify_death(code, self._process.output_tail(), on_cpu=False)
+                error = ProcessDiedError(died.message.replace("worker", "isolated process"), traceback=died.traceback)
+                error.ran_out_of_memory = died.outcome is not Outcome.ERROR
+                raise error
+        return message
 
     def close(self) -> None:
         self._process.close()
@@ -119,12 +159,8 @@ def _pack(function: object, args: object, kwargs: object, is_check: bool) -> obj
 
 
 def serve(parent: ParentConnection) -> None:
-    allowed = parent.receive()
-    if is_check := allowed is not None:
-        scratch = parent.start.scratch
-        guard.guard_process(guard.overlay_spec(os.path.join(scratch, "writes"), [*allowed, scratch]))
     for descriptor in map(int, parent.files):
-        if is_check:
+        if active_view():
             current.set(Template(socket.socket(fileno=descriptor)))
         else:
             os.dup2(descriptor, 1)

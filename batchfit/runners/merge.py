@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from batchfit.core.records import Protection
 from batchfit.core.requests import DataFacts, Failure, Timed, TrialReply
 
 
@@ -42,6 +43,8 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
         trial=trial,
         failure=failure,
         held_back_writes=tuple(path for reply in replies for path in reply.held_back_writes),
+        protection=Protection.weakest(reply.protection for reply in replies),
+        left_work_unseen=any(reply.left_work_unseen for reply in replies),
         warnings=tuple(dict.fromkeys(warning for reply in replies for warning in reply.warnings)),
         change=next((reply.change for reply in replies if reply.change), ""),
         host_size_limit=min((r.host_size_limit for r in replies if r.host_size_limit is not None), default=None),

@@ -2,23 +2,20 @@
 
 import contextlib
 import gc
-import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from batchfit._compat import dynamo
 from batchfit.core.settings import Settings
 from batchfit.data.one_shot import left_whole
 from batchfit.data.profile import DataProfile
 from batchfit.devices import open_device
 from batchfit.devices.base import DeviceSpec
-from batchfit.protection.overlay import Overlay, OverlaySpec
 from batchfit.runners import torch_settings
 from batchfit.runners.pickling.workload_file import FileLayout, WorkloadReader
 from batchfit.runners.process.child import ParentConnection
 from batchfit.runners.worker_group import GroupMember, WorkerGroup
-from batchfit.runners.worker_start import guard_files, import_callers_modules
+from batchfit.runners.worker_start import import_callers_modules
 from batchfit.trial.execute import TrialSetup
 from batchfit.trial.failures import classify
 from batchfit.trial.timing import run_trial
@@ -31,31 +28,24 @@ class Open:
     device: DeviceSpec
     settings: Settings
     member: GroupMember | None
-    overlay: OverlaySpec
     seed: int  # from the caller's, so that a seeded program gets the same shuffles, and the same answer, each time
     profile: DataProfile | None  # None asks this worker to make it
 
 
 def serve(parent: ParentConnection) -> None:
     opening: Open = parent.receive()
-    # Workers share the user's compile cache.
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = dynamo.cache_folder()
-    overlay = guard_files(opening.overlay, parent.start.scratch)
-    overlay.allow(os.environ["TORCHINDUCTOR_CACHE_DIR"])
     opening.torch_settings.cuda.apply()  # the user's modules may start CUDA as they load
     import_callers_modules(opening.layout.module_files)
-    setup = _open(parent, opening, overlay)
+    setup = _open(parent, opening)
     while setup:
         request = parent.receive()
         if not request.validation and not request.is_timing:
             setup.device.prefer_repeatable()
-        reply = run_trial(setup, request)
-        is_reusable = reply.reusable and not overlay.hides_files()  # the next trial would miss them
-        parent.send("done", replace(reply, reusable=is_reusable, held_back_writes=tuple(overlay.held_back())))
+        parent.send("done", run_trial(setup, request))
     parent.receive()  # wait for the parent to end this process
 
 
-def _open(parent: ParentConnection, opening: Open, overlay: Overlay) -> TrialSetup | None:
+def _open(parent: ParentConnection, opening: Open) -> TrialSetup | None:
     def heartbeat(cap_bytes: int | None, is_busy: bool) -> None:
         parent.send("beat", (cap_bytes, is_busy))
 
@@ -86,6 +76,6 @@ def _open(parent: ParentConnection, opening: Open, overlay: Overlay) -> TrialSet
     except (Exception, SystemExit) as error:
         parent.send("failed", classify(error, on_cpu=opening.device.kind == "cpu"))
         return None
-    parent.send("done", (None if opening.profile else profile, group.warnings if group else [], overlay.hides_files()))
+    parent.send("done", (None if opening.profile else profile, group.warnings if group else []))
     ranks = (opening.settings.world_size, group.any_rank) if group else (1, bool)
     return TrialSetup(device, profile, lambda: contextlib.nullcontext(reader.load()), heartbeat, *ranks)

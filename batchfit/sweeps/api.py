@@ -10,7 +10,7 @@ from batchfit.core import host
 from batchfit.core.errors import BatchFitError, InputError
 from batchfit.core.files import check_writable, write_whole
 from batchfit.core.schema import config_key
-from batchfit.core.settings import Paths, Settings, allowed_paths, positive_int
+from batchfit.core.settings import Paths, Settings, allowed_writes, positive_int
 from batchfit.core.sweep_records import Checked, Verdict
 from batchfit.core.units import GIB
 from batchfit.estimates.gpus import find_gpu
@@ -74,7 +74,7 @@ def preflight(
     card = None if gpu is None else find_gpu(gpu)
     if card and device is not None:
         raise InputError(estimates.DEVICE_AND_GPU)
-    allowed = allowed_paths(allow_writes)
+    allowed = allowed_writes(allow_writes)
     most = positive_int(max_configs, "max_configs")
     if not isinstance(factory, str) and not callable(factory):
         raise InputError(f"factory must be a function (config) -> (model, data), not a {type(factory).__name__}.")

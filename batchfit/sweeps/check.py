@@ -195,6 +195,8 @@ def _from_result(checked: Checked, result: Result) -> Checked:
         budget_bytes=result.budget_bytes,
         memory_lines=_undominated([[round(fixed), round(slope)] for fixed, slope in lines]),
         warnings=[*checked.warnings, *result.warnings],
+        held_back_writes=result.held_back_writes,
+        protection=result.protection,
     )
 
 

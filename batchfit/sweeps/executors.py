@@ -8,11 +8,12 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol, TypeVar
 
 from batchfit.core.errors import CannotSendError
 from batchfit.core.extras import require
-from batchfit.runners.isolated_call import IsolatedCall, ProcessDiedError
+from batchfit.runners.isolated_call import ProcessDiedError, run_guarded
 from batchfit.runners.pickling.code import CodePickler, ModuleFiles, adopt_callers_code
 from batchfit.runners.process.template import shared_template
 
@@ -43,8 +44,7 @@ class LocalExecutor:
     def call(self, function: Callable[..., Value], *arguments: object) -> Value:
         device = self._idle.get()
         try:
-            with contextlib.closing(IsolatedCall(self._allowed, self._template, self._cancelled)) as call:
-                return call.run(function, *arguments, device)
+            return run_guarded(partial(function, *arguments, device), self._allowed, self._template, self._cancelled)
         finally:
             self._idle.put(device)
 
@@ -101,8 +101,7 @@ class RayExecutor:
 
 def _call_on_node(paths: list[str], allowed: list[str], module_files: ModuleFiles, pickled: bytes) -> object:
     sys.path += [path for path in paths if path not in sys.path]
-    with contextlib.closing(IsolatedCall(allowed)) as call:
-        return call.run(_unpack_and_call, module_files, pickled)
+    return run_guarded(partial(_unpack_and_call, module_files, pickled), allowed)
 
 
 def _unpack_and_call(module_files: ModuleFiles, pickled: bytes) -> object:

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import subprocess
 import traceback
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +20,7 @@ def classify(error: BaseException, on_cpu: bool) -> Failure:
     base = Failure(
         Outcome.ERROR,
         str(error) if isinstance(error, InputError) else _summary(error),
-        "".join(traceback.format_exception(error)),
+        "".join([*traceback.format_exception(error), *map(_captured_output, chain)]),
         ruins_process=bool(re.search(error_patterns.RUINS_CONTEXT, text)),
         bad_input=isinstance(error, InputError),
     )
@@ -77,6 +78,12 @@ def _certain_outcome(error: BaseException, on_cpu: bool) -> Outcome | None:
 
 def _own_memory(on_cpu: bool) -> Outcome:
     return Outcome.OUT_OF_MEMORY if on_cpu else Outcome.HOST_OUT_OF_MEMORY
+
+
+def _captured_output(error: BaseException) -> str:
+    """Of a program that failed, whose own words Python's message leaves out."""
+    said = error.stderr if isinstance(error, subprocess.CalledProcessError) else None
+    return said.decode(errors="replace") if isinstance(said, bytes) else said or ""
 
 
 def _summary(error: BaseException) -> str:

@@ -11,7 +11,8 @@ import pytest
 
 import batchfit
 from batchfit.cli import main
-from batchfit.programs.command import Command, flag_against_loading
+from batchfit.core.commands import flag_against_loading
+from batchfit.programs.command import Command
 
 PYTHON = sys.executable
 
@@ -28,6 +29,10 @@ PYTHON = sys.executable
         ([PYTHON, "-uI", "train.py", "{batch_size}"], "started with -uI"),
         (["sh", "-c", "rm keep; python train.py {batch_size}"], "--repeat-script"),
         (["env", "A=1", "./train.sh", "{batch_size}"], "train.sh runs commands of its own"),
+        (["docker", "run", "image", "python", "train.py", "{batch_size}"], "docker starts.*Put batchfit inside"),
+        (["ssh", "node", "python train.py {batch_size}"], "ssh starts"),
+        (["env", "A=1", "kubectl", "exec", "pod", "--", "python", "train.py", "{batch_size}"], "kubectl starts"),
+        (["sh", "-c", "cd /; srun python train.py {batch_size}"], "srun starts"),
         (["./keep", "{batch_size}"], "not executable"),
         ([PYTHON, "-c", "print('hello')", "{batch_size}"], "without importing torch.*\nhello"),
         ([PYTHON, "-c", "input('Go on?')", "{batch_size}"], "waits on standard input"),

@@ -53,10 +53,10 @@ OPERATIONS = [
 ]
 
 
-def random_session(seed):
+def random_session(seed, among=NAMES):
     chance, outcomes = random.Random(seed), []
     for _ in range(25):
-        number, names = chance.randrange(len(OPERATIONS)), chance.sample(NAMES, 2)
+        number, names = chance.randrange(len(OPERATIONS)), chance.sample(among, 2)
         try:
             outcome = OPERATIONS[number](*names)
         except OSError:

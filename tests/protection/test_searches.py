@@ -1,7 +1,7 @@
 """Whole searches leave the user's files as they were."""
 
-import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -142,11 +142,11 @@ def test_a_factorys_writes_are_held_back_and_its_trials_read_them(project, comma
     Path("sweep.yaml").write_text("parameters: {batch_size: {value: 4}}")
     before = contents(project)
     assert main([*command.split(), "--allow-writes", "elsewhere"]) == 0
-    assert str(project / "train.log") in capsys.readouterr().out
+    assert re.search("Held back.* train.log", capsys.readouterr().out)
     assert contents(project) == before
     assert main([*command.split(), "--allow-writes", "made", "--json", "out.json"]) == 0
     assert sorted(contents(project).keys() - before.keys()) == ["made", "made/row.pt", "out.json"]
-    assert "made" not in json.dumps(json.loads(Path("out.json").read_text())["warnings"])
+    assert "/made" not in Path("out.json").read_text()
 
 
 class Rotating(Module):

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import batchfit
-from batchfit._compat import dynamo
+from batchfit.protection.caches import compile_cache
 
 PACKAGE = Path(batchfit.__file__).parent
 _PRIVATE = re.compile(r"(?<![\w*])_[A-Za-z]\w*")
@@ -131,6 +131,9 @@ OWNERS = {
     "_train_batch_size _eval_dataloaders _memory_tracker": source_of("transformers.trainer"),
     "_setup_devices": lambda: pytest.importorskip("transformers").TrainingArguments,
     "_convert_value": lambda: pytest.importorskip("hydra.core.override_parser.types").Override,
+    "_tunnel_host _tunnel_port": lambda: imported("http.client")().HTTPConnection("localhost"),
+    "_request _base_url": source_of("aiohttp.client"),
+    "_make_api_call": lambda: pytest.importorskip("botocore.client").BaseClient,
     "_internal": lambda: pytest.importorskip("hydra"),
 }
 NAMES = {name: owner for names, owner in OWNERS.items() for name in names.split()}
@@ -150,5 +153,9 @@ def test_every_private_name_is_in_compat_and_is_checked_here():
     assert inside == set(NAMES)
 
 
-def test_the_compile_cache_has_a_folder():
-    assert Path(dynamo.cache_folder()).is_dir()
+def test_the_compile_cache_is_where_inductor_has_it(monkeypatch):
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    monkeypatch.setenv("LOGNAME", "DOMAIN\\me")
+    assert compile_cache() == default_cache_dir()

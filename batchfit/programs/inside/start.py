@@ -16,14 +16,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import psutil
-
 from batchfit.programs.inside.line_tracer import PACKAGE, LineTracer
-from batchfit.programs.mailbox import VARIABLE, Mailbox
+from batchfit.programs.inside.preparation import Preparation
+from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Inputs, Order
 from batchfit.protection.guard import guard_process
+from batchfit.protection.spec import GuardSpec
 from batchfit.report import programs as prose
-from batchfit.runners.process.child import end_group
 from batchfit.trial.failures import classify
 
 if TYPE_CHECKING:
@@ -35,22 +34,29 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 
 
 def start() -> None:
-    if folder := os.environ.get(VARIABLE):
-        WatchedProcess(Mailbox(folder)).start()
+    WatchedProcess(GuardSpec.from_environment()).start()
 
 
 class WatchedProcess:
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-        self._order: Order = next(iter(mailbox.read("order").values()))
-        self._overlay = guard_process(self._order.overlay)
+    def __init__(self, guard: GuardSpec) -> None:
+        self._mailbox = Mailbox(guard.folder)
+        self._order: Order = next(iter(self._mailbox.read("order").values()))
+        self._view = guard_process(guard)
         self._tracer = LineTracer(self._on_error)
         self._trial: ProgramTrial | ProgramTiming | None = None
         self._files: set[str] = set()
         self._folders: set[str] = set()
         self._libraries = frozenset([*site.getsitepackages(), site.getusersitepackages()])
-        self._not_inputs = (*self._libraries, PACKAGE, os.path.dirname(os.__file__), "/proc/", "/sys/", "/dev/")
-        self._is_finding = False
+        self._not_inputs = (
+            *self._libraries,
+            PACKAGE,
+            os.path.dirname(os.__file__),
+            "/proc/",
+            "/sys/",
+            "/dev/",
+            guard.folder,
+        )
+        self._is_finding, self._preparation = False, Preparation()
 
     def start(self) -> None:
         self._enlist()
@@ -108,7 +114,7 @@ class WatchedProcess:
 
         if self._order.request.is_timing:
             return ProgramTiming(self._order, self._mailbox)
-        return ProgramTrial(self._order, self._mailbox, self._tracer, self._inputs)
+        return ProgramTrial(self._order, self._mailbox, self._view, self._tracer, self._preparation, self._inputs)
 
     def _trace_lines(self) -> None:
         if not self._order.request.is_timing:
@@ -119,19 +125,14 @@ class WatchedProcess:
         with contextlib.suppress(OSError):
             # If the machine runs out of memory all the same, the kernel should pick this process.
             Path("/proc/self/oom_score_adj").write_text("1000")
-        threading.Thread(target=self._watch_caller, daemon=True).start()
+        threading.Thread(target=self._listen_for_stop, daemon=True).start()
 
-    def _watch_caller(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            caller = psutil.Process(self._order.caller_pid)
-            while True:
-                with contextlib.suppress(MemoryError, OSError):  # this process may be at its limit
-                    time.sleep(0.25)
-                    if caller.status() == psutil.STATUS_ZOMBIE:
-                        break
-                    if self._trial and self._mailbox.senders("stop"):
-                        self._trial.stop_from_another_thread()
-        end_group([self._order.overlay.folder, *self._overlay.locations.own])
+    def _listen_for_stop(self) -> None:
+        while True:
+            with contextlib.suppress(MemoryError, OSError):  # this process may be at its limit
+                time.sleep(0.25)
+                if self._trial and self._mailbox.senders("stop"):
+                    self._trial.stop_from_another_thread()
 
     def _after_fork(self) -> None:
         """A fork made before the run begins may be a rank. Later ones only help, as a loader's workers do."""
@@ -148,6 +149,8 @@ class WatchedProcess:
     def _on_audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "sys.excepthook":
             self._on_uncaught(arguments[2])
+        elif event == "import":
+            self._preparation.note_import()
         elif event in ("open", "os.listdir", "os.scandir") and isinstance(path := arguments[0], (str, os.PathLike)):
             found = self._files if event == "open" else self._folders
             is_read = event != "open" or not arguments[2] & _WRITING
@@ -158,6 +161,8 @@ class WatchedProcess:
         if self._trial:
             self._trial.lift_cap()
         failure = classify(error, on_cpu=bool(self._trial and self._trial.on_cpu))
+        if self._trial and not self._order.request.is_timing:
+            self._trial.halt_if_only_stopped(error, failure)  # type: ignore[union-attr]
         self._mailbox.post("error", failure)
         if self._trial and self._trial.has_begun:
             self._trial.halt(failure)

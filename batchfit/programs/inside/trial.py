@@ -20,12 +20,16 @@ from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.named_numbers import NamedNumbers
 from batchfit.programs.inside.opening import full_name, open_unnoticed
 from batchfit.programs.inside.pace import Pace, world_size
+from batchfit.programs.inside.preparation import Preparation
 from batchfit.programs.inside.ranges import Ranges
 from batchfit.programs.inside.recorder import ProgramRecorder
+from batchfit.programs.inside.stops import Stops
 from batchfit.programs.inside.summary import Summary
 from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Inputs, Learned, Order
 from batchfit.programs.source_lines import Reach, Source
+from batchfit.protection.saved_series import SavedSeries
+from batchfit.protection.view import View
 from batchfit.report import programs as prose
 from batchfit.trial.control import Control, no_skipped_steps
 from batchfit.trial.failures import classify
@@ -38,8 +42,21 @@ _OVERTIME = 2  # times its limit, for a trial that has yet to prove its steps, o
 
 
 class ProgramTrial:
-    def __init__(self, order: Order, mailbox: Mailbox, tracer: LineTracer, inputs: Callable[[], Inputs]) -> None:
+    def __init__(
+        self,
+        order: Order,
+        mailbox: Mailbox,
+        view: View,
+        tracer: LineTracer,
+        preparation: Preparation,
+        inputs: Callable[[], Inputs],
+    ) -> None:
         self._order, self._mailbox, self._tracer, self._inputs = order, mailbox, tracer, inputs
+        self._stops = Stops(view, tracer)
+        self._view = view
+        self._series: SavedSeries | None = None
+        self._stopped_at = ""
+        self._preparation = preparation
         self._recorder = recorder = ProgramRecorder(self, tracer, self._beat)
         numbers = NamedNumbers(inputs)
         self._pace = pace = Pace(order, recorder, mailbox, self._on_turn, self._has_waiting_branch, numbers)
@@ -88,6 +105,7 @@ class ProgramTrial:
             self._open(name)
 
     def on_call(self, site: str, where: str) -> None:
+        self._stops.note_work()
         self._pace.on_call(site, where)
         self._pace.clock.tick()
         self._on_turn()
@@ -103,6 +121,8 @@ class ProgramTrial:
 
     def on_step(self) -> None:
         self._summary.world_size = max(self._summary.world_size, world_size())
+        self._preparation.end()
+        self._bound_scratch()
         if len(self._recorder.recording.steps) == 1:
             self._cap()  # the program may have changed the allocator's settings
         self._follow_budget()
@@ -135,6 +155,13 @@ class ProgramTrial:
         while True:
             time.sleep(1)
 
+    def halt_if_only_stopped(self, error: BaseException, failure: Failure) -> None:
+        """A program that has done its work, and then fails for a write that was held back, has shown its size."""
+        if failure.is_fatal and (stop := self._stops.past_work(error, failure)):
+            self._stopped_at = stop.place if stop.leaves_work_unseen else ""
+            self.finish(was_stopped=stop.leaves_work_unseen)
+            self.halt()
+
     def stop_from_another_thread(self) -> None:
         if self._must_stop and self._recorder.work:  # the main thread waits for a rank that has halted
             self.finish(was_stopped=True)
@@ -149,7 +176,14 @@ class ProgramTrial:
             with contextlib.suppress(RuntimeError):  # a ruined context refuses
                 self._follow_budget()
             self._beat(True)
-            self._mailbox.post("report", self._summary.report(failure, was_stopped, self._inputs()))
+            report = self._summary.report(failure, was_stopped, self._inputs())
+            prepared = self._preparation.seconds, self._preparation.ended_at
+            self._mailbox.post("report", replace(report, prepared=prepared, stopped_at=self._stopped_at))
+
+    def _bound_scratch(self) -> None:
+        self._series = self._series or SavedSeries(self._view)
+        if not self._order.learned.keeps_every_file and self._series.merge_if_due():
+            self._mailbox.post("merged")
 
     def _open(self, name: str) -> None:
         order, summary, recorder = self._order, self._summary, self._recorder

@@ -19,7 +19,7 @@ from batchfit._compat.tensors import hooks_of
 from batchfit._compat.training import attributes_without_workers, install_step_hooks
 from batchfit.data.batches import Shape
 from batchfit.data.loaders import lightning_instance
-from batchfit.protection.patching import active_overlay
+from batchfit.protection.patching import active_view
 from batchfit.runners.pickling.stand_ins import reduce_to_stand_in
 from batchfit.workloads.optimizers import stateless_attributes
 
@@ -123,7 +123,7 @@ def _reduce_memmap(array: np.memmap) -> object:
 
 
 def _open_memmap(path: str, mode: str, offset: int, shape: Shape, dtype: np.dtype, strides: Shape) -> np.ndarray:
-    whole = np.memmap(path, mode="r" if mode == "r" else "r+" if active_overlay() else "c")
+    whole = np.memmap(path, mode="r" if mode == "r" else "r+" if active_view() else "c")
     return np.ndarray(shape, dtype, whole, offset, strides)
 
 

@@ -6,28 +6,21 @@ import importlib
 import os
 import pickle
 import queue
-import signal
 import struct
-import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
+
+from batchfit.protection.confine import confine
+from batchfit.protection.guard import guard_process
+from batchfit.protection.spec import GuardSpec
+from batchfit.runners.process.keeper import fork_under_keeper
 
 _HEADER = struct.Struct("!Q")
-_REMOVE = """
-import os, shutil, signal, sys
-group = int(sys.argv[1])
-group and os.killpg(group, signal.SIGSTOP)
-try:
-    for path in sys.argv[2:]:
-        os.remove(path) if os.path.isfile(path) else shutil.rmtree(path, ignore_errors=True)
-finally:
-    group and os.killpg(group, signal.SIGKILL)
-"""
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class Start:
     """The first message. A fork has the template's surroundings, and takes the caller's from here."""
 
     entry: str
-    scratch: str
+    guard: GuardSpec | None
     path: list[str]
     argv: list[str]
     environment: dict[str, str]
@@ -63,7 +56,7 @@ def read_messages(descriptor: int) -> Iterator[bytes]:
 
 
 class ParentConnection:
-    """The line to the parent. When it closes, this process and all that it started end."""
+    """The line to the parent. When it closes, the keeper ends this process and all that it started."""
 
     def __init__(self, files: list[int | str]) -> None:
         self.files = files  # as the parent gave them, under this process's numbers
@@ -72,8 +65,6 @@ class ParentConnection:
         self._sending = threading.Lock()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
-        self.start: Start = pickle.loads(next(self._incoming))
-        os.makedirs(self.start.scratch, mode=0o700, exist_ok=True)  # another rank's overlay may have come first
         threading.Thread(target=self._listen, daemon=True).start()
 
     def receive(self) -> Any:
@@ -88,21 +79,8 @@ class ParentConnection:
             for body in self._incoming:
                 self._requests.put(body)
         finally:
-            self.end()
-
-    def end(self) -> NoReturn:
-        end_group([self.start.scratch])
-
-
-def end_group(scratch: list[str]) -> NoReturn:
-    """Another process halts the group and removes the scratch, which this one sees only through its overlay."""
-    try:
-        group = os.getpgid(0) if hasattr(os, "killpg") else 0
-        subprocess.run([sys.executable, "-IS", "-c", _REMOVE, str(group), *scratch], start_new_session=True)
-    finally:
-        if hasattr(os, "killpg"):
-            os.killpg(0, signal.SIGKILL)
-        os._exit(1)
+            if not hasattr(os, "fork"):  # and so no keeper
+                os._exit(1)
 
 
 @contextlib.contextmanager
@@ -128,12 +106,19 @@ def importing() -> Iterator[None]:
 
 
 def main(files: list[int | str]) -> None:
-    parent = ParentConnection(files)
-    start = parent.start
+    start: Start = pickle.loads(next(read_messages(0)))
     sys.path[:], sys.argv[:], tempfile.tempdir = start.path, start.argv, None
     os.environ.clear()
     os.environ.update(start.environment)
-    os.chdir(start.folder)
+    fork_under_keeper(start.guard.folder if start.guard else None)
+    if start.guard:
+        real_root = f"/proc/self/fd/{os.open('/', os.O_PATH)}" if sys.platform == "linux" else ""
+        confine(start.guard, start.folder)
+        guard_process(start.guard).real_root = real_root
+    else:
+        os.chdir(start.folder)
+    parent = ParentConnection(files)
+    parent.send("pid", os.getpid())
     with contextlib.suppress(OSError):
         # If the machine runs out of memory all the same, the kernel should pick this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -143,4 +128,4 @@ def main(files: list[int | str]) -> None:
     try:
         serve(parent)
     except BrokenPipeError:
-        parent.end()
+        os._exit(1)

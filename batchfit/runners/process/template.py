@@ -90,7 +90,7 @@ def shared_template(real_speed: bool = False) -> Iterator[Template | None]:
     with ours, contextlib.ExitStack() as exits:
         with theirs:
             server = start_interpreter(f"{__name__}_server", [subprocess.DEVNULL] * 3, [theirs.fileno()], variables)
-            exits.callback(end_family, server)
+            exits.callback(end_family, server, is_keeper=False)
         exits.callback(current.reset, current.set(Template(ours, real_speed)))
         yield current.get()
 

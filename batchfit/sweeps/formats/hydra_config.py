@@ -1,6 +1,5 @@
 """A Hydra config as a space: its sweeper's parameters, and what composes the rest around them."""
 
-import contextlib
 import hashlib
 import os
 import re
@@ -14,7 +13,7 @@ from batchfit.core.extras import require
 from batchfit.core.schema import config_key
 from batchfit.factory import load_factory
 from batchfit.report.text import first_line
-from batchfit.runners.isolated_call import IsolatedCall
+from batchfit.runners.isolated_call import run_guarded
 from batchfit.runners.pickling.code import CodePickler
 from batchfit.runners.pickling.culprit import pickles
 from batchfit.sweeps.document import unquoted
@@ -37,8 +36,7 @@ def from_config(config: Mapping[str, Any], file: Path | None, factory: object, a
         if not isinstance(factory, str):
             raise
         # The user's code is never imported in the caller's process, where nothing would hold back its writes.
-        with contextlib.closing(IsolatedCall(allowed)) as call:
-            return call.run(_after_importing, factory, lambda: _space(place, config))
+        return run_guarded(lambda: _after_importing(factory, lambda: _space(place, config)), allowed)
     # A script's own registrations do not travel with its function.
     if callable(factory) and pickles(state := singleton.get_state(), CodePickler):
         assert isinstance(space.composer, HydraComposer)

@@ -20,7 +20,7 @@ def _boot() -> None:
     try:
         # The caller's batchfit, whatever version this environment has: the two exchange pickles.
         _load("batchfit", [os.path.normpath(os.path.join(_HERE, *[os.pardir] * 3))])
-        importlib.import_module("batchfit.programs.inside.start").start()
+        importlib.import_module(os.environ["BATCHFIT_START"]).start()
     except BaseException:
         # Python would go on, and the program would run for real.
         traceback.print_exc()

@@ -1,0 +1,40 @@
+"""The first process of a program's trial: get a keeper, be confined, and become the program."""
+
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from batchfit.core.errors import InputError
+from batchfit.programs.mailbox import Mailbox
+from batchfit.protection.confine import confine
+from batchfit.runners.process.child import read_messages
+from batchfit.runners.process.keeper import fork_under_keeper
+
+_SET_BY_CONFINING = ("TMPDIR", "TORCHINDUCTOR_CACHE_DIR")
+
+
+def main(_: object) -> None:
+    # The environment is sent, as Python has changed its own on starting.
+    words, variables, spec, working_folder = pickle.loads(next(read_messages(0)))
+    fork_under_keeper(spec.folder)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    confine(spec, working_folder, words)
+    try:
+        become(words, variables | {name: os.environ[name] for name in _SET_BY_CONFINING if name in os.environ})
+    except InputError as error:
+        Mailbox(spec.folder).post("refusal", str(error))
+
+
+def become(words: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores these, and the program would inherit that
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execvpe(words[0], list(words), variables)
+    except OSError as error:
+        raise InputError(f"{words[0]} cannot be started: {error}.") from None
