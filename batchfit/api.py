@@ -74,7 +74,7 @@ def find_batch_size(
         progress: Whether to show progress and warnings on standard error.
         validation_steps: A longer validation run, for faults that show late.
         scan_seconds: How long to look through each dataset for its heaviest samples.
-        allow_writes: Files and folders that trials may really write. All other writes go to a scratch copy.
+        allow_writes: Files, folders and hosts that trials may really write to. All other writes are held back.
         loop: ``"ordinary"`` keeps the last step's output, loss and batch, and calls ``zero_grad`` late. ``"lean"``
             keeps no output, and calls it first. By default the ordinary loop is sized, unless only the lean one fits.
         objective: ``"throughput"`` also times some of the sizes that fit, and returns the smallest within 3% of the

@@ -27,7 +27,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "max_trials": _count("stop after about N trials"),
     "timeout": {"type": float, "metavar": "SECONDS", "help": "a longer trial counts as failed"},
     "scan_seconds": {"type": float, "metavar": "SECONDS", "help": "for each dataset (default: 20)"},
-    "allow_writes": {"action": "append", "metavar": "PATH", "help": "where trials may really write"},
+    "allow_writes": {"action": "append", "metavar": "PATH", "help": "a path or host that trials may really write to"},
 }
 _FLAGS = _SETTINGS | {
     "device": {"help": "cpu, cuda, cuda:1, ... (default: the best there is)"},

@@ -40,7 +40,7 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
         target_batch_size: The global batch wanted. Sets ``accumulate_grad_batches`` too.
         memory_limit: Bytes, or a size such as ``"8GiB"``.
         include_frozen: Size frozen parameters as trained if an optimizer holds them or a callback releases them.
-        allow_writes: Files and folders that trials may really write. All other writes go to a scratch copy.
+        allow_writes: Files, folders and hosts that trials may really write to. All other writes are held back.
         objective: ``"throughput"`` returns the smallest size within 3% of the most samples a second.
     """
 

@@ -70,6 +70,11 @@ class Patched:
     def __getattr__(self, name: str) -> object:
         return getattr(self._original, name)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Some code insists that a class is one, as ``functools.singledispatch`` does."""
+        return type(self._original) if isinstance(self._original, type) else Patched
+
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self._original)
 
@@ -148,6 +153,7 @@ class Patches:
                 for name, held in own.items():
                     if re.fullmatch(names, name) and callable(original := getattr(owner, name)):
                         new = Patched(original, handler, self._kind, (module, f"{path}.{name}".lstrip(".")))
+                        new.binds &= not isinstance(held, staticmethod)
                         self._replace(owner, name, held, patched.setdefault(id(original), new))
         patched.pop(id(object.__getattribute__), None)
         self._patch_other_names(patched)
@@ -160,6 +166,8 @@ class Patches:
                 for name, held in list(object.__getattribute__(owner, "__dict__").items()):
                     if id(held) in patched:
                         self._replace(owner, name, held, patched[id(held)])
+                    elif type(held) is MethodType and id(held.__func__) in patched:  # as the Hub's functions are
+                        self._replace(owner, name, held, MethodType(patched[id(held.__func__)], held.__self__))
                     elif module in _KEEP_REFERENCES and isinstance(held, type) and held.__module__.startswith(module):
                         self._patch_class(held, patched)
 

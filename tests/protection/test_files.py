@@ -1,5 +1,6 @@
 """Under a guard, files behave as real ones do, and the real ones do not change."""
 
+import functools
 import io
 import os
 import random
@@ -123,6 +124,14 @@ def through_raw_files(path):
     with io.FileIO(path, "w") as file:
         assert isinstance(file, io.FileIO)
         file.write(b"7")
+    return int(Path(path).read_bytes())
+
+
+def through_dispatch_on_raw_files(path):
+    write = functools.singledispatch(lambda file: None)
+    write.register(io.FileIO)(lambda file: file.write(b"7"))
+    with open(path, "wb", buffering=0) as file:
+        write(file)
     return int(Path(path).read_bytes())
 
 

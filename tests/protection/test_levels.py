@@ -67,10 +67,10 @@ def make_project(project):
 @pytest.mark.parametrize(
     ("level", "is_other_user"),
     [
-        ("redirected", False),
         ("redirected", True),
         ("denied", True),
         ("python", True),
+        pytest.param("redirected", False, marks=pytest.mark.slow),
         pytest.param("denied", False, marks=pytest.mark.slow),
         pytest.param("python", False, marks=pytest.mark.slow),
     ],

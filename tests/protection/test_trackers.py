@@ -115,6 +115,7 @@ REPORTERS |= {"trackio": to_trackio, "aim": to_aim, "dvclive": to_dvclive}
 
 @pytest.mark.parametrize("isolation", ["process", "none"])
 @pytest.mark.parametrize("package", REPORTERS)
+@pytest.mark.usefixtures("short_trials_only")
 def test_a_step_that_reports_reaches_no_server_and_no_folder(in_tmp_path, server, package, isolation, monkeypatch):
     address, requests = server.address, server.requests
     monkeypatch.setenv("COMET_URL_OVERRIDE", f"{address}/clientlib/")
@@ -162,12 +163,15 @@ def test_wandb_makes_no_run_and_the_users_run_gets_nothing(tmp_path):
 def test_mlflow_and_the_hub_still_read(server, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow, hub = pytest.importorskip("mlflow"), pytest.importorskip("huggingface_hub")
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.address)
     server.answer = lambda *_: {"id": "me/model", "model_version": {"name": "model", "version": "7"}}
-    with guarded([]):
+    with guarded([]) as view:
         client = mlflow.MlflowClient(server.address, server.address)
         assert client.get_model_version_by_alias("model", "champion").version == "7"
         assert hub.HfApi(server.address, token=False).model_info("me/model").id == "me/model"
+        hub.upload_file(path_or_fileobj=b"", path_in_repo="a", repo_id="me/model", token="none")
+        assert view.held_back() == ["Hugging Face Hub: upload_file"]
     assert {request.split()[0] for request in server.requests} == {"GET"}
 
 
@@ -191,7 +195,7 @@ UNDER_A_SWEEP = """
 
 
 def as_wandb(path, body):
-    project = {"name": "mine", "entity": {"name": "me"}, "entityName": "me"}
+    project = {"id": "p", "internalId": "p", "name": "mine", "entity": {"name": "me"}, "entityName": "me"}
     collection = {"__typename": "ArtifactSequence", "name": "weights", "project": project}
     artifact = {"__typename": "Artifact", "id": "a", "artifactSequence": collection, "versionIndex": 0, "tags": []}
     artifact |= {"artifactType": {"name": "model"}, "description": "", "metadata": '{"epoch": 7}', "aliases": []}
