@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
@@ -35,6 +36,8 @@ def become(words: Sequence[str], variables: Mapping[str, str]) -> NoReturn:
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:
+        if os.name == "nt":  # its ``exec`` would start another process, and return to our caller at once
+            sys.exit(subprocess.call(words, env=variables))
         os.execvpe(words[0], list(words), variables)
     except OSError as error:
         raise InputError(f"{words[0]} cannot be started: {error}.") from None

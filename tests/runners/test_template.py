@@ -21,7 +21,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux fork
 
 
 def describe(parent):
-    parent.send("done", (os.getppid(), os.getcwd(), os.environ.get("MARK"), np.random.rand(), torch.rand(1).item()))
+    parent.send(
+        "done",
+        (psutil.Process().parent().ppid(), os.getcwd(), os.environ.get("MARK"), np.random.rand(), torch.rand(1).item()),
+    )
     parent.receive()
 
 
