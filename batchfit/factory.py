@@ -14,6 +14,7 @@ from typing import Any
 from batchfit.api import find_batch_size
 from batchfit.core.errors import InputError, WorkloadError
 from batchfit.core.records import Outcome
+from batchfit.core.redaction import redacted
 from batchfit.core.requests import Failure
 from batchfit.core.settings import allowed_writes, one_of
 from batchfit.protection.obstacles import BeyondOverlays, explained
@@ -66,8 +67,8 @@ def merged(made: dict[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _failed(what: str, error: BaseException) -> BaseException:
-    text = "".join(traceback.format_exception(error))
-    failure = Failure(Outcome.ERROR, f"{what} failed with {type(error).__name__}: {error}", text)
+    text = redacted("".join(traceback.format_exception(error)), ())
+    failure = Failure(Outcome.ERROR, redacted(f"{what} failed with {type(error).__name__}: {error}", ()), text)
     if view := active_view():
         failure = explained(failure, "", view)
     if failure.needs_other_protection:

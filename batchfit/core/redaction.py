@@ -11,6 +11,7 @@ _LEAST_LENGTH = 4  # masking anything shorter would only garble the text
 _LIKE_A_TOKEN = re.compile(
     r"[\w.+/=-]*(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16,}[\w.+/=-]*|(hf|ghp|sk)[_-][\w-]{16,}"
 )
+_NAMES_A_FIELD = re.compile(r"(?!.*(api|secret|access|private).?key=).*key=[a-z_./]+")  # as in --sort-key val/loss
 _PASSWORD_IN_ADDRESS = re.compile(r"(?<=://)[^\s/@'\"]+(?=@)")
 
 
@@ -36,5 +37,6 @@ def _secrets(words: Sequence[str]) -> Iterator[str]:
         named += re.findall(r"([\w.-]+)=([^&]+)", word)
     for name, value in named:
         is_plain = len(value) < _LEAST_LENGTH or value.lower() in ("true", "false") or os.path.exists(value)
+        is_plain |= bool(_NAMES_A_FIELD.fullmatch(f"{name}={value}"))
         if not is_plain and (is_secret_name(name) or _LIKE_A_TOKEN.fullmatch(value)):
             yield value

@@ -61,6 +61,7 @@ class Scratch:
             inherited=enclosing.redirected_paths() if isinstance(enclosing, Overlay) else {},
         )
         os.mkdir(folder, 0o700)
+        self._copies_out = bool(self.spec.awaited) and strongest is not Protection.PYTHON  # which writes them for real
         self._copied: dict[str, tuple[int, int]] = {}  # the time and size at which each file was last copied out
         self._closing, self._copier = threading.Event(), threading.Thread(target=self._keep_copying, daemon=True)
         try:
@@ -88,14 +89,14 @@ class Scratch:
 
     def _keep_copying(self) -> None:
         pause = _LEAST_PAUSE_SECONDS
-        while self.spec.awaited and not self._closing.wait(pause):
+        while self._copies_out and not self._closing.wait(pause):
             started = time.monotonic()
             with contextlib.suppress(OSError):  # the trial is changing it; ``close`` copies once more
                 self._copy_out()
             pause = max(_LEAST_PAUSE_SECONDS, _PAUSE_FACTOR * (time.monotonic() - started))
 
     def _copy_out(self) -> None:
-        if not self.spec.awaited:
+        if not self._copies_out:
             return
         view, earlier = self.view(), self._copied
         present: set[str] = set()

@@ -81,6 +81,7 @@ TOKEN = "hf_" + "a1B2" * 8
             "meta-llama/Llama-3.1-8B-Instruct",
             "meta-llama/Llama-3.1-8B-Instruct",
         ),
+        ("--batch-key batch_size --api-key swordtail", "batch_size swordtail", "batch_size ***"),
         ("", "a variable holds swordfish", "a variable holds ***"),
     ],
 )
