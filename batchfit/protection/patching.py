@@ -156,14 +156,18 @@ class Patches:
                         new.binds &= not isinstance(held, staticmethod)
                         self._replace(owner, name, held, patched.setdefault(id(original), new))
         patched.pop(id(object.__getattribute__), None)
-        self._patch_other_names(patched)
+        self._patch_other_names(patched, modules)
 
-    def _patch_other_names(self, patched: dict[int, Patched]) -> None:
+    def _patch_other_names(self, patched: dict[int, Patched], own_modules: list[str]) -> None:
         """Such as ``from os import remove`` has made."""
+        looked_into = {*own_modules, *_KEEP_REFERENCES}
         for module, owner in sys.modules.copy().items():
-            if module not in _NEVER_PATCHED and issubclass(type(owner), ModuleType):
-                # Not ``vars``: a lazy module would take that as the moment to load.
-                for name, held in list(object.__getattribute__(owner, "__dict__").items()):
+            if module in _NEVER_PATCHED or not issubclass(type(owner), ModuleType):
+                continue
+            # Not ``vars``: a lazy module would take that as the moment to load.
+            names = object.__getattribute__(owner, "__dict__").copy()
+            if module in looked_into or not patched.keys().isdisjoint(map(id, names.values())):
+                for name, held in names.items():
                     if id(held) in patched:
                         self._replace(owner, name, held, patched[id(held)])
                     elif type(held) is MethodType and id(held.__func__) in patched:  # as the Hub's functions are
