@@ -16,6 +16,7 @@ from batchfit.memory.batch_shapes import Batch
 
 _MOST_HEAVIEST = 4  # with more, one batch that joins them is as good, and quicker
 _MOST_DROPPED_SHARE = 0.02  # of the rows; it can bring a long sample into the first batches, which place what lasts
+_FAR_SHIFTS = 0.4  # the share of runs whose boundaries may fall anywhere
 _MOST_KEPT_HEAVY = 32  # of a sampled epoch's batches
 _KEPT_BEFORE_HEAVY = 2  # what a heavy batch finds in the cache was left by those before it
 
@@ -30,9 +31,11 @@ class OrderedLengths:
     def shifted(self, size: int, fills_last: bool, chance: random.Random) -> OrderedLengths:
         """The data after a small edit: rows added or dropped at its front, and perhaps a batch's worth at its end."""
         count = len(self.lengths)
-        offset = chance.randrange(-max(size, int(_MOST_DROPPED_SHARE * count)), size)
-        # The longest sample stays, as a run without it would show nothing.
-        dropped = min(max(0, -offset), int(self.lengths.argmax(axis=0).min()))
+        few = max(1, int(_MOST_DROPPED_SHARE * count))
+        # What a size risks changes with every row, so most runs stay near the data as it is.
+        offset = chance.randrange(-max(size, few), size) if chance.random() < _FAR_SHIFTS else -chance.randint(1, few)
+        # The heaviest sample stays, as a run without it would show nothing.
+        dropped = min(max(0, -offset), int(self.weights.argmax()))
         usual = np.argpartition(self.weights, count // 2)[count // 2]
         added_before = np.full(max(0, offset), usual)
         added_after = np.full(size + chance.randrange(size) if fills_last else 0, usual)

@@ -15,7 +15,7 @@ from batchfit.report import messages
 
 _MOST_RUNS = 24
 _LOOP_FORMS = 4  # the runs that are replayed however long they take
-_ORDERED_RUNS, _EQUAL_RUNS = 18, 12
+_ORDERED_RUNS, _EQUAL_RUNS = 40, 12  # with 18, one size in twenty failed once a few rows were dropped
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _ROOMY_SHARE = 0.75  # one is, if its cache took no more of the room; other orders take up to 0.2 more
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
@@ -65,9 +65,9 @@ class Replays:
         self._has_rare_step = "rare" in starts.values()  # the trace leaves out the steps that lead up to it
         varies |= self._has_rare_step
         runs = _ORDERED_RUNS if self._orders else _EQUAL_RUNS
-        self._seeds = list(range(_MOST_RUNS if varies else runs))
+        self._seeds = list(range(max(_MOST_RUNS, runs) if varies else runs))
         # Where the cache is only roughly known, or one packing decides all, some runs get a little less room.
-        self._less_room = LESS_ROOM if self._has_rare_step or (self._orders and not varies) else 0.0
+        self._less_room = LESS_ROOM if self._has_rare_step or self._orders else 0.0
         self._forecast_room = _FORECAST_ROOM
         if not (varies or self._orders):  # then validation draws the same runs
             self._less_room, self._forecast_room = _LESS_ROOM_FOR_EQUAL_STEPS, 1.0

@@ -37,10 +37,12 @@ class Scaling:
         heaviest, its_batch = max(reversed(allocations), key=lambda one: one[1].samples * sum(one[1].lengths))
         # Each of the heaviest part's allocations, with the same one in the other parts; then those that it lacks.
         same: list[list[tuple[Event, Batch]]] = [[] for _ in heaviest]
+        # The first part also makes the optimizer's state, and the heaviest takes scratch space of its own.
+        in_every_part = min(len(events) for events, _ in allocations)
         for events, batch in allocations:
             factors = {_factor(powers, its_batch, batch) for powers in _all_powers(len(batch.lengths), (0, 1))}
             places = _aligned(events, heaviest, factors)
-            self.is_sound &= len(places) - places.count(None) >= _LEAST_MATCHED * min(len(events), len(heaviest))
+            self.is_sound &= len(places) - places.count(None) >= _LEAST_MATCHED * in_every_part
             for event, index in zip(events, places, strict=True):
                 if index is None:
                     same.append([])

@@ -63,6 +63,11 @@ def test_shifted_data_puts_its_last_sample_in_short_batches_of_many_sizes():
     assert last == {Batch(samples, (50,)) for samples in range(1, 11)}
 
 
+def test_shifted_data_brings_a_long_sample_forward_whatever_its_other_fields_hold():
+    order, chance = ordered(with_one(200, 2, 0), with_one(200, 50, 22)), random.Random(0)
+    assert any(order.shifted(10, False, chance).first(10, 2, chance)[1].lengths[1] == 50 for _ in range(20))
+
+
 def test_a_sampled_epoch_keeps_its_longest_batch():
     epoch = ordered(with_one(10_003, 50, 7000)).epoch(10, 12, random.Random(0))
     assert len(epoch) <= 13
