@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +19,8 @@ from batchfit.protection.patching import Patches, Scope, active_view, scope
 from batchfit.protection.scratch import Scratch, view_of
 from batchfit.protection.spec import GuardSpec
 from batchfit.protection.view import MountedView, View
+
+_LONGEST_SOCKET_PATH = 107
 
 
 def _start_thread(view: View, original: Callable[..., None], thread: threading.Thread) -> None:
@@ -46,6 +49,14 @@ def _prepare_spawn(view: View, original: Callable[..., dict[str, object]], *argu
     return original(*arguments) | {"batchfit": _GuardedWhenUnpickled(view.spec)}
 
 
+def _socket_address(_: View, original: Callable[[str], object], family: str) -> object:
+    """Our temporary folder has a longer path than the user's. A loader whose socket cannot be made hangs."""
+    address = original(family)
+    if sys.platform == "linux" and isinstance(address, str) and len(os.fsencode(address)) > _LONGEST_SOCKET_PATH:
+        return f"\0batchfit-{secrets.token_hex(8)}"  # a name outside the file system
+    return address
+
+
 _ALWAYS = Patches(
     View,
     large_files.HANDLERS,
@@ -53,6 +64,7 @@ _ALWAYS = Patches(
     stores.HANDLERS,
     trackers.HANDLERS,
     web.HANDLERS,
+    {"multiprocessing.connection": {"arbitrary_address": _socket_address}},
     {"threading": {"Thread:start": _start_thread}, "multiprocessing.spawn": {"get_preparation_data": _prepare_spawn}},
 )
 _IF_MOUNTED = Patches(

@@ -260,6 +260,7 @@ def use_what_must_work():
     subprocess.run(["gcc", "-shared", source, "-o", f"{source}.so"], check=True)
     assert ctypes.CDLL(f"{source}.so").seven() == 7
     assert subprocess.check_output("git status --short && git rev-parse HEAD", shell=True)
+    os.makedirs(os.environ["HF_HOME"], exist_ok=True)
     Path(os.environ["HF_HOME"], "downloaded").write_text("for real")
     assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1))) == 4  # through shared memory
 
