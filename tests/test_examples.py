@@ -37,6 +37,6 @@ def test_the_example_trains(tmp_path, command, package):
     pytest.importorskip(package)
     script, *arguments = command.split()
     # A fork of the tests' template, which spares each example two imports of torch.
-    with contextlib.closing(IsolatedCall([os.sep], current.get())) as call:
+    with contextlib.closing(IsolatedCall(template=current.get())) as call:
         output = call.run(run_as_main, ROOT / "examples" / script, arguments, tmp_path)
     assert 0 < float(re.findall(r"^loss (\S+)$", output, re.MULTILINE)[-1]) < 10

@@ -28,13 +28,14 @@ class SavedSeries:
 
     def merge_if_due(self) -> bool:
         """Whether any file has given way."""
-        if (started := time.monotonic()) < self._due_at:
+        if time.monotonic() < self._due_at:
             return False
+        started = time.thread_time()  # a look that only waited for a busy CPU must not put off the next
         series: dict[str, list[Written]] = {}
         for file in self._view.written_files():
             if file.status.st_size >= MIB and file.status.st_mtime >= self._began_at:
                 series.setdefault(re.sub(r"\d+", "", file.path), []).append(file)
-        self._due_at = started + max(_LEAST_PAUSE_SECONDS, _PAUSE_FACTOR * (time.monotonic() - started))
+        self._due_at = time.monotonic() + max(_LEAST_PAUSE_SECONDS, _PAUSE_FACTOR * (time.thread_time() - started))
         pairs = [pair for files in series.values() for pair in _to_merge(files)]
         for first, path in pairs:
             with contextlib.suppress(OSError):  # another rank has been quicker

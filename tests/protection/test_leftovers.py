@@ -143,7 +143,7 @@ import time
 for epoch in iter(range(12)):
     train(torch.ones(size, 4))
     torch.save(torch.full((2**21,), epoch), f"epoch{epoch}.pt")
-    time.sleep(0.1)
+    time.sleep(1 if epoch == 10 else 0.1)  # so that a look is due in the last step
 files = [os.stat(name) for name in os.listdir() if name.endswith(".pt")]
 note(len(files), len({file.st_ino for file in files}), len(torch.load("epoch3.pt")))
 """
