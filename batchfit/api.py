@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from batchfit.core.errors import DoesNotFitError, InputError
+from batchfit.core.log import logger
 from batchfit.core.settings import Paths, Settings
 from batchfit.report import messages, programs
 from batchfit.report.result import Result
@@ -177,12 +178,12 @@ def search_user_workload(
     stored_size: int | None = None,
     needs_slope: bool = False,
 ) -> Result:
-    from batchfit.devices import resolve_device
-    from batchfit.finder import search
+    from batchfit.devices.backends import resolve_device
+    from batchfit.finder.workload import search_workload
 
     space = replace(Space.of(with_launched_ranks(settings)), stored_size=stored_size, needs_slope=needs_slope)
     device_name = resolve_device(workload.accelerator() if device is None else device)
-    return ordinary_or_else_lean(workload, lambda one, warnings: search(one, space, device_name, warnings))
+    return ordinary_or_else_lean(workload, lambda one, warnings: search_workload(one, space, device_name, warnings))
 
 
 def ordinary_or_else_lean(workload: UserWorkload, search: Callable[[UserWorkload, list[str]], Result]) -> Result:
@@ -193,6 +194,7 @@ def ordinary_or_else_lean(workload: UserWorkload, search: Callable[[UserWorkload
         if workload.loop is not None or not workload.has_plain_loop() or not any(t.samples for t in error.trials):
             raise
         earlier = list(error.trials)
+    logger.info("the search begins again with a lean loop, since no size fits in an ordinary one")
     result = search(replace(workload, loop="lean"), [messages.ONLY_LEAN_FITS])
     return replace(result, trials=[*earlier, *result.trials])
 

@@ -10,7 +10,7 @@ from benchmarks.judge import Judge
 from benchmarks.named import named_workloads
 from benchmarks.processes import Processes
 
-_SEARCH = ("batchfit.finder.following", "batchfit.runners.choose")
+_SEARCH = ("batchfit.finder.workload",)
 
 
 def named(arguments):

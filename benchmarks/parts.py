@@ -14,7 +14,7 @@ from benchmarks.named import named_workloads
 from benchmarks.processes import Processes
 
 _LIBRARIES = ("lightning", "accelerate", "torchvision", "transformers.models.gpt2.modeling_gpt2")
-_SEARCH = ("batchfit.finder.following", "batchfit.runners.choose", "batchfit.lightning")
+_SEARCH = ("batchfit.finder.workload", "batchfit.lightning")
 
 
 def named(arguments):

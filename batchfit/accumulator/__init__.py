@@ -19,6 +19,7 @@ from batchfit.core.errors import DoesNotFitError, InputError
 from batchfit.core.records import Outcome
 from batchfit.core.settings import positive_int
 from batchfit.data import batches, splitting
+from batchfit.devices.kinds import kind_of
 from batchfit.trial.failures import classify
 from batchfit.workloads.plain import is_sharded
 
@@ -124,7 +125,7 @@ class Accumulator:
     def _try_part(self, step: Step, part: object, share: float, device: torch.device) -> torch.Tensor | None:
         """None if memory ran out. By the time this returns, the error and the tensors in its frames are gone."""
         try:
-            if device.type != "cpu" and all(tensor.is_cpu for tensor in batches.tensors(part)):
+            if not kind_of(device).is_host and all(tensor.is_cpu for tensor in batches.tensors(part)):
                 part = batches.move(part, device)
             loss = step(self.model, part)
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -136,9 +137,9 @@ class Accumulator:
                 (self._scaler.scale(loss) if self._scaler else loss).backward()
             return loss.detach()
         except Exception as error:
-            failure = classify(error, on_cpu=device.type == "cpu")
+            failure = classify(error, device)
             # cuDNN, for one, hides lack of memory in errors that have other causes too. A lone sample decides.
-            is_doubtful = failure.ambiguous and (device.type == "cpu" or splitting.count_samples(part) == 1)
+            is_doubtful = failure.ambiguous and (kind_of(device).is_host or splitting.count_samples(part) == 1)
             if failure.outcome is not Outcome.OUT_OF_MEMORY or is_doubtful or not self._can_recover:
                 raise
             return None

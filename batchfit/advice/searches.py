@@ -14,7 +14,8 @@ from batchfit.api import find_batch_size, with_launched_ranks
 from batchfit.core.errors import BatchFitError, DoesNotFitError, ModelLeftOnHostError
 from batchfit.core.records import Option
 from batchfit.core.settings import Settings
-from batchfit.devices import resolve_device
+from batchfit.devices.backends import resolve_device
+from batchfit.devices.kinds import kind_of
 from batchfit.estimates.api import estimate_batch_size
 from batchfit.estimates.gpus import Gpu
 from batchfit.report import advice_text as prose
@@ -47,7 +48,7 @@ class Searches:
         self._outcomes: dict[tuple[str, ...], Result | str] = {}  # by the changes' names; a text says why there is none
 
     def advice(self) -> Advice:
-        with shared_template(real_speed=self._device == "cpu"):
+        with shared_template(real_speed=kind_of(self._device).is_host):
             advice = self._today()
             try:
                 with self._progress.doing(prose.SURVEYING):

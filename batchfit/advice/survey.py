@@ -19,6 +19,7 @@ from batchfit.core.requests import DataFacts, SetupError
 from batchfit.core.settings import Settings, taken_by
 from batchfit.data import loaders
 from batchfit.data.profile import DataProfile
+from batchfit.devices.base import DeviceSpec
 from batchfit.devices.cuda_settings import TEXT as ALLOCATOR_VARIABLE
 from batchfit.estimates.gpus import Gpu
 from batchfit.estimates.weightless import call_without_weights
@@ -27,6 +28,7 @@ from batchfit.report import advice_text as prose
 from batchfit.report.errors import error_for
 from batchfit.report.text import first_line
 from batchfit.runners.choose import open_runner
+from batchfit.runners.stations import RealStation
 from batchfit.workloads.lightning.default_trainer import own_optimizer
 from batchfit.workloads.user import UserWorkload
 
@@ -46,7 +48,7 @@ def survey(workload: UserWorkload, settings: Settings, device_name: str, gpu: Gp
     if gpu:
         settings, device_name = replace(settings, world_size=1, memory_limit=None, isolation="auto"), "cpu"
     try:
-        with open_runner(_Surveyed(**given, gpu=gpu), settings, device_name) as (_, found):
+        with open_runner(_Surveyed(**given, gpu=gpu), settings, RealStation(DeviceSpec(device_name))) as (_, found):
             assert isinstance(found, Survey)
             return found
     except SetupError as error:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 
 import numpy as np
@@ -11,17 +10,18 @@ import torch
 from batchfit.api import with_launched_ranks
 from batchfit.buckets.search import BucketSearch
 from batchfit.core.mixture import LengthRange, Mixture
-from batchfit.core.requests import TrialReply
 from batchfit.core.settings import Paths, Settings
 from batchfit.data.length_ranges import members_of
-from batchfit.devices import resolve_device
-from batchfit.finder import opened
+from batchfit.devices.backends import resolve_device
+from batchfit.devices.base import DeviceSpec
 from batchfit.finder.following import reason_to_follow
-from batchfit.finder.loop import reporting
+from batchfit.finder.reporting import run_search
+from batchfit.finder.state import Search
+from batchfit.finder.workload import open_workload
 from batchfit.report import buckets_text as prose
 from batchfit.report.buckets import Buckets
-from batchfit.report.progress import Progress
 from batchfit.report.result import Result
+from batchfit.runners.stations import RealStation
 from batchfit.search.space import Space
 from batchfit.workloads.bucketed import BucketedWorkload
 from batchfit.workloads.plain import OptimizerSource, StepFunction
@@ -84,18 +84,20 @@ def find_bucket_sizes(
     space = Space.of(with_launched_ranks(settings))
     device_name = resolve_device(workload.accelerator() if device is None else device)
 
-    def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Buckets:
-        search = BucketSearch(*opened(workload, space.settings, device_name, exits, progress), space, replies, progress)
-        result, mixture = search.run()
-        reason = reason_to_follow(workload, next(reply for reply in reversed(replies) if reply.trial.fits))
-        return _buckets(search, result, mixture, [prose.NOT_FOLLOWED.format(reason=reason)] if reason else [])
+    def find(search: Search) -> Buckets:
+        open_workload(search, workload, RealStation(DeviceSpec(device_name)))
+        ranges = BucketSearch(search)
+        result, mixture = ranges.run()
+        reason = reason_to_follow(workload, search.latest_fit(result.batch_size))
+        warnings = [prose.NOT_FOLLOWED.format(reason=reason)] if reason else []
+        return _buckets(search, ranges.lengths, result, mixture, warnings)
 
-    return reporting(find, settings.progress, prose.headline)
+    return run_search(Search(space), find, prose.headline)
 
 
-def _buckets(search: BucketSearch, result: Result, mixture: Mixture, warnings: list[str]) -> Buckets:
-    scale, range_of_sample = result.batch_size, np.zeros(len(search.lengths), dtype=int)
-    for number, keys in enumerate(members_of(search.lengths, mixture.bounds)):
+def _buckets(search: Search, lengths: np.ndarray, result: Result, mixture: Mixture, warnings: list[str]) -> Buckets:
+    scale, range_of_sample = result.batch_size, np.zeros(len(lengths), dtype=int)
+    for number, keys in enumerate(members_of(lengths, mixture.bounds)):
         range_of_sample[keys] = number
     return Buckets(
         fields=list(search.facts.sample_lengths),
@@ -105,7 +107,7 @@ def _buckets(search: BucketSearch, result: Result, mixture: Mixture, warnings: l
         val_batch_size=mixture.evaluation_size(scale),
         limited_by=result.limited_by,
         validated=result.validated,
-        trials=[reply.trial for reply in search.replies],
+        trials=search.trials,
         warnings=[*result.warnings, *warnings],
         assumptions=result.assumptions,
         device=result.device,

@@ -1,21 +1,19 @@
 """Probe a few shapes, fit memory to them, choose the ranges, and validate their mixture."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from batchfit.buckets.sample_cost import SampleCost, telling_shapes
 from batchfit.core.errors import BatchFitError
 from batchfit.core.mixture import Lengths, Mixture
-from batchfit.core.records import Limit
-from batchfit.core.requests import DataFacts, Runner, TrialReply
+from batchfit.core.records import Limit, Trial
 from batchfit.data.length_ranges import SizesAt, choose_bounds, members_of
-from batchfit.finder.crowding import run_uncrowded
-from batchfit.finder.loop import conclude, request_for
+from batchfit.finder.loop import conclude, run_attempt
+from batchfit.finder.state import Search
 from batchfit.report import buckets_text as prose
 from batchfit.report.errors import error_for, nothing_fits
-from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.search import next_attempt
 from batchfit.search.estimate import Estimate
@@ -26,17 +24,14 @@ _CLOSE_ENOUGH = 1.15
 _FIRST_STEP_DOWN, _LARGEST_STEP_DOWN = 0.1, 0.5
 
 
-@dataclass
 class BucketSearch:
-    runner: Runner
-    facts: DataFacts
-    space: Space
-    replies: list[TrialReply]  # of all trials
-    progress: Progress
+    """Each shape, and then the mixture, is searched on a branch. The search itself collects all their trials."""
 
-    def __post_init__(self) -> None:
-        count, columns = self.facts.length or 0, list(self.facts.sample_lengths.values())
-        self.lengths = np.array(columns, dtype=np.int64).reshape(len(columns), count).T
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        self.space = search.space
+        columns = list(search.facts.sample_lengths.values())
+        self.lengths = np.array(columns, dtype=np.int64).reshape(len(columns), search.facts.length or 0).T
 
     def run(self) -> tuple[Result, Mixture]:
         """The result's size is the mixture's scale."""
@@ -45,21 +40,22 @@ class BucketSearch:
         rough = self._bounds(lambda lengths: tokens / _tokens(lengths))
         cost = SampleCost.fit({shape: self._largest_size(shape) for shape in telling_shapes(rough)})
         mixture, scale = self._mixture(cost)
-        return self._validated(mixture, scale), mixture
+        return self._validate(mixture, scale), mixture
 
     def _largest_size(self, shape: Lengths) -> float:
         """At which the tensors of a batch of that shape fill the cap."""
-        self.progress.say(prose.PROBING.format(lengths=prose.describe_lengths(shape)), "dim")
-        alone, replies = Mixture((shape,), (1.0,), (LARGEST_SIZE,), LARGEST_SIZE), list[TrialReply]()
+        self._search.progress.say(prose.PROBING.format(lengths=prose.describe_lengths(shape)), "dim")
+        alone = Mixture((shape,), (1.0,), (LARGEST_SIZE,), LARGEST_SIZE)
+        branch = self._search.branch(self.space)
         # A slope takes two sizes, however few samples there are, or are wanted.
         space = replace(self.space, ceiling=max(min(self.space.ceiling, len(self.lengths)), 2 * self.space.first))
-        while attempt := next_attempt(trials := [reply.trial for reply in replies], space):
+        while attempt := next_attempt(trials := branch.trials, space):
             if attempt.size in (trial.batch_size for trial in trials) or (attempt.validation and Estimate.of(trials)):
                 break
-            self._trial(Attempt(attempt.size, with_margin=True), alone, replies)
-        trials = [reply.trial for reply in replies]
+            self._run(branch, Attempt(attempt.size, attempt.reason, with_margin=True), alone)
+        trials = branch.trials
         if not (fits := [trial.batch_size for trial in trials if trial.fits]):
-            raise self._nothing_fits(prose.AT_LENGTHS.format(lengths=prose.describe_lengths(shape)), replies)
+            raise self._nothing_fits(prose.AT_LENGTHS.format(lengths=prose.describe_lengths(shape)), branch)
         estimate = Estimate.of(trials)
         if not (estimate and estimate.anchor.cap_bytes):  # the device gives no figures, so the probes have bisected
             return max(fits)
@@ -91,45 +87,46 @@ class BucketSearch:
                 return bounds
             bounds = tight
 
-    def _validated(self, mixture: Mixture, scale: int) -> Result:
-        self.progress.say(prose.VALIDATING.format(count=len(mixture.bounds)), "dim")
+    def _validate(self, mixture: Mixture, scale: int) -> Result:
+        self._search.progress.say(prose.VALIDATING.format(count=len(mixture.bounds)), "dim")
         most = [min(count + mixture.multiple, mixture.ceiling) for count in mixture.counts]
         full = math.ceil(max(size / share for size, share in zip(most, mixture.shares, strict=True)))
         reason = Limit.MAX_SIZE if mixture.ceiling < max(mixture.counts) else Limit.DATASET
         space = Space(replace(self.space.settings, multiple_of=1), 1, 1, full, reason)
-        scale, step_down, replies = min(scale, full), _FIRST_STEP_DOWN, list[TrialReply]()
-        while not (trial := self._trial(Attempt.validating(scale), mixture, replies).trial).fits:
+        branch = self._search.branch(self.space)
+        scale = min(scale, full)
+        step_down = _FIRST_STEP_DOWN
+        why = "by what each shape cost, that many tokens about fill the memory"
+        while not (trial := self._run(branch, Attempt.validating(scale, why), mixture)).fits:
+            why = f"it is a step down from {scale}, which failed"
             failed = mixture.sizes(scale)
             if failed == mixture.sizes(0):
-                raise self._nothing_fits(prose.AT_LEAST_SIZES, replies)
+                raise self._nothing_fits(prose.AT_LEAST_SIZES, branch)
             scale = trial.forecast_size or int(scale * (1 - step_down))
             step_down = min(_LARGEST_STEP_DOWN, step_down * (1 if trial.forecast_size else 1.5))
             while mixture.sizes(scale) == failed:
                 scale = int(scale * (1 - _FIRST_STEP_DOWN))
             scale = max(1, scale)
         # A blind step down can overshoot. One that replays chose has had the sizes between tried.
-        too_large = replies[-2].trial if len(replies) > 1 else None
+        too_large = branch.trials[-2] if len(branch.trials) > 1 else None
         while too_large and not too_large.forecast_size and too_large.batch_size > _CLOSE_ENOUGH * scale + 1:
-            trial = self._trial(Attempt.validating((scale + too_large.batch_size) // 2), mixture, replies).trial
+            why = f"it lies between {scale}, which passed, and {too_large.batch_size}, which failed"
+            trial = self._run(branch, Attempt.validating((scale + too_large.batch_size) // 2, why), mixture)
             scale, too_large = (trial.batch_size, too_large) if trial.fits else (scale, trial)
-        kept = [reply for reply in replies if reply.trial.batch_size >= scale]
-        return conclude(kept, space, self.runner, self.facts, None)
+        branch.replies = [reply for reply in branch.replies if reply.trial.batch_size >= scale]
+        return conclude(branch, space)
 
-    def _nothing_fits(self, where: str, replies: list[TrialReply]) -> BatchFitError:
-        error = nothing_fits(replies, self.runner.device_name, self.space.settings.margin)
+    def _nothing_fits(self, where: str, branch: Search) -> BatchFitError:
+        error = nothing_fits(branch.replies, branch.runner.device_name, self.space.settings.margin)
         error.args = (f"{where} {error.args[0]}",)
         return error
 
-    def _trial(self, attempt: Attempt, mixture: Mixture, replies: list[TrialReply]) -> TrialReply:
-        request = replace(request_for(attempt, self.space), mixture=mixture)
-        is_last_hope = max(mixture.sizes(attempt.size)) <= self.space.floor
-        with self.progress.doing(f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"):
-            reply = run_uncrowded(self.runner, request, replies, is_last_hope, self.progress)
-        self.replies.append(reply)
-        self.progress.trial_done(reply.trial)
+    def _run(self, branch: Search, attempt: Attempt, mixture: Mixture) -> Trial:
+        reply = run_attempt(branch, attempt, max(mixture.sizes(attempt.size)) <= self.space.floor, mixture)
+        self._search.replies.append(reply)
         if reply.failure and reply.failure.is_fatal:
-            raise error_for(reply.failure, [one.trial for one in self.replies])
-        return reply
+            raise error_for(reply.failure, self._search.trials)
+        return reply.trial
 
 
 def _tokens(lengths: np.ndarray) -> np.ndarray:

@@ -4,7 +4,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from batchfit.devices import resolve_device
+from batchfit.devices.backends import resolve_device
+from batchfit.devices.kinds import kind_of
 
 _VOCABULARY, _WIDTH = 8192, 64
 
@@ -39,4 +40,4 @@ def demo_arguments(device: object) -> dict[str, object]:
     loader: DataLoader = DataLoader(texts, shuffle=True, drop_last=True, collate_fn=pad)  # type: ignore[arg-type]
     arguments = {"model": LanguageModel(), "data": loader, "step": next_token_loss}
     # Filling all of a machine's memory would take the CPU many minutes.
-    return arguments | ({"memory_limit": "2GiB"} if resolve_device(device) == "cpu" else {})
+    return arguments | ({"memory_limit": "2GiB"} if kind_of(resolve_device(device)).is_host else {})

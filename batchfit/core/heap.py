@@ -6,7 +6,7 @@ hole that only one of its size or less can use. Where they land is chance. The f
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 _SAME_SHAPES = 1.3  # of what the heap took in the first steps
 _MOST_FOR_SAME_SHAPES = 2.8  # of the tensors in it
@@ -27,6 +27,16 @@ class SavedBlocks:
     @property
     def total_bytes(self) -> int:
         return self.in_heap_bytes + sum(block * count for block, count in self.mapped.items())
+
+
+@dataclass
+class HeapReading:
+    """What a trial saw of the heap. It stays empty on other devices."""
+
+    blocks: SavedBlocks = field(default_factory=lambda: SavedBlocks({}, 0))  # of the backward pass that freed the most
+    free_bytes: int = 0
+    threshold: int = 0
+    was_refused: bool = False  # the system hid the process's own memory
 
 
 @dataclass(frozen=True)

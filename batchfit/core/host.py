@@ -1,9 +1,8 @@
 """How much memory the machine, and the cgroups that this process is in, have left."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-
-import psutil
 
 from batchfit.core.units import GIB, MIB
 
@@ -17,12 +16,28 @@ _V1 = (
 
 
 def available_bytes(membership: Path = Path("/proc/self/cgroup"), mount: Path = Path("/sys/fs/cgroup")) -> int:
-    return min([psutil.virtual_memory().available, *_cgroup_room(membership, mount)])
+    return min([_machine_room(), *_cgroup_room(membership, mount)])
 
 
 def reserve_bytes() -> int:
     """What a search always leaves to the rest of the machine."""
     return min(max(128 * MIB, available_bytes() // 50), 2 * GIB)
+
+
+def resident_bytes() -> int:
+    """Of this process, on a system without ``/proc``."""
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def _machine_room() -> int:
+    if sys.platform == "linux":  # where a program's own environment need not have psutil
+        fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+        return 1024 * int(fields["MemAvailable:"])
+    import psutil
+
+    return int(psutil.virtual_memory().available)
 
 
 def _cgroup_room(membership: Path, mount: Path) -> Iterator[int]:

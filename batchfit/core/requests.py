@@ -1,7 +1,7 @@
 """What a runner is asked, and what it answers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from batchfit.core.coupling import Meetings
@@ -30,6 +30,22 @@ class TrialRequest:
     mixture: Mixture | None = None  # gives each range of lengths a size of its own
     plan_within: Callable[[int], Plan | None] | None = None  # under a target, whose plans use only a few sizes
     is_timing: bool = False  # ordinary steps that nothing watches, for their speed alone
+    scouts: bool = False  # the first trial of a run that is fast-forwarded: at a tiny size, and as far as it can go
+
+    def blank_trial(self, pid: int) -> Trial:
+        """A fit with no figures."""
+        return Trial(
+            self.size, Outcome.FIT, pid=pid, validation=self.validation, accumulation_steps=self.accumulation_steps
+        )
+
+
+@dataclass(frozen=True)
+class Beat:
+    """A trial's sign of life, at every phase of every step."""
+
+    cap_bytes: int | None = None
+    caps_host: bool = False  # the cap covers the host memory of the process and its children, so the watchdog keeps it
+    is_busy: bool = False  # compiling, scanning, replaying or being timed, with no further sign for a while
 
 
 @dataclass(frozen=True)
@@ -113,6 +129,11 @@ class TrialReply:
     others_bytes: int = 0  # of the device, what other processes hold, where that is much
     timed: Timed | None = None
     heap_growth: HeapGrowth | None = None
+    decisions: tuple[str, ...] = ()  # of its pacing and its verdict, with their reasons, for the caller's log
+
+    def failed_by(self, failure: Failure) -> "TrialReply":
+        trial = replace(self.trial, outcome=failure.outcome, message=failure.message, ambiguous=failure.ambiguous)
+        return replace(self, trial=trial, failure=failure)
 
     @property
     def may_have_tripped_over_writes(self) -> bool:

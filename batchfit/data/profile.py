@@ -43,7 +43,7 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
     for name, named_pairs in pairs.items():
         seconds = settings.scan_seconds / max(1, len(named_pairs))
         scans[name] = [_scan(*pair, small, large, seconds, settings.world_size == 1) for pair in named_pairs]
-        warnings += [_partial_warning(name, scan, seconds) for scan in scans[name] if not scan.complete]
+        warnings += [partial_scan_warning(name, scan, seconds) for scan in scans[name] if not scan.complete]
 
     if not pairs[main] or any(scan.length == 0 for scan in scans[main]):
         raise InputError(f"{main} is empty.")
@@ -151,6 +151,9 @@ def _length_per_rank(loader: Loader, length: int | None, world_size: int) -> int
     return length if isinstance(loaders.sampler_of(loader), DistributedSampler) else max(1, length // world_size)
 
 
-def _partial_warning(name: str, scan: Scan, seconds: float) -> str:
+def partial_scan_warning(name: str, scan: Scan, seconds: float) -> str:
     whole = f"{scan.length:,}" if scan.length else "an unknown number of"
-    return messages.PARTIAL_SCAN.format(name=name, read=scan.samples_read, whole=whole, seconds=seconds)
+    return (
+        f"The scan of {name} was partial: it read {scan.samples_read:,} of {whole} samples in {seconds:g} s. "
+        "If the others can be larger, the size may not survive them; raise scan_seconds."
+    )

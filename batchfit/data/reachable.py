@@ -4,7 +4,6 @@ import gc
 import inspect
 import itertools
 import logging
-import sysconfig
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -14,12 +13,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchfit._compat.training import attributes_without_workers
+from batchfit.core.users_code import is_users_file
 from batchfit.data.loaders import lightning_instance
 
 _MOST_OBJECTS = 100_000
 _MOST_ITEMS = 100  # of one container; more are samples
 _ENDS = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, ModuleType, CodeType, logging.Logger)
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))
 
 
@@ -39,13 +38,9 @@ def is_users(item: object) -> bool:
     """Whether the class, or the object's class, is defined outside the installed libraries."""
     kind = item if isinstance(item, type) else type(item)
     try:
-        return not inspect.getfile(kind).startswith(_LIBRARY_FOLDERS)
+        return is_users_file(inspect.getfile(kind))
     except (TypeError, OSError):  # built in, or defined in a notebook
         return kind.__module__ == "__main__"
-
-
-def is_library_code(code: CodeType) -> bool:
-    return code.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
 
 
 def held_by(item: object) -> Iterable[object]:
@@ -53,8 +48,8 @@ def held_by(item: object) -> Iterable[object]:
         return [*vars(item).values(), *item.__bases__] if is_users(item) else ()
     if isinstance(item, FunctionType):
         cells = [content for cell in item.__closure__ or () for content in gc.get_referents(cell)]
-        is_library = is_library_code(item.__code__)
-        return [*cells, item.__defaults__, *(() if is_library else map(item.__globals__.get, item.__code__.co_names))]
+        names = item.__code__.co_names if is_users_file(item.__code__.co_filename) else ()
+        return [*cells, item.__defaults__, *map(item.__globals__.get, names)]
     if isinstance(item, DataLoader):
         return attributes_without_workers(item).values()
     if isinstance(item, torch.nn.Module):

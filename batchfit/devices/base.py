@@ -2,12 +2,15 @@
 
 import gc
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 
+from batchfit.core.heap import HeapReading
 from batchfit.core.requests import CallerState
+from batchfit.devices.kinds import kind_of
 from batchfit.memory.events import Event
 
 
@@ -38,19 +41,34 @@ class AllocationTrace(Protocol):
     def stop(self) -> list[Event]: ...
 
 
+class BackwardWatch:
+    """For a backend that learns of its memory from what a backward pass frees."""
+
+    def before(self) -> None:
+        pass
+
+    def after(self) -> None:
+        pass
+
+
 class Device(ABC):
     """One device, as the process that runs trials sees it. A figure that a backend cannot give is None."""
 
     # Growth below this, per step, is noise.
     growth_noise_bytes = 4096
+    pile_noise_bytes = 0  # its counters are exact, so any steady rise is a pile
     distributed_backend = "gloo"
     extra_context_bytes = 0
     # Kernels load as new shapes appear, and other processes come and go.
     budget_changes = False
     is_lazy = False  # nothing runs until ``finish_step``
+    runs_ahead = True  # the host goes on while the device works
+    cap_takes_time = False  # so a timing goes without
+    peaks_include_freed = False  # so only a new high says anything
 
     def __init__(self, spec: DeviceSpec) -> None:
         self.spec = spec
+        self.kind = kind_of(spec.name)
         self.torch_device = torch.device(spec.name)
         self.baseline_bytes: int | None = None
 
@@ -58,6 +76,10 @@ class Device(ABC):
     @abstractmethod
     def count(cls) -> int:
         """How many such devices there are, found without creating a context."""
+
+    @classmethod
+    def most_ranks(cls) -> int:
+        return cls.count()
 
     @classmethod
     def caller_view(cls, name: str) -> CallerState:
@@ -92,6 +114,17 @@ class Device(ABC):
     def unused_bytes(self) -> int:
         """The part of ``reserved_bytes`` that takes no real memory."""
         return 0
+
+    def bytes_beside_tensors(self) -> int:
+        """What counts against the budget, and is no part of ``tensor_bytes``, though its peaks include it."""
+        return 0
+
+    def watch_backward(self, reading: HeapReading, gradient_bytes: Callable[[], int]) -> BackwardWatch:
+        return BackwardWatch()
+
+    def speed_gauge(self) -> Callable[[], float] | None:
+        """Reads how fast the device is at this moment, if that changes by itself."""
+        return None
 
     def release(self) -> None:
         gc.collect()

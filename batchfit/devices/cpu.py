@@ -5,15 +5,18 @@ import gc
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 import torch
 
 from batchfit.core import host
+from batchfit.core.heap import HeapReading
 from batchfit.core.units import MIB
 from batchfit.devices import glibc
 from batchfit.devices.base import Device, DeviceSpec, Peak
+from batchfit.devices.gauge import Gauge
+from batchfit.devices.heap_watch import HeapWatch
 
 _WASTE_ALLOWANCE = 1.15  # the heap's waste makes the largest size about this much smaller than its tensors would
 
@@ -21,11 +24,15 @@ _WASTE_ALLOWANCE = 1.15  # the heap's waste makes the largest size about this mu
 class CpuDevice(Device):
     """Counts resident memory and cannot cap it: the caller's process watches the worker and stops it."""
 
+    # Python's own objects come and go in the same heap.
     growth_noise_bytes = MIB // 4
+    pile_noise_bytes = 4096
+    runs_ahead = False
+    cap_takes_time = True  # a thread reads the memory all the time; the caller's watchdog is enough for a timing
+    peaks_include_freed = True  # which the heap has kept
 
     def __init__(self, spec: DeviceSpec) -> None:
         super().__init__(spec)
-        self._process = psutil.Process()
         self._peak_bytes = 0
         self._sampler: threading.Thread | None = None
         self._capped = self._has_fixed_threshold = False
@@ -38,6 +45,10 @@ class CpuDevice(Device):
     @classmethod
     def count(cls) -> int:
         return 1
+
+    @classmethod
+    def most_ranks(cls) -> int:
+        return 8  # each is a whole interpreter, and DDP's buckets are the same on more
 
     def set_baseline(self) -> None:
         super().set_baseline()
@@ -56,7 +67,7 @@ class CpuDevice(Device):
             self._sampler.start()
 
     def reserved_bytes(self) -> int:
-        return int(self._process.memory_info().rss)
+        return host.resident_bytes()
 
     def tensor_bytes(self) -> int:
         return glibc.in_use_bytes() or self.reserved_bytes()
@@ -64,6 +75,15 @@ class CpuDevice(Device):
     def take_peak(self) -> Peak:
         peak, self._peak_bytes = max(self._peak_bytes, self.reserved_bytes()), 0
         return Peak(peak, peak)
+
+    def bytes_beside_tensors(self) -> int:
+        return self.reserved_bytes() - self.tensor_bytes()
+
+    def watch_backward(self, reading: HeapReading, gradient_bytes: Callable[[], int]) -> HeapWatch:
+        return HeapWatch(reading, gradient_bytes)
+
+    def speed_gauge(self) -> Callable[[], float]:
+        return Gauge().read
 
     def release(self) -> None:
         super().release()

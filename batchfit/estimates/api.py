@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from batchfit.api import ordinary_or_else_lean
 from batchfit.core.errors import InputError
-from batchfit.core.requests import TrialReply
 from batchfit.core.settings import Paths, Settings, one_of, taken_by
 from batchfit.estimates.gpus import Gpu, find_gpu
-from batchfit.finder.loop import reporting, run_trials
+from batchfit.finder.loop import run_trials
+from batchfit.finder.reporting import run_search
+from batchfit.finder.state import Search
 from batchfit.report import estimates as prose
-from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.runners.process.template import shared_template
 from batchfit.search.space import Space
@@ -106,20 +105,18 @@ def estimate_user_workload(
 def _search(
     workload: UserWorkload, space: Space, gpu: Gpu, sharding: str | None, warnings: Sequence[str] = ()
 ) -> Result:
-    from batchfit.estimates.late_work import with_late_work
-    from batchfit.estimates.runner import TracingRunner
+    from batchfit.estimates.late_work import trace_late_work
+    from batchfit.estimates.station import TracedStation
+    from batchfit.finder.workload import open_workload
 
-    def find(exits: contextlib.ExitStack, replies: list[TrialReply], progress: Progress) -> Result:
-        with progress.doing("starting a worker and scanning the data"):
-            runner = TracingRunner(workload, space.settings, gpu, sharding, exits)
-            facts = runner.profile()
-        runner.warnings += [*warnings, *_cautions(workload, gpu)]
-        result = run_trials(runner, facts, space, replies, progress)
-        result = with_late_work(result, workload, runner, facts, space, replies, progress)
+    def find(search: Search) -> Result:
+        open_workload(search, workload, TracedStation(gpu, sharding), [*warnings, *_cautions(workload, gpu)])
+        result = run_trials(search)
+        result = trace_late_work(search, workload, result)
         assumptions = [_describe_card(gpu, space.settings), *result.assumptions]
         return replace(result, validated=False, estimated_for=gpu.name, assumptions=assumptions)
 
-    return reporting(find, space.settings.progress)
+    return run_search(Search(space), find)
 
 
 def _cautions(workload: UserWorkload, gpu: Gpu) -> Iterator[str]:

@@ -1,49 +1,36 @@
 """Trace more steps of a run that may change as it goes. An estimate cannot follow it to its end, as a search does."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from batchfit.core.errors import DoesNotFitError, WorkloadError
 from batchfit.core.records import Limit
-from batchfit.core.requests import DataFacts, TrialReply
-from batchfit.estimates.runner import TracingRunner
-from batchfit.finder.following import code_of, reason_to_follow, reply_behind
+from batchfit.estimates.bounding import TracedReply
+from batchfit.finder.following import code_of, reason_to_follow
 from batchfit.finder.loop import run_trials
+from batchfit.finder.state import Search
 from batchfit.report import estimates as prose
-from batchfit.report.progress import Progress
 from batchfit.report.result import Result
-from batchfit.search.space import Space
 from batchfit.trial.workload import Workload
 
 # Work is counted rather than timed, so that a busy machine gets the same answer.
 _MOST_OPERATORS = 60_000  # in a trial
 
 
-def with_late_work(
-    short: Result,
-    workload: Workload,
-    runner: TracingRunner,
-    facts: DataFacts,
-    space: Space,
-    replies: list[TrialReply],
-    progress: Progress,
-) -> Result:
+def trace_late_work(search: Search, workload: Workload, short: Result) -> Result:
     """``short`` is the result of the short trials. More steps can only lower its size."""
-    final, code = reply_behind(short, replies), code_of(workload)
+    space, final, code = search.space, search.latest_fit(short.batch_size), code_of(workload)
     if final.growth_warning or not (reason := reason_to_follow(workload, final, code)):
         return short
+    assert isinstance(final, TracedReply)
     result, steps = short, final.trial.steps
-    affordable = min(
-        code.steps_to_see(), _MOST_OPERATORS // (runner.operators_in_batch * final.trial.accumulation_steps)
-    )
+    affordable = min(code.steps_to_see(), _MOST_OPERATORS // (1 + final.operator_count // steps))
     if affordable > steps:
-        progress.say(prose.TRACING_ON.format(steps=affordable, reason=reason))
+        search.progress.say(prose.TRACING_ON.format(steps=affordable, reason=reason))
         longer = replace(
             space.below(short.batch_size, Limit.MEMORY), settings=replace(space.settings, steps=affordable)
         )
         try:
-            late = run_trials(runner, facts, replace(longer, stored_size=short.batch_size), [], progress)
+            late = run_trials(search.branch(replace(longer, stored_size=short.batch_size)))
         except DoesNotFitError as error:
             error.trials = [*short.trials, *error.trials]
             raise

@@ -5,64 +5,83 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from batchfit.core import interrupts
+from batchfit.core.log import logger
 from batchfit.core.records import Outcome
-from batchfit.core.requests import Runner, SetupError, TrialReply, TrialRequest
+from batchfit.core.requests import SetupError, TrialReply, TrialRequest
 from batchfit.core.units import MIB, format_bytes
-from batchfit.report import messages
+from batchfit.devices.kinds import kind_of
+from batchfit.finder.state import Search
 from batchfit.report.progress import Progress
 
 Value = TypeVar("Value")
-WAITS_SECONDS = (2.0, 4.0, 8.0)
+WAITS_SECONDS = (2.0, 4.0, 8.0)  # about the life of a script that only looks at the card
 # Trials load different kernels, so their budgets differ a little by themselves.
 _NOISE_BYTES, _NOISE_SHARE = 256 * MIB, 0.02
 
 
-def started(start: Callable[[], Value], device_name: str, progress: Progress, warnings: list[str]) -> Value:
+def wait_for_room(start: Callable[[], Value], device_name: str, progress: Progress, warnings: list[str]) -> Value:
     """Calls ``start`` again while the device has no room even for a context."""
-    for seconds in (*WAITS_SECONDS * (device_name != "cpu"), None):
+    waits = list(WAITS_SECONDS) if kind_of(device_name).has_steady_budget else []
+    has_waited = False
+    while True:
         try:
             value = start()
             break
         except SetupError as error:
-            if seconds is None or error.failure.outcome is not Outcome.OUT_OF_MEMORY:
+            if not waits or error.failure.outcome is not Outcome.OUT_OF_MEMORY:
                 raise
-            _wait(seconds, progress)
-    if device_name != "cpu" and seconds != WAITS_SECONDS[0]:
-        warnings.append(messages.WAITED_TO_START.format(device=device_name))
+            _wait(waits.pop(0), progress)
+            has_waited = True
+    if has_waited:
+        warnings.append(
+            f"Memory on {device_name} was too short to start a trial, until another process gave some back."
+        )
     return value
 
 
-def run_uncrowded(
-    runner: Runner, request: TrialRequest, replies: list[TrialReply], is_last_hope: bool, progress: Progress
-) -> TrialReply:
-    """Runs a trial and adds it to ``replies``, from which it takes those that no longer hold."""
+def run_when_there_is_room(search: Search, request: TrialRequest) -> TrialReply:
+    runner = search.runner
+    return wait_for_room(lambda: runner.run(request), runner.device_name, search.progress, runner.warnings)
 
-    def run() -> TrialReply:
-        return started(lambda: runner.run(request), runner.device_name, progress, runner.warnings)
 
-    reply = first = run()
-    if runner.device_name != "cpu":  # the host's memory is never still
-        usual = next((earlier.trial.budget_bytes for earlier in reversed(replies) if earlier.trial.fits), None)
+def run_uncrowded(search: Search, request: TrialRequest, is_last_hope: bool) -> TrialReply:
+    """Runs a trial and adds it to the search's replies, from which it takes those that no longer hold."""
+    reply = first = run_when_there_is_room(search, request)
+    if kind_of(search.runner.device_name).has_steady_budget:
+        usual = next((trial.budget_bytes for trial in reversed(search.trials) if trial.fits), None)
         for seconds in WAITS_SECONDS:
             if not (_lost(usual, reply) or (is_last_hope and _is_crowded_out(reply))):
                 break
-            progress.trial_done(reply.trial)
-            _wait(seconds, progress)
-            reply = run()
+            search.progress.trial_done(reply.trial)
+            logger.info("size %d runs again, since another process has taken some of the device", request.size)
+            _wait(seconds, search.progress)
+            reply = run_when_there_is_room(search, request)
         if kept := _lost(usual, reply):
-            figures = {"taken": format_bytes(kept), "device": runner.device_name, "seconds": sum(WAITS_SECONDS)}
-            runner.warnings.append(messages.CAME_AND_STAYED.format(**figures))
-            cap = reply.trial.cap_bytes or 0
-            replies[:] = [one for one in replies if not one.trial.fits or (one.trial.peak_bytes or 0) <= cap]
+            _allow_for_lasting_loss(search, reply, kept)
         else:
-            # One that failed early has loaded fewer kernels, so it tells nothing of those before it.
-            now = reply.trial.budget_bytes if reply.trial.fits else None
-            if taken := max(_lost(usual, first), *(_lost(now, one) for one in (first, *replies))):
-                figures = {"taken": format_bytes(taken), "device": runner.device_name}
-                runner.warnings.append(messages.CAME_AND_WENT.format(**figures))
-            replies[:] = [one for one in replies if not _lost(now, one)]
-    replies.append(reply)
+            _forget_crowded_trials(search, reply, first, usual)
+    search.replies.append(reply)
     return reply
+
+
+def _allow_for_lasting_loss(search: Search, latest: TrialReply, lost_bytes: int) -> None:
+    search.runner.warnings.append(
+        f"Another process took {format_bytes(lost_bytes)} of {search.runner.device_name} during the search, and still "
+        f"held it after {sum(WAITS_SECONDS):g} s. The size allows for that; search again once it has gone."
+    )
+    cap = latest.trial.cap_bytes or 0
+    search.replies = [one for one in search.replies if not one.trial.fits or (one.trial.peak_bytes or 0) <= cap]
+
+
+def _forget_crowded_trials(search: Search, latest: TrialReply, first: TrialReply, usual_bytes: int | None) -> None:
+    # One that failed early has loaded fewer kernels, so it tells nothing of those before it.
+    now = latest.trial.budget_bytes if latest.trial.fits else None
+    if taken := max(_lost(usual_bytes, first), *(_lost(now, one) for one in (first, *search.replies))):
+        search.runner.warnings.append(
+            f"Another process held {format_bytes(taken)} of {search.runner.device_name} for a while. The trials that "
+            "it overlapped were run again. If it comes back during the real run, the size may not survive."
+        )
+    search.replies = [one for one in search.replies if not _lost(now, one)]
 
 
 def _lost(usual_bytes: int | None, reply: TrialReply) -> int:
@@ -79,6 +98,6 @@ def _is_crowded_out(reply: TrialReply) -> bool:
 
 
 def _wait(seconds: float, progress: Progress) -> None:
-    progress.say(messages.WAITING.format(seconds=seconds), "dim")
+    progress.say(f"another process is using the device's memory; trying again in {seconds:g} s", "dim")
     with interrupts.allowed():
         time.sleep(seconds)

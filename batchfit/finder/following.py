@@ -1,75 +1,58 @@
 """Follow a workload's whole run as a program, where short trials cannot stand for it."""
 
-from __future__ import annotations
-
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from batchfit.core.errors import BatchFitError, DoesNotFitError
+from batchfit.core.log import logger
 from batchfit.core.records import Limit, Protection
-from batchfit.core.requests import DataFacts, Runner, TrialReply
-from batchfit.finder.program import after_scouting, scout
+from batchfit.core.requests import TrialReply
+from batchfit.finder.program import scout, search_after_scouting
+from batchfit.finder.state import Search
 from batchfit.programs.runner import ProgramRunner
 from batchfit.programs.workload_call import command_for
 from batchfit.report import following as prose
-from batchfit.report.progress import Progress
 from batchfit.report.result import Result
 from batchfit.report.text import first_line
 from batchfit.runners.in_workers import WorkerRunner
-from batchfit.search.space import Attempt, Space
+from batchfit.search.space import Attempt
 from batchfit.trial.user_code import UserCode
+from batchfit.trial.workload import Workload
 
-if TYPE_CHECKING:
-    from batchfit.trial.workload import Workload
-
-_LARGE_PILE = 0.1  # of the cap
+_LARGE_PILE = 0.1  # of the cap; beside it the short trials' size cannot stand, so a probe comes first
 
 
-def followed(
-    short: Result,
-    workload: Workload,
-    runner: Runner,
-    facts: DataFacts,
-    space: Space,
-    replies: list[TrialReply],
-    progress: Progress,
-) -> Result:
+def follow(search: Search, workload: Workload, short: Result) -> Result:
     """``short`` is the result of the short trials. The whole run can only lower its size."""
     if not workload.may_be_followed:
         return short
-    final, code = reply_behind(short, replies), code_of(workload)
+    runner, final, code = search.runner, search.latest_fit(short.batch_size), code_of(workload)
     if not (reason := reason_to_follow(workload, final, code)):
+        logger.info("the run is not followed, since nothing shows that it changes as it goes")
         return short
-    if not isinstance(runner, WorkerRunner) or space.settings.world_size > 1:
-        obstacle = prose.SEVERAL_RANKS if runner.isolated else prose.NO_PROCESS
-        return _warned(short, prose.NOT_FOLLOWED.format(reason=reason, obstacle=obstacle))
+    if not runner.isolated:
+        return _not_followed(short, reason, "following it takes another process")
+    if not isinstance(runner, WorkerRunner) or search.space.settings.world_size > 1:
+        return _not_followed(short, reason, "a run on several ranks is followed only as a program")
 
-    progress.say(prose.FOLLOWING.format(reason=reason))
-    space = space.up_to(short.batch_size, Limit.MEMORY)
-    sent, whole_replies = runner.hand_over(), list[TrialReply]()
+    logger.info("the whole run is followed, since %s", reason)
+    search.progress.say(f"following the whole run, since {reason}")
+    following = search.branch(search.space.up_to(short.batch_size, Limit.MEMORY))
+    following.facts = replace(search.facts, warnings=(), heaviest_sample="", ordered_data="")
+    sent = runner.hand_over()
     with command_for(sent, least_steps=0 if final.growth_warning else code.steps_to_see()) as command:
-        program = ProgramRunner(command, space.settings, runner.device_name, None, sent.caller, code.lines())
+        program = ProgramRunner(command, following.space.settings, runner.device_name, None, sent.caller, code.lines())
         try:
-            scout(program, space, whole_replies, progress)
-            own_facts = replace(facts, warnings=(), heaviest_sample="", ordered_data="")
-            # Mostly the size stands, and one run proves it. Beside a large pile it cannot, and a probe comes first.
-            scouted = whole_replies[-1].trial
-            has_pile = max(scouted.piled_bytes.values(), default=0) > _LARGE_PILE * (scouted.cap_bytes or 0)
-            first = None if has_pile else Attempt.validating(space.ceiling)
-            whole = after_scouting(program, own_facts, space, whole_replies, progress, first)
+            scout(following, program)
+            whole = search_after_scouting(following, program, _first_attempt(following))
         except DoesNotFitError as error:
             error.trials = [*short.trials, *error.trials]
             raise
         except BatchFitError as error:
-            obstacle = prose.IT_FAILED.format(error=first_line(str(error)))
-            return _warned(short, prose.NOT_FOLLOWED.format(reason=reason, obstacle=obstacle))
+            return _not_followed(short, reason, f"following it failed ({first_line(str(error))})")
         finally:
-            replies += whole_replies
-    return _joined(short, whole, [*runner.warnings, *facts.warnings, *final.warnings], final, workload.has_known_end())
-
-
-def reply_behind(result: Result, replies: list[TrialReply]) -> TrialReply:
-    return next(one for one in reversed(replies) if one.trial.fits and one.trial.batch_size == result.batch_size)
+            search.replies += following.replies
+    lasting = [*runner.warnings, *search.facts.warnings, *final.warnings]
+    return _joined(short, whole, lasting, final, workload.has_known_end())
 
 
 def code_of(workload: Workload) -> UserCode:
@@ -100,5 +83,17 @@ def _joined(short: Result, whole: Result, lasting: list[str], final: TrialReply,
     )
 
 
-def _warned(result: Result, warning: str) -> Result:
+def _first_attempt(following: Search) -> Attempt | None:
+    scouted = following.trials[-1]
+    if max(scouted.piled_bytes.values(), default=0) > _LARGE_PILE * (scouted.cap_bytes or 0):
+        return None
+    return Attempt.validating(following.space.ceiling, "the short trials' size mostly stands, and one run proves it")
+
+
+def _not_followed(result: Result, reason: str, obstacle: str) -> Result:
+    warning = (
+        f"The run may change as it goes, since {reason}. Only its first steps were sized, because {obstacle}. Later "
+        "work may need more memory: size the script itself, with batchfit find -- python train.py --batch-size "
+        "{batch_size}"
+    )
     return replace(result, warnings=[*result.warnings, warning])

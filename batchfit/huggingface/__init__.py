@@ -39,7 +39,7 @@ def tune(
     if not isinstance(trainer, require("transformers", "huggingface").Trainer):
         raise InputError(f"trainer must be a transformers.Trainer, not a {type(trainer).__name__}.")
     from batchfit.data.loaders import length_of
-    from batchfit.devices import resolve_device
+    from batchfit.devices.backends import resolve_device
     from batchfit.huggingface.both_sizes import search_both_sizes
     from batchfit.huggingface.sending import sendable
     from batchfit.runners.process.template import shared_template

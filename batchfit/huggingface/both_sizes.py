@@ -7,7 +7,7 @@ from transformers import Trainer
 from batchfit._compat.transformers import set_evaluation_size
 from batchfit.core.errors import DoesNotFitError
 from batchfit.core.settings import MIN_STEPS, Settings
-from batchfit.finder import search
+from batchfit.finder.workload import search_workload
 from batchfit.report import huggingface as prose
 from batchfit.report.progress import Progress
 from batchfit.report.result import Result
@@ -23,7 +23,7 @@ def search_both_sizes(trainer: Trainer, space: Space, device_name: str, warnings
     args, asked = trainer.args, trainer.args.per_device_eval_batch_size
     evaluates_in_training = args.eval_strategy != "no" or bool(args.eval_on_start)
     if trainer.eval_dataset is None:  # a subclass may evaluate without one
-        return search(HuggingFaceWorkload(trainer, evaluates_in_training), space, device_name)
+        return search_workload(HuggingFaceWorkload(trainer, evaluates_in_training), space, device_name)
     try:
         with Progress(space.settings.progress and args.process_index == 0).doing("sizing evaluation"):
             set_evaluation_size(trainer, _evaluation_size(trainer, space.settings, device_name))
@@ -36,7 +36,7 @@ def search_both_sizes(trainer: Trainer, space: Space, device_name: str, warnings
             raise DoesNotFitError(message, error.trials) from None
     set_evaluation_size(trainer, asked)
     warnings.append(prose.EVALUATION_LEFT_OUT.format(error=message))
-    return search(HuggingFaceWorkload(trainer, False), space, device_name)
+    return search_workload(HuggingFaceWorkload(trainer, False), space, device_name)
 
 
 def _evaluation_size(trainer: Trainer, settings: Settings, device_name: str) -> int:
@@ -47,7 +47,9 @@ def _evaluation_size(trainer: Trainer, settings: Settings, device_name: str) -> 
     space = replace(Space.of(own), stored_size=asked)
 
     def found(training_size: int) -> int:
-        return search(EvaluationWorkload(trainer, True, training_size, per_step), space, device_name).batch_size
+        return search_workload(
+            EvaluationWorkload(trainer, True, training_size, per_step), space, device_name
+        ).batch_size
 
     try:
         size = found(min(2, per_step))
@@ -62,7 +64,7 @@ def _search_training(trainer: Trainer, space: Space, device_name: str) -> Result
     """Fit is not monotonic, so an evaluation that passed alone can still fail after real steps."""
     while True:
         try:
-            return search(HuggingFaceWorkload(trainer, True), space, device_name)
+            return search_workload(HuggingFaceWorkload(trainer, True), space, device_name)
         except DoesNotFitError as error:
             if (size := trainer.args.per_device_eval_batch_size) == 1 or not _is_from_evaluation(error):
                 raise

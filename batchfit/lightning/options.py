@@ -13,8 +13,8 @@ from batchfit.core.errors import InputError
 from batchfit.core.records import Limit
 from batchfit.core.settings import MODES, Paths, Settings, positive_int
 from batchfit.data import loaders
-from batchfit.devices import resolve_device
-from batchfit.finder import search
+from batchfit.devices.backends import resolve_device
+from batchfit.finder.workload import search_workload
 from batchfit.lightning.doubling import DoublingSpace, doubled_past
 from batchfit.report import messages
 from batchfit.report.result import Result
@@ -139,7 +139,7 @@ class TunerOptions:
             datamodule_is_set_up=running,
             optimizers=trainer.optimizers,
         )
-        result = search(workload, space, resolve_device(trainer.strategy.root_device))
+        result = search_workload(workload, space, resolve_device(trainer.strategy.root_device))
 
         set_size(module, datamodule, self.batch_arg_name, result.batch_size)
         if settings.target_batch_size is not None:

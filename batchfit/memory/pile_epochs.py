@@ -1,4 +1,4 @@
-"""Replay a pass that piles up as epoch after epoch, with its batches in other orders.
+"""A pass that piles up, as epoch after epoch, with its batches in other orders.
 
 What a step keeps is cut from the blocks that earlier ones left. So whether the pile fits depends on the order of the
 batches, and on the cache that the last epoch's short batch, join and evaluation left. A trial builds it only once.
@@ -8,14 +8,12 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 
-from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.events import Event
-from batchfit.memory.sizes import varied_room
+from batchfit.memory.replay import LESS_ROOM, Runs
 from batchfit.memory.thinning import reaching_outside
 
-_EPOCHS = 4
-_RUNS, _RUNS_OF_EQUAL_STEPS = 24, 3
-_MOST_EVENTS = 6_000_000  # counted rather than timed, so that a busy machine gets the same answer
+_EPOCHS = 4  # each begins in the cache that the one before it left
+_RUNS, _RUNS_OF_EQUAL_STEPS = 24, 3  # equal steps have only one order, so they differ in their room alone
 _OTHER_NAME = 1 << 42  # for every other epoch, as a block may outlive its own
 
 
@@ -37,13 +35,10 @@ class PileEpochs:
         }
         self._made_once = alive - set(self._freed_later.values())  # such as the optimizer's state
 
-    def fits(self, budget_bytes: int, max_split_bytes: float) -> bool:
-        affordable = max(1, _MOST_EVENTS // max(1, self._epochs * self._length))
-        for seed in range(min(affordable, _RUNS if len(self._kinds) > 1 else _RUNS_OF_EQUAL_STEPS)):
-            allocator = CachingAllocator(varied_room(budget_bytes, seed), max_split_bytes)
-            if not allocator.run(self.events(seed)):
-                return False
-        return True
+    def runs(self) -> Runs:
+        """At the traced size only."""
+        count = _RUNS if len(self._kinds) > 1 else _RUNS_OF_EQUAL_STEPS
+        return Runs(lambda _, seed: self.events(seed), list(range(count)), less_room=LESS_ROOM)
 
     def events(self, seed: int) -> Iterator[Event]:
         chance, born, made_once, freed_later = random.Random(seed), self._born, self._made_once, self._freed_later

@@ -1,4 +1,4 @@
-"""Replay a loop that keeps memory from every turn, at its real length.
+"""A loop that keeps memory from every turn, at its real length.
 
 What it keeps is often cut from a large free block, which then serves no large request again. So a pile can cost far
 more than its bytes, and how much more changes from one size to the next.
@@ -8,11 +8,9 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.events import FLUSH, Event, position_of
-from batchfit.memory.sizes import descending
 
-_MOST_REQUESTS = 3_000_000  # counted rather than timed, so that a busy machine gets the same answer
+_MOST_EVENTS = 3_000_000  # they are held in a list, in the host memory of the program
 _OVERLAP = 2  # stretches whose blocks may still be in use, without being part of the pile
 _REPEATED = 1 << 40  # keeps the names of repeated blocks apart from the trace's own
 
@@ -39,7 +37,7 @@ class PileRun:
             for (block, a), (_, b), (_, c) in zip(first, second, third, strict=True)
         ]
         self._opening, self._length, self._turns = events[: marks[1]], len(first), turns
-        self._size, self._shape, self._requests = size, shape, 0
+        self._size, self._shape = size, shape
         self._traced = next(n for n in itertools.count(3) if not self._is_repeat(events, marks[0], n))
         self._rest_start = marks[0] + self._traced * self._length
         self._rest = events[self._rest_start :]  # such as an evaluation, which meets the cache that the pile has cut up
@@ -57,27 +55,15 @@ class PileRun:
                 return cls(events, marks, turns, size, weights_end, shape)
         return None
 
-    def fits(self, size: int, cap_bytes: int, max_split_bytes: float) -> bool | None:
-        """None if the run is too long to replay, or so short that a validation builds all of it."""
-        if (events := self.events(size)) is None:
-            return None
-        allocator = CachingAllocator(cap_bytes, max_split_bytes)
-        fits = allocator.run(events)
-        self._requests += 2 * allocator.requests
-        return fits
-
     def events(self, size: int) -> Iterator[Event] | None:
+        """None if the run is too long to replay, or so short that a validation builds all of it."""
         shape = self._shape
         turns = shape.turns * self._size / size if shape.follows_size else shape.turns
         stretches = self._traced + round((turns - shape.traced_turns) / self._turns)
-        requests = self._requests + len(self._opening) + len(self._rest) + stretches * self._length
-        if stretches < _OVERLAP or requests > _MOST_REQUESTS:
+        count = len(self._opening) + len(self._rest) + stretches * self._length
+        if stretches < _OVERLAP or count > _MOST_EVENTS:
             return None
         return self._events(size, stretches, int(turns * shape.bytes_per_turn * size / self._size))
-
-    def largest_size(self, most: int, cap_bytes: int, max_split_bytes: float) -> int | None:
-        fitting = (size for size in descending(most) if self.fits(size, cap_bytes, max_split_bytes) is not False)
-        return next(fitting, None)
 
     def _is_repeat(self, events: list[Event], start: int, number: int) -> bool:
         shift = number * self._length

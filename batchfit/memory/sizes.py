@@ -1,9 +1,8 @@
-"""Which sizes replays try, and in how much room."""
+"""Which sizes replays try."""
 
 from collections.abc import Container, Iterable, Iterator
 
-_FIRST_STEP, _STEP_GROWTH = 0.005, 1.06
-LESS_ROOM = 0.015
+_FIRST_STEP, _STEP_GROWTH = 0.005, 1.06  # some forty sizes in all, the nearest half a percent apart
 
 
 def descending(most: int) -> Iterator[int]:
@@ -12,11 +11,6 @@ def descending(most: int) -> Iterator[int]:
     while size > most // 3:
         yield size
         size, step = size - max(1, int(most * step)), step * _STEP_GROWTH
-
-
-def varied_room(room_bytes: int, run: int, less: float = LESS_ROOM) -> int:
-    """A little less in two runs of three, as a size must not last through one lucky packing."""
-    return int(room_bytes * (1 - less * (run % 3)))
 
 
 def tensor_limit(events: Iterable[tuple[int, int]], batch_counts: Container[int], size: int, cap_bytes: int) -> int:

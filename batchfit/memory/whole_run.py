@@ -1,22 +1,19 @@
-"""Replay a whole trial at other sizes, with its late phases and the cache that the earlier ones left."""
+"""A whole trial at other sizes, with its late phases and the cache that the earlier ones left."""
 
 import itertools
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.events import Event
-from batchfit.memory.sizes import descending, tensor_limit
+from batchfit.memory.sizes import tensor_limit
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import StepKind
 
-_MOST_EVENTS = 400_000
+_MOST_EVENTS = 400_000  # of more, too few sizes could be replayed to find one
 
 
 class WholeRun:
-    def __init__(
-        self, events: list[Event], turn_starts: Sequence[int], size: int, cap_bytes: int, max_split_bytes: float
-    ) -> None:
+    def __init__(self, events: list[Event], turn_starts: Sequence[int], size: int) -> None:
         spans = list(itertools.pairwise(sorted({0, *turn_starts, len(events)})))
         requests = [hash(tuple(count for _, count in events[start:end])) for start, end in spans]
         # A turn that repeats the one before it leaves the cache as it was.
@@ -25,22 +22,21 @@ class WholeRun:
             for index, (start, _) in enumerate(spans)
         }
         self._events = thinned(events, starts)[0]
-        self._size, self._cap_bytes, self._max_split_bytes = size, cap_bytes, max_split_bytes
+        self._size = size
         # Gradients, optimizer state and autocast's copies have the weights' sizes, or half of them.
         weights = {count // part for _, count in events[: min(turn_starts, default=0)] for part in (1, 2)}
         self._batch_counts = {count for _, count in self._events if count % size == 0} - weights
 
-    def largest_size(self, most: int) -> int:
-        """Up to ``most``, which it also is if the trial is too long to replay."""
-        if len(self._events) > _MOST_EVENTS:
-            return most
-        most = min(most, tensor_limit(self._events, self._batch_counts, self._size, self._cap_bytes))
-        return next(filter(self._fits, descending(most)), min(self._size, most // 3))
+    @property
+    def is_too_long(self) -> bool:
+        return len(self._events) > _MOST_EVENTS
 
-    def _fits(self, size: int) -> bool:
+    def tensor_limit(self, cap_bytes: int) -> int:
+        return tensor_limit(self._events, self._batch_counts, self._size, cap_bytes)
+
+    def events(self, size: int) -> Iterator[Event]:
         scaled = {count: count // self._size * size for count in self._batch_counts}
-        allocator = CachingAllocator(self._cap_bytes, self._max_split_bytes)
-        return allocator.run((block, scaled.get(count, count)) for block, count in self._events)
+        return ((block, scaled.get(count, count)) for block, count in self._events)
 
 
 def heaviest_late_step(

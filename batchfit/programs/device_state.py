@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass
 
 from batchfit.core import host
+from batchfit.devices.kinds import kind_of
 
 # In a process of its own, so that the real run inherits no context.
 _ASK_THE_DRIVER = """
@@ -35,7 +36,7 @@ class DeviceState:
 def device_state(name: str, ranks: int) -> DeviceState | None:
     """Of the fullest device that the ranks use. None where it cannot be told."""
     kind, _, index = name.partition(":")
-    if kind == "cpu":
+    if kind_of(name).is_host:
         # A program that finds a GPU will use it.
         return DeviceState(f"{platform.machine()} {_ask([0])[0].partition(' ')[2]}", host.available_bytes())
     if kind != "cuda":

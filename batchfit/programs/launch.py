@@ -8,27 +8,25 @@ from pathlib import Path
 
 import psutil
 
-from batchfit.core import host, interrupts
+from batchfit.core import interrupts
 from batchfit.core.commands import flag_against_loading, is_python
 from batchfit.core.records import Outcome
-from batchfit.core.requests import Failure
+from batchfit.core.requests import Beat, Failure
 from batchfit.programs import become
 from batchfit.programs.command import Command
 from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Order, Report
 from batchfit.protection.locations import native
 from batchfit.protection.spec import BOOT, GuardSpec
-from batchfit.report import messages
 from batchfit.report import programs as prose
 from batchfit.runners.process.child import write_message
 from batchfit.runners.process.interpreter import Child, end_family, family_of, start_interpreter
 from batchfit.runners.process.parent import tail_of
-from batchfit.runners.watch import Timeouts, too_large
+from batchfit.runners.watchdog import GRACE_SECONDS, POLL_SECONDS, Timeouts, Watchdog
 
-_POLL_SECONDS = 0.1
-_IMPORT_SECONDS = 60.0
-# How long the other ranks get to report, once one has failed and once one has run out of time.
-_GRACE_SECONDS = {True: 2.0, False: 30.0}
+_IMPORT_SECONDS = 60.0  # a command that has not imported torch by then is hardly a training program
+_REPORT_SECONDS = 30.0  # for the other ranks' replays, once one has stopped with no failure
+_VERSION_QUERY_SECONDS = 0.3  # tools such as uv ask an isolated interpreter for its version, which takes a moment
 
 
 @dataclass(frozen=True)
@@ -49,13 +47,16 @@ class Ending:
 
 
 class Launch:
+    """One run. The program's processes post their beats and reports in the mailbox, and none outlives ``run``."""
+
     def __init__(self, command: Command, order: Order, guard: GuardSpec, timeouts: Timeouts) -> None:
         self._words = command.filled(order.request.size, order.request.accumulation_steps)
-        self._descriptors, self._order, self._timeouts = command.descriptors, order, timeouts
-        self._guard, self._mailbox = guard, Mailbox(guard.folder)
-        self._started = self._heard_at = time.monotonic()
-        self._beats: dict[int, tuple[int | None, bool, float]] = {}
-        self._longest_silence = 0.0
+        self._descriptors = command.descriptors
+        self._order = order
+        self._guard = guard
+        self._mailbox = Mailbox(guard.folder)
+        self._watchdog = Watchdog(timeouts, order.request.size)
+        self._beats: dict[int, tuple[Beat, float]] = {}  # with their times, by process
         self._without_recorder: dict[int, float] = {}  # since when, by process
 
     def run(self) -> Ending:
@@ -84,8 +85,8 @@ class Launch:
             text,
             bool(self._mailbox.senders("merged")),
             child.pid,
-            time.monotonic() - self._started,
-            self._longest_silence,
+            self._watchdog.seconds,
+            self._watchdog.longest_silence,
             is_clean,
         )
 
@@ -97,52 +98,42 @@ class Launch:
         return words, variables, self._guard, native.getcwd()
 
     def _watch(self, child: Child) -> Failure | None:
-        reserve_bytes, last_call = host.reserve_bytes(), None
+        last_call = None
         while child.poll() is None:
             with interrupts.allowed():
-                time.sleep(_POLL_SECONDS)
+                time.sleep(POLL_SECONDS)
             self._listen()
             if refusal := next(iter(self._mailbox.read("refusal").values()), None) or self._unwatched_python(child):
                 return Failure(Outcome.ERROR, refusal, bad_input=True)
             if last_call is None and (halts := self._mailbox.read("halt")):
-                last_call = time.monotonic() + _GRACE_SECONDS[any(halts.values())]
+                last_call = time.monotonic() + (GRACE_SECONDS if any(halts.values()) else _REPORT_SECONDS)
                 self._mailbox.post("stop")
             if last_call is not None:
                 reported = self._mailbox.senders("report")
                 if time.monotonic() > last_call or all(pid in reported or not _is_alive(pid) for pid in self._beats):
                     return None
-            elif failure := self._overdue() or self._too_large(child, reserve_bytes):
+            elif failure := self._without_torch() or self._watchdog.reason_to_stop(next(iter(self._beats), child.pid)):
                 return failure
         refusal = next(iter(self._mailbox.read("refusal").values()), None)
         return Failure(Outcome.ERROR, refusal, bad_input=True) if refusal else None
 
     def _listen(self) -> None:
-        if (beats := self._mailbox.read("beat")) != self._beats:
-            now = time.monotonic()
-            if self._beats and not self._is_busy():
-                self._longest_silence = max(self._longest_silence, now - self._heard_at)
-            self._beats, self._heard_at = beats, now
-
-    def _is_busy(self) -> bool:
-        return any(is_busy for _, is_busy, _ in self._beats.values())
-
-    def _overdue(self) -> Failure | None:
-        now, timeout = time.monotonic(), self._timeouts.timeout
-        if now - self._started > (timeout or _IMPORT_SECONDS) and not self._mailbox.senders("torch"):
-            return Failure(Outcome.ERROR, prose.NO_TORCH_YET.format(seconds=now - self._started), bad_input=True)
-        if timeout is not None:
-            message, is_late = messages.PAST_TIMEOUT.format(seconds=timeout), now - self._started > timeout
-        else:
-            # A program may prepare or save for minutes between steps, which a scout's silences do not bound.
-            size = self._order.request.size if self._beats else None
-            allowed = max(self._timeouts.silence_allowed(size, self._is_busy()), 4 * Timeouts.LEAST_SECONDS)
-            message, is_late = messages.NO_PROGRESS.format(seconds=allowed), now - self._heard_at > allowed
-        return Failure(Outcome.TIMEOUT, message, ambiguous=True) if is_late else None
-
-    def _too_large(self, child: Child, reserve_bytes: int) -> Failure | None:
+        if (beats := self._mailbox.read("beat")) == self._beats:
+            return
+        self._beats = beats
+        first, *others = (beat for beat, _ in beats.values())
         # Ranks can be each other's children, and then each has only its own limit.
-        pid, (host_cap_bytes, *_) = next(iter(self._beats.items())) if len(self._beats) == 1 else (child.pid, [None])
-        return too_large(pid, host_cap_bytes, reserve_bytes)
+        caps_host = first.caps_host and not others
+        self._watchdog.hear(Beat(first.cap_bytes, caps_host, any(beat.is_busy for beat in (first, *others))))
+
+    def _without_torch(self) -> Failure | None:
+        seconds = self._watchdog.seconds
+        if seconds <= (self._order.settings.timeout or _IMPORT_SECONDS) or self._mailbox.senders("torch"):
+            return None
+        message = (
+            f"The command had not imported torch after {seconds:.0f} s. If it is only slow to start, pass timeout."
+        )
+        return Failure(Outcome.ERROR, message, bad_input=True)
 
     def _unwatched_python(self, child: Child) -> str | None:
         """An interpreter without the recorder would run for real, so it is ended before it has imported much."""
@@ -157,11 +148,11 @@ class Launch:
                 flag = flag_against_loading(words)
                 if not flag and BOOT in variables.get("PYTHONPATH", BOOT * (not variables)):
                     continue
-                # Tools such as uv ask an isolated interpreter for its version, which takes a moment.
-                if time.monotonic() - self._without_recorder.setdefault(member.pid, time.monotonic()) >= 0.3 * bool(
-                    flag
-                ):
-                    return prose.CANNOT_LOAD.format(cause=f"is started with {flag}" if flag else prose.PATH_REPLACED)
+                seconds = time.monotonic() - self._without_recorder.setdefault(member.pid, time.monotonic())
+                if not flag:
+                    return prose.CANNOT_LOAD.format(cause=prose.PATH_REPLACED)
+                if seconds >= _VERSION_QUERY_SECONDS:
+                    return prose.CANNOT_LOAD.format(cause=f"is started with {flag}")
         return None
 
 

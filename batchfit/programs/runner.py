@@ -5,30 +5,37 @@ import linecache
 from dataclasses import replace
 
 from batchfit.core.errors import DoesNotFitError
+from batchfit.core.log import logger
 from batchfit.core.records import Coverage, Outcome, Trial
 from batchfit.core.requests import CallerState, Failure, TrialReply, TrialRequest
 from batchfit.core.settings import Settings
 from batchfit.core.units import format_bytes
+from batchfit.devices.kinds import kind_of
 from batchfit.programs.command import Command
 from batchfit.programs.launch import Ending, Launch
-from batchfit.programs.records import Inputs, Learned, Line, Order, Report
+from batchfit.programs.records import Inputs, Line, Order, Report
 from batchfit.programs.source_lines import Reach, Source
+from batchfit.recording.learned import Learned
 from batchfit.report import programs as prose
+from batchfit.report.text import first_line, place
 from batchfit.runners.merge import merge_replies, root_cause
 from batchfit.runners.protecting import Protector
-from batchfit.runners.watch import Timeouts
+from batchfit.runners.watchdog import Timeouts
 from batchfit.search.bracket import best_validation
 from batchfit.search.estimate import Estimate
 from batchfit.trial.failures import classify, classify_death
 
 DEFAULT_SECONDS = 90.0
-_SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45
-_MOST_SURPRISES = 2
-_FAR_OVER = 2
+_SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45  # of the time; most searches take one of each
+_LEAST_SILENCE_SECONDS = 120.0  # a program may prepare or save for minutes, which a scout's silences do not bound
+_MOST_SURPRISES = 2  # work that comes at random would be a surprise in every run
+_FAR_OVER = 2  # times the cap; more than the rounding of tiny tensors can explain
 _REPLAYED_FILL = 0.99  # replays miss what does not grow in proportion, so a forecast is held to what phases allow
 
 
 class ProgramRunner:
+    """Its first trial that fits is the scout. A run that fails, perhaps through being fast-forwarded, is repeated."""
+
     isolated = True
 
     def __init__(
@@ -48,7 +55,8 @@ class ProgramRunner:
         self.scouted: list[Report] = []
         self.inputs = Inputs()
         self._command, self._settings, self._seconds = command, settings, seconds
-        self._learned, self._timeouts = Learned(device), Timeouts(settings.timeout)
+        self._learned = Learned(device)
+        self._timeouts = Timeouts(settings.timeout, _LEAST_SILENCE_SECONDS)
         self._protector = Protector(settings.allow_writes, command.words)
         self._trials: list[Trial] = []
         self._coverage: dict[int, Coverage] = {}  # of each size's last validation
@@ -64,6 +72,11 @@ class ProgramRunner:
             return reply
         first_error = reply.failure.message if reply.failure else ""
         while reply.failure and self._may_be_our_doing(reply.failure) and self._hold_back(ending.reports):
+            logger.info(
+                "size %d runs again with less left out, since that may have caused: %s",
+                request.size,
+                first_line(reply.failure.message),
+            )
             self.set_aside(reply.trial)
             reply, ending = self._run_once(request)
             if reply.failure and reply.failure.message == first_error and not self._trials:
@@ -76,7 +89,8 @@ class ProgramRunner:
             piles = self._learned.piles
             loops = " and ".join(dict.fromkeys(name.rpartition(" (")[0] or name for name in piles))
             holders = " and ".join(dict.fromkeys(pile.holder for pile in piles.values() if pile.holder))
-            loops += f", in {holders}" * bool(holders)
+            if holders:
+                loops += f", in {holders}"
             pile = format_bytes(max(max(trial.piled_bytes.values(), default=0) for trial in self._trials if trial.fits))
             raise DoesNotFitError(prose.PILE_LEAVES_NO_ROOM.format(loop=loops, peak=pile), self._trials)
         return reply
@@ -100,7 +114,7 @@ class ProgramRunner:
         scouts = not self.scouted
         share = _VALIDATION_SHARE if request.validation else _SCOUT_SHARE if scouts else _PROBE_SHARE
         seconds, may_extend = share * (self._seconds or DEFAULT_SECONDS), request.validation and not self._seconds
-        order = Order(request, self._settings, seconds, may_extend, scouts, self._learned, self._caller)
+        order = Order(replace(request, scouts=scouts), self._settings, seconds, may_extend, self._learned, self._caller)
         with contextlib.closing(self._protector) as protector:
             ending = Launch(self._command, order, protector.open(), self._timeouts).run()
             reply = protector.reviewed(self._reply(request, ending), ending.output)
@@ -109,6 +123,7 @@ class ProgramRunner:
         if protector.try_other_level(reply.failure):
             return self._run_once(request)
         if reply.failure and reply.failure.is_fatal and ending.has_merged_files:
+            logger.info("size %d runs again with every saved file kept, since it may need their values", request.size)
             self._learned.keeps_every_file = True
             return self._run_once(request)
         return reply, ending
@@ -116,14 +131,11 @@ class ProgramRunner:
     def _reply(self, request: TrialRequest, ending: Ending) -> TrialReply:
         reports = [report for report in ending.reports if report.has_worked or report.reply.failure]
         self.device_name = next((report.device for report in reports if report.device), self.device_name)
-        blank = Trial(
-            request.size,
-            Outcome.FIT,
-            pid=ending.pid,
-            validation=request.validation,
-            accumulation_steps=request.accumulation_steps,
+        reply = (
+            merge_replies([report.reply for report in reports])
+            if reports
+            else TrialReply(request.blank_trial(ending.pid))
         )
-        reply = merge_replies([report.reply for report in reports]) if reports else TrialReply(blank)
         failure = ending.failure or reply.failure
         if failure is None or failure.symptom:
             failure = self._failure_seen_from_outside(ending, bool(reports), failure is not None) or failure
@@ -134,9 +146,8 @@ class ProgramRunner:
         if failure is None and not reports:
             message = prose.NO_STEPS if ending.imported_torch else prose.NO_TORCH
             failure = Failure(Outcome.ERROR, prose.with_output(message, ending.output), bad_input=True)
-        if failure:
-            trial = replace(trial, outcome=failure.outcome, message=failure.message, ambiguous=failure.ambiguous)
-        return replace(reply, trial=trial, failure=failure)
+        reply = replace(reply, trial=trial)
+        return reply.failed_by(failure) if failure else reply
 
     def _failure_seen_from_outside(self, ending: Ending, has_reports: bool, has_exited_badly: bool) -> Failure | None:
         if not ending.exit_code and has_reports and not has_exited_badly:
@@ -145,13 +156,13 @@ class ProgramRunner:
             return error
         if not (code := ending.exit_code or int(has_exited_badly)):
             return None
-        on_cpu, tail = self.device_name == "cpu", ending.output[-4000:]
+        tail = ending.output[-4000:]
         if code < 0:
-            return classify_death(code, ending.output, on_cpu)
+            return classify_death(code, ending.output, self.device_name)
         # The program, or its launcher, caught the error and printed it.
-        printed = classify(RuntimeError(tail), on_cpu)
+        printed = classify(RuntimeError(tail), self.device_name)
         is_killed = printed.is_fatal and (code == 128 + 9 or "SIGKILL" in tail)
-        printed = classify_death(-9, tail, on_cpu) if is_killed else printed
+        printed = classify_death(-9, tail, self.device_name) if is_killed else printed
         return replace(printed, message=prose.exit_status(code, tail), traceback=tail)
 
     @staticmethod
@@ -173,7 +184,7 @@ class ProgramRunner:
         self._timeouts.learn(request.size, ending.longest_silence)
         if self.scouted and (failure := self._size_changes_nothing(reply.trial, reports)):
             return replace(reply, trial=replace(reply.trial, outcome=Outcome.ERROR), failure=failure)
-        shapes = (reports[0].shapes, reply.trial.tensor_peak_bytes if self.device_name != "cpu" else None)
+        shapes = (reports[0].shapes, None if kind_of(self.device_name).peak_noise else reply.trial.tensor_peak_bytes)
         if (
             self.scouted
             and shapes[0]
@@ -194,6 +205,8 @@ class ProgramRunner:
             trial = replace(trial, forecast_size=int(min(trial.forecast_size, by_phases)))
         if request.validation and any(r.is_surprised for r in reports) and self._surprises < _MOST_SURPRISES:
             # The next run knows where it happens, and brings full batches there.
+            places = ", ".join(sorted({where for report in reports for where in report.unproved}))
+            logger.info("the fit at %d is not accepted, since %s ran only with small batches", request.size, places)
             self._surprises += 1
             return replace(reply, trial=replace(trial, validation=False))
         if not request.validation:
@@ -209,7 +222,7 @@ class ProgramRunner:
         if scout.batch_size == trial.batch_size or sum(other.fits for other in self._trials) > 1:
             return None
         peaks = scout.tensor_peak_bytes or 0, trial.tensor_peak_bytes or 0
-        tolerance = 0.1 if self.device_name == "cpu" else 0.0001
+        tolerance = kind_of(self.device_name).peak_noise or 0.0001
         if reports[0].shapes != self.scouted[0].shapes or abs(peaks[0] - peaks[1]) > tolerance * peaks[0]:
             return None
         return Failure(Outcome.ERROR, prose.SIZE_IGNORED.format(scout.batch_size, trial.batch_size), bad_input=True)
@@ -220,7 +233,7 @@ def _coverage(reports: list[Report], working: list[Report], own_lines: set[Line]
     linecache.checkcache()
     sources = map(Source, sorted({file for file, _ in lines}))
     unreached = Reach(sources, lines, {line for report in reports for line in report.model_lines}).unreached()
-    main = max(working, key=lambda report: report.steps)
+    main = max(working, key=lambda report: report.reply.trial.steps)
     reached_end = not any(report.was_stopped for report in reports)
-    places = tuple(prose.place(*line) for line in sorted(set(unreached)) if own_lines is None or line in own_lines)
-    return Coverage(main.epochs, main.steps, main.full_size_steps, reached_end, places)
+    places = tuple(place(*line) for line in sorted(set(unreached)) if own_lines is None or line in own_lines)
+    return Coverage(main.epochs, main.reply.trial.steps, main.full_size_steps, reached_end, places)

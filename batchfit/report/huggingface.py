@@ -31,12 +31,12 @@ def evaluation_does_not_fit(error: str, has_metrics: bool) -> str:
     return f"Evaluation fits at no size. {error}{hint if has_metrics and _REDUCE_PREDICTIONS not in error else ''}"
 
 
-def gathered_remedy(samples: int, gathered_bytes: int, on_cpu: bool) -> str:
+def gathered_remedy(samples: int, gathered_bytes: int, is_on_host: bool) -> str:
     what = (
         f"For compute_metrics, evaluation gathers the logits and labels of {samples:,} samples on the device: "
         f"{format_bytes(gathered_bytes)}, and twice that while it joins them."
     )
-    move = "" if on_cpu else " Set eval_accumulation_steps=1 to move them to the host after every batch."
+    move = "" if is_on_host else " Set eval_accumulation_steps=1 to move them to the host after every batch."
     return f"{what}{move} {_REDUCE_PREDICTIONS}"
 
 

@@ -1,10 +1,10 @@
 """What is said about a whole program."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 from batchfit.core.records import Coverage, Plan, Protection
-from batchfit.report.text import first_line, printable
+from batchfit.report.messages import GO_FURTHER
+from batchfit.report.text import first_line, listed_places, printable
 
 # Bad input
 NO_COMMAND = "The command is empty. Give one such as: python train.py --batch-size {batch_size}"
@@ -29,28 +29,17 @@ CANNOT_LOAD = (
 )
 PATH_REPLACED = "is started with PYTHONPATH replaced"
 NO_TORCH = "The command ended without importing torch, so there is nothing to size."
-NO_TORCH_YET = "The command had not imported torch after {seconds:.0f} s. If it is only slow to start, pass timeout."
 NO_STEPS = "The program ended without running a model or a backward pass, so there is nothing to size."
-READS_INPUT = (
-    "The program waits on standard input{where}, and a trial has none. Give it that answer or data in an argument or "
-    "a file."
-)
 SIZE_IGNORED = (
     "The batch size changes nothing: at {} and at {}, the program ran the same shapes in the same memory. Check that "
     "{{batch_size}} fills the argument that it really uses."
 )
-SEVERAL_MACHINES = (
-    "The job spans several machines, whose trials cannot be kept in step. Size it on one, and divide the target by "
-    "their number."
-)
-WRONG_DEVICE = "device={wanted!r} was given, but the program's models ran on {used}."
 ACCUMULATION_NOT_TAKEN = (
     "The plan needs {steps} accumulation steps, but the command has no {{accumulation_steps}}, so the program's "
     "effective batch would be {effective}. Add it to the command."
 )
 
 # Why a trial failed
-PILE_DOES_NOT_FIT = "With the {pile} that {loop} would pile up in the real run, the peak is {peak}, over {cap}."
 PILE_LEAVES_NO_ROOM = (
     "What piles up would take {peak} in the real run, which leaves room for no batch size. Tensors are kept from "
     "every batch of {loop}. Move them off the device, with .detach().cpu() or .item(), or a metric's "
@@ -58,24 +47,8 @@ PILE_LEAVES_NO_ROOM = (
 )
 
 # Warnings
-GO_FURTHER = "Raise time_budget (--time-budget) to go further."
-PILE_COMPUTED = (
-    "The loop at {loop} keeps memory from every batch. The last {pile} of that pile was computed from its growth, "
-    "not run; if joining it takes more than in proportion, the size may not survive."
-)
-ENDLESS_PILE = (
-    "Memory grows by {growth} with every step of {loop}, whose end was not seen, and would run out after about "
-    "{steps:,} steps. Store loss.item() or tensor.detach().cpu() instead of tensors."
-)
-WORST_NOT_SERVED = "The worst batch of {loop} was not tried, because {reason}. Larger batches than those seen may come."
-IN_ANOTHER_THREAD = "another thread reads it"
-NO_SAMPLES = "it makes its own batches, and they vary"
-SCAN_FAILED = "its data could not be scanned ({error})"
-OTHER_DEVICES = "Only {device} was measured and capped, but the program also uses {others}."
 NOT_REMEMBERED = "the answer could not be remembered ({reason}), so the next run will search again"
 REMEMBERED = "batch size {size}, remembered from an earlier search (--search-again makes a new one)"
-
-_MOST_PLACES = 6
 
 
 def command_not_found(word: str, exists: bool) -> str:
@@ -95,10 +68,6 @@ def exit_status(code: object, output: str) -> str:
     return f"exit status {code}" + (f": {printable(first_line(errors[-1]))}" if errors else ".")
 
 
-def place(file: str, line: int) -> str:
-    return f"{printable(file.removeprefix(os.getcwd() + os.sep))}:{line}"
-
-
 def gaps(coverage: Coverage, unproved: Sequence[str], stopped_at: str) -> Iterator[str]:
     if stopped_at:
         yield (
@@ -112,18 +81,14 @@ def gaps(coverage: Coverage, unproved: Sequence[str], stopped_at: str) -> Iterat
         )
     if coverage.unreached:
         yield (
-            f"These lines run a model or make tensors, and were never reached: {_listed(coverage.unreached)}. "
+            f"These lines run a model or make tensors, and were never reached: {listed_places(coverage.unreached)}. "
             "If the real run reaches them, the size may not survive."
         )
     if unproved:
-        yield f"The heaviest work at {_listed(unproved)} was seen only with small batches. The size may not survive it."
-
-
-def passed_over(events: Sequence[str]) -> str:
-    return (
-        f"The epochs were cut short before these came round: {_listed(events)}. What the program does then was not "
-        f"seen at this size, and may need more memory. {GO_FURTHER}"
-    )
+        yield (
+            f"The heaviest work at {listed_places(unproved)} was seen only with small batches. "
+            "The size may not survive it."
+        )
 
 
 def about_command(script: str | None, level: Protection | None, plan: Plan, takes_accumulation: bool) -> Iterator[str]:
@@ -137,8 +102,3 @@ def accumulation_not_taken(plan: Plan) -> str:
     return ACCUMULATION_NOT_TAKEN.format(
         steps=plan.accumulation_steps, effective=plan.micro_batch_size * plan.world_size
     )
-
-
-def _listed(places: Sequence[str]) -> str:
-    more = len(places) - _MOST_PLACES
-    return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")

@@ -30,7 +30,7 @@ _PROTECTIONS = {
     Protection.DENIED: "Python's writes to your files went to a scratch copy, and the kernel stopped all others",
     Protection.PYTHON: "Python's writes to your files went to a scratch copy, but C code could write for real",
 }
-_MOST_HELD_BACK = 5
+_MOST_HELD_BACK, _MOST_PLACES = 5, 6  # what fits on a line
 
 
 def describe_result(result: Result) -> str:
@@ -160,6 +160,15 @@ def describe_interruption(trials: Sequence[Trial]) -> str:
     best = max((trial.batch_size for trial in trials if trial.fits), default=None)
     verdict = f"The largest size seen to fit is {best}, NOT validated as an answer." if best else "No size had fitted."
     return "\n".join(["Interrupted after these trials:", *table([_TRIAL_HEADER, *map(_trial_row, trials)]), verdict])
+
+
+def place(file: str, line: int) -> str:
+    return f"{printable(file.removeprefix(os.getcwd() + os.sep))}:{line}"
+
+
+def listed_places(places: Sequence[str]) -> str:
+    more = len(places) - _MOST_PLACES
+    return ", ".join(places[:_MOST_PLACES]) + (f" and {more} more" if more > 0 else "")
 
 
 def printable(text: str) -> str:

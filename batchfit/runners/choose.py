@@ -6,36 +6,37 @@ from collections.abc import Iterator
 from batchfit.core.errors import CannotSendError
 from batchfit.core.requests import DataFacts, Runner
 from batchfit.core.settings import Settings
-from batchfit.report import messages
 from batchfit.runners.in_process import InProcessRunner
 from batchfit.runners.in_workers import WorkerRunner
 from batchfit.runners.launched_ranks import LaunchedRanks
+from batchfit.runners.stations import Station
 from batchfit.trial.workload import Workload
 
 
 @contextlib.contextmanager
-def open_runner(workload: Workload, settings: Settings, device_name: str) -> Iterator[tuple[Runner, DataFacts]]:
+def open_runner(workload: Workload, settings: Settings, station: Station) -> Iterator[tuple[Runner, DataFacts]]:
     """A runner that has profiled the data. On leaving, its processes are gone and the caller's state is back."""
+    has_ranks = station.is_real and min(LaunchedRanks.world_size(), settings.world_size) > 1
     with contextlib.ExitStack() as exits:
-        ranks = exits.enter_context(_joined()) if min(LaunchedRanks.world_size(), settings.world_size) > 1 else None
+        ranks = exits.enter_context(_joined()) if has_ranks else None
         reason = 'isolation="none" was asked for.'
-        if settings.isolation != "none":
+        if settings.isolation != "none" or not station.is_real:
             try:
                 with contextlib.ExitStack() as attempt:
-                    runner: WorkerRunner | InProcessRunner = WorkerRunner(
-                        workload, settings, device_name, attempt, ranks
-                    )
-                    facts = runner.profile()
+                    workers = WorkerRunner(workload, settings, station, attempt, ranks)
+                    facts = workers.profile()
                     exits.enter_context(attempt.pop_all())
             except CannotSendError as error:
-                if settings.isolation == "process" or settings.world_size > 1:
-                    raise CannotSendError(f"{error} {messages.MAKE_SENDABLE}") from None
+                if settings.isolation == "process" or settings.world_size > 1 or not station.is_real:
+                    raise CannotSendError(
+                        f"{error} Create it on first use, or pass functions that build the model and the loader."
+                    ) from None
                 reason = str(error)
             else:
-                yield runner, facts
+                yield workers, facts
                 return
-        runner = InProcessRunner(workload, settings, device_name, exits)
-        runner.warnings.append(messages.IN_PROCESS.format(reason=reason))
+        runner = InProcessRunner(workload, settings, station.name, exits)
+        runner.warnings.append(f"The search ran in this process, so no fresh process has validated the size: {reason}")
         yield runner, runner.profile()
 
 

@@ -15,7 +15,7 @@ from batchfit.core.errors import InputError
 from batchfit.core.requests import CallerState, DataFacts, SetupError, TrialReply, TrialRequest
 from batchfit.core.settings import Settings
 from batchfit.data.one_shot import left_whole
-from batchfit.devices import BACKENDS, open_device
+from batchfit.devices.backends import BACKENDS, open_device
 from batchfit.devices.base import DeviceSpec
 from batchfit.protection.guard import guarded
 from batchfit.protection.open_files import find_open_files
@@ -24,13 +24,14 @@ from batchfit.runners import torch_settings
 from batchfit.runners.offload import offloaded, training_tensors
 from batchfit.runners.protecting import reviewed
 from batchfit.runners.restore import restoring
-from batchfit.trial.execute import TrialSetup
 from batchfit.trial.failures import classify
-from batchfit.trial.timing import run_trial
 from batchfit.trial.workload import Workload
+from batchfit.trial.workload_trial import TrialSetup, run_trial
 
 
 class InProcessRunner:
+    """Lends each trial the caller's own objects, and restores them afterwards. ``profile`` comes before any trial."""
+
     isolated = False
 
     def __init__(self, workload: Workload, settings: Settings, device_name: str, exits: contextlib.ExitStack) -> None:
@@ -54,7 +55,7 @@ class InProcessRunner:
                 profile = workload.profile(self._settings, device.torch_device)
                 self._held_back = view.held_back()
         except Exception as error:
-            raise SetupError(classify(error, spec.kind == "cpu")) from error
+            raise SetupError(classify(error, spec.name)) from error
         if gc.get_freeze_count() == 0:
             # The collection after each trial then walks only what the trial made.
             gc.collect()

@@ -130,7 +130,7 @@ class IsolatedCall:
             if (self._cancelled and self._cancelled.is_set()) or time.monotonic() > deadline:
                 raise KeyboardInterrupt
             if (code := self._process.exit_code()) is not None:
-                died = classify_death(code, self._process.output_tail(), on_cpu=False)
+                died = classify_death(code, self._process.output_tail())
                 error = ProcessDiedError(died.message.replace("worker", "isolated process"), traceback=died.traceback)
                 error.ran_out_of_memory = died.outcome is not Outcome.ERROR
                 raise error

@@ -49,6 +49,7 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
         change=next((reply.change for reply in replies if reply.change), ""),
         host_size_limit=min((r.host_size_limit for r in replies if r.host_size_limit is not None), default=None),
         timed=min(filter(None, (reply.timed for reply in replies)), key=_speed, default=None),
+        decisions=tuple(dict.fromkeys(decision for reply in (replies[0], decider) for decision in reply.decisions)),
         others_bytes=max(reply.others_bytes for reply in replies),
         memory_taken=" ".join(reply.memory_taken for reply in replies if reply.memory_taken) or None,
         # After a failure the ranks are out of step, and their group is of no further use.

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
+from batchfit.core.log import logger
 from batchfit.core.records import Protection
 from batchfit.core.redaction import redacted
 from batchfit.core.requests import Failure, TrialReply
@@ -59,6 +60,7 @@ class Protector:
         """Whether the trial should run again, since it may have met a limit of the kernel's overlays."""
         if not (failure and failure.needs_other_protection) or self._strongest is not Protection.REDIRECTED:
             return False
+        logger.info("trials go on with writes denied, not redirected, since one may have met a limit of the overlays")
         self._strongest = Protection.DENIED
         return True
 

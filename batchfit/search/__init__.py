@@ -24,21 +24,25 @@ def next_attempt(trials: Sequence[Trial], space: Space) -> Attempt | None:
     space = narrowed(space, trials)
     if space.stored_size and (stored := space.usable(space.stored_size)):
         if not trials or trials[0].fits:
-            return None if trials else Attempt.validating(stored)
+            return None if trials else Attempt.validating(stored, "this size is known from before")
         trials, space = trials[1:], space.below(max(space.floor, stored - 1), Limit.MEMORY)
     if space.floor > space.ceiling:
         return None
     if space.settings.mode == "auto":
         attempt = predict(trials, space)
         if attempt is None and space.needs_slope and len(trials) == 1 and trials[0].batch_size > space.first:
-            return Attempt(space.clip(space.first), with_margin=True)
+            return Attempt(space.clip(space.first), "a second size shows what each sample costs", with_margin=True)
         return attempt
     if not any(trial.validation for trial in trials):
         size = _SCALERS[space.settings.mode](trials, space)
         if size is not None and not _out_of_trials(trials, space):
-            return Attempt(size)
+            return Attempt(size, f"it is the next in {space.settings.mode}'s order")
     size = confirm(trials, space)
-    return Attempt.validating(size) if size else None
+    if any(trial.validation for trial in trials):
+        reason = "a validation has failed, and this is the largest size that may still pass"
+    else:
+        reason = "it is the largest size that fitted, less the margin"
+    return Attempt.validating(size, reason) if size else None
 
 
 def limited_by(trials: Sequence[Trial], space: Space) -> Limit:

@@ -33,22 +33,25 @@ def predict(trials: Sequence[Trial], space: Space) -> Attempt | None:
     if not last_trial and (attempt := _larger(trials, bracket.fit, bracket.failure, space)):
         return attempt
     size = space.usable(bracket.fit.batch_size)
-    return Attempt.validating(size) if size and (validated is None or size > validated.batch_size) else None
+    if not size or (validated and size <= validated.batch_size):
+        return None
+    return Attempt.validating(size, "it has fitted, and no larger size is worth a trial")
 
 
-def _probe(size: int) -> Attempt:
-    return Attempt(size, with_margin=True)
+def _probe(size: int, reason: str) -> Attempt:
+    return Attempt(size, reason, with_margin=True)
 
 
 def _first_fit(trials: Sequence[Trial], bracket: Bracket, space: Space, last_trial: bool) -> Attempt | None:
     if not trials and space.ceiling_reason is Limit.TARGET:
-        return Attempt.validating(space.ceiling)
+        return Attempt.validating(space.ceiling, "the whole target may fit at once")
     size = power(trials, space)
     if size is None:
         return None
     size = min(size, space.clip(space.first))
     is_final = last_trial or size == space.ceiling
-    return Attempt.validating(size) if is_final and space.usable(size) == size else _probe(size)
+    reason = "nothing has fitted yet" if trials else "a small size is safe to begin with"
+    return Attempt.validating(size, reason) if is_final and space.usable(size) == size else _probe(size, reason)
 
 
 def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: Space) -> Attempt | None:
@@ -62,7 +65,8 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     if failure and failure.forecast_size and misses > MAX_PREDICTIONS:
         # Replays refused that size. Probes are not replayed, so bisecting with them would only pass it by again.
         size = space.usable(min(high, failure.forecast_size))
-        return Attempt.validating(size) if size and size > low else None
+        reason = f"replays of the failure at {failure.batch_size} expect it to pass"
+        return Attempt.validating(size, reason) if size and size > low else None
     if failure and (failure.outcome is not Outcome.OUT_OF_MEMORY or failure.ambiguous or misses > MAX_PREDICTIONS):
         return _bisect(low, high, failure, space)
     if fit.cap_bytes is None or not fit.phase_bytes:
@@ -79,14 +83,20 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     guess: float
     if forecast and not (failure and failure.batch_size <= forecast):
         guess = possible = min(high, forecast)
+        reason = "replays of the last trial's allocations expect it to pass"
     else:
+        reason = f"by what each sample cost up to size {estimate.anchor.batch_size}, it about fills the memory"
         guess = estimate.size_for(_expected_bytes(fit, fit.cap_bytes, estimate))
         if failure and guess > failure.batch_size * (1 - FIRST_STEP_DOWN):
             recent = sum(bounds_from_above(trial) and trial.batch_size <= 1.3 * failure.batch_size for trial in trials)
             guess = step_down(failure.batch_size, FIRST_STEP_DOWN * 2 ** (recent - 1), space) or low
+            reason = f"it is a step down from {failure.batch_size}, which failed"
         if fit.validation or guess <= low:
             reach = 0.5 if failure or _keeps_cache(fit) else 0.75  # nothing has yet spoken against the lines
             guess = max(guess if failure is None else low, low + reach * (possible - low), low + space.multiple)
+            reason = (
+                f"it lies between {low}, which fits, and {possible:.0f}, at which the tensors alone fill the memory"
+            )
         if possible >= space.ceiling and guess >= space.ceiling * (1 - CLOSE_ENOUGH):
             guess = space.ceiling
     # Small gains are not worth another validation, except the one that reaches what the user asked for.
@@ -97,7 +107,7 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         return None
     for size in (space.usable(min(guess, possible)), space.usable(possible)):
         if size and size > low:
-            return replace(Attempt.validating(size), forecast_up_to=high if size < high else None)
+            return replace(Attempt.validating(size, reason), forecast_up_to=high if size < high else None)
     return None
 
 
@@ -124,7 +134,9 @@ def _measuring(size: float, high: int, space: Space) -> Attempt:
     multiples = range(space.clip(size) // space.multiple, high // space.multiple + 1)
     prime = next((n for n in multiples if n > 3 and all(n % d for d in range(2, math.isqrt(n) + 1))), None)
     chosen = prime * space.multiple if prime and prime * space.multiple <= 2 * size + 3 else min(high, space.clip(size))
-    return Attempt(chosen, with_margin=True, forecast_up_to=high)
+    return Attempt(
+        chosen, "it is cheap, and large enough to show what each sample costs", with_margin=True, forecast_up_to=high
+    )
 
 
 def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, space: Space) -> Attempt:
@@ -134,22 +146,25 @@ def _second_trial(fit: Trial, cap_bytes: int, high: int, failure: Trial | None, 
     least = 1 if _keeps_cache(fit) else LEAST_SEEN_UNCACHED
     guess = fit.batch_size * (cap_bytes - phases.get(Phase.RESIDENT, 0)) / max(added, least)
     if failure is None and guess * space.probe_share >= high and (size := space.usable(high)):
-        return Attempt.validating(size)
+        return Attempt.validating(size, f"it is the largest allowed, and size {fit.batch_size} left ample room")
     size = min(high, space.clip(max(2 * fit.batch_size, min(guess, high) * space.probe_share)))
-    return Attempt.validating(size) if size == high == space.usable(size) else _measuring(size, high, space)
+    if size == high == space.usable(size):
+        return Attempt.validating(size, "it is the largest size that is left to try")
+    return _measuring(size, high, space)
 
 
 def _bisect(low: int, high: int, failure: Trial | None, space: Space) -> Attempt | None:
     """For limits that memory does not predict."""
     if failure is None:
-        return _probe(space.clip(4 * low))
+        return _probe(space.clip(4 * low), "there are no memory figures to predict from, and nothing has failed")
     if failure.outcome is Outcome.KERNEL_LIMIT:
         at_limit = space.usable(GRID_LIMIT)
         if at_limit and low < at_limit <= high:
-            return Attempt.validating(at_limit)
+            return Attempt.validating(at_limit, "kernels often have their limit there")
         if low == at_limit and (past_limit := space.snap(GRID_LIMIT) + space.multiple) < failure.batch_size:
-            return _probe(past_limit)
+            return _probe(past_limit, "it shows whether the limit is just there")
     if high <= low * (1 + CLOSE_ENOUGH / 2):
         return None
     middle = math.sqrt(low * high) if high > 4 * low else (low + high + space.multiple) / 2
-    return _probe(min(high, max(space.clip(middle), low + space.multiple)))
+    reason = f"it lies between {low}, which fits, and {failure.batch_size}, whose failure memory did not predict"
+    return _probe(min(high, max(space.clip(middle), low + space.multiple)), reason)

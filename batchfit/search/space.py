@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from batchfit.core.errors import InputError
@@ -22,13 +22,14 @@ class Attempt:
     """The next trial. A validation runs the exact plan in a fresh process."""
 
     size: int
+    reason: str = field(default="", compare=False)  # why this size, for the log
     validation: bool = False
     with_margin: bool = False
     forecast_up_to: int | None = None
 
     @classmethod
-    def validating(cls, size: int) -> Attempt:
-        return cls(size, validation=True, with_margin=True)
+    def validating(cls, size: int, reason: str = "") -> Attempt:
+        return cls(size, reason, validation=True, with_margin=True)
 
 
 @dataclass(frozen=True)

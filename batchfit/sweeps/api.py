@@ -166,7 +166,7 @@ def _executor(checker: Checker, ray: bool | str) -> Executor:
         room = (host.available_bytes() - host.reserve_bytes()) // _BYTES_FOR_AN_ESTIMATE
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         return LocalExecutor([None] * max(1, min(cores, room, _MOST_ESTIMATES_AT_ONCE)), allowed)
-    from batchfit.devices import BACKENDS, resolve_device
+    from batchfit.devices.backends import BACKENDS, resolve_device
 
     asked = checker.options.get("device")
     if resolve_device(asked).startswith("cuda") and asked in (None, "cuda", "gpu", "auto"):

@@ -148,7 +148,7 @@ class NoBatchSizeError(InputError):
 
 
 def _verdict_for(error: Exception, may_refuse: bool) -> Verdict:
-    failure = classify(error.__cause__ or error, on_cpu=False)
+    failure = classify(error.__cause__ or error)
     is_memory = failure.outcome in (Outcome.OUT_OF_MEMORY, Outcome.HOST_OUT_OF_MEMORY) and not failure.ambiguous
     # A search has weighed its own errors already, and a factory's error comes with its cause.
     if isinstance(error, DoesNotFitError) or (is_memory and (may_refuse or not isinstance(error, BatchFitError))):

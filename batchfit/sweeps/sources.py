@@ -5,14 +5,14 @@ import contextlib
 import hashlib
 import importlib.util
 import os
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cache, partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
+
+from batchfit.core.users_code import UsersCode
 
 Digests = dict[str, str]  # by the file's path
 # For a file that had other text in another check, so that no text on disk matches.
@@ -29,6 +29,7 @@ class Project:
         # The factory's own package is the user's, even where it is installed among libraries.
         top = self.module.partition(".")[0]
         self._package = _folders(_find(top, self._search_first)[1]) if top else ()
+        self._is_users = UsersCode(self._package).holds
 
     def imported_files(self) -> Digests:
         """The factory's file, and those that import statements lead to from it, inside functions too."""
@@ -64,9 +65,6 @@ class Project:
                     if found and found not in digests and self._is_users(found):
                         modules[found] = imported
         return digests
-
-    def _is_users(self, file: str) -> bool:
-        return file.startswith(self._package) or not file.startswith(_library_folders())
 
 
 def add_digests(known: Digests, new: Digests) -> None:
@@ -123,12 +121,6 @@ def _imports(text: bytes, package: str) -> list[str]:
         return list(dict.fromkeys(names(ast.parse(text))))
     except (SyntaxError, ValueError):  # importing it will say so
         return []
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    installed = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
-    return _folders([*installed, *site.getsitepackages(), site.getusersitepackages(), str(Path(__file__).parents[1])])
 
 
 def _folders(paths: list[str]) -> tuple[str, ...]:

@@ -1,108 +1,61 @@
-"""Cap a run's memory, keep it from skipping work, and decide when it has run long enough."""
+"""Cap a run's memory."""
 
 import contextlib
-import functools
-import threading
-from collections.abc import Callable, Iterator
 
-import torch
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-
-from batchfit._compat import dynamo
-from batchfit._compat.tensors import stored_values
-from batchfit.core.recording import STEPS_THAT_PROVE_A_TREND, Recording
-from batchfit.core.requests import TrialRequest
 from batchfit.devices.base import Device
-from batchfit.report import messages
-from batchfit.trial.model_sizes import held_parameters
-from batchfit.trial.wrapping import wrapped
-
-MOST_EXTRA_STEPS = 10
+from batchfit.recording.recording import Recording
 
 
 class Control:
-    def __init__(self, device: Device, request: TrialRequest, any_rank: Callable[[bool], bool]) -> None:
-        self._device, self._request, self._any_rank = device, request, any_rank
-        self.budget_bytes: int | None = None
-        self.cap_bytes: int | None = None
+    """Keeps the cap at the budget less the margin, and notes both in the recording.
 
-    @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        with dynamo.failing_at_recompile_limit(), torch.enable_grad(), no_skipped_steps(), _endless_schedules():
-            self.cap(before_model=True)
-            yield
+    A tentative one only measures: a scout cannot know that the CPU is not just where a model is tried before it moves.
+    """
 
-    def cap(self, before_model: bool = False) -> None:
-        self.budget_bytes = self._device.budget_bytes()
-        if self.budget_bytes is not None:
-            self.cap_bytes = int(self.budget_bytes * (1 - self._request.margin))
-            if before_model and (self._device.baseline_bytes or 0) > self.cap_bytes:
-                # Under a limit that is already passed, even the interpreter cannot be relied on.
-                raise torch.OutOfMemoryError(messages.BASELINE_OVER_CAP)
-            # The CPU's cap is a thread that reads the memory all the time. The caller's watch is enough for a timing.
-            if not (self._request.is_timing and self._device.spec.kind == "cpu"):
-                self._device.cap(self.cap_bytes)
+    def __init__(self, device: Device, recording: Recording, is_tentative: bool) -> None:
+        self.is_capping = False  # so that a program's own call to set a limit can be told from ours
+        self.caps_host = device.kind.is_host and not is_tentative
+        self._caps_device = not is_tentative and not (recording.request.is_timing and device.cap_takes_time)
+        self._device = device
+        self._recording = recording
+        self._figures = recording.device
+
+    def cap(self) -> None:
+        self.read_budget()
+        self._set_cap(self._figures.cap_bytes)
+
+    def read_budget(self) -> None:
+        self._set_budget(self._device.budget_bytes())
 
     def follow_budget(self) -> None:
         """Lowers the cap as memory is taken outside the allocator. A trial's budget is the least that it has seen."""
         budget = self._device.budget_bytes() if self._device.budget_changes else None
-        if budget is not None and self.budget_bytes is not None and budget < self.budget_bytes:
-            self.budget_bytes, self.cap_bytes = budget, int(budget * (1 - self._request.margin))
-            self._device.cap(self.cap_bytes)
+        if budget is not None and budget < (self._figures.budget_bytes or 0):
+            self._set_budget(budget)
+            self._set_cap(self._figures.cap_bytes)
 
-    def scale_waste(self, recording: Recording) -> None:
+    def lift(self) -> None:
+        """Putting things back, and describing an error, need memory too."""
+        with contextlib.suppress(RuntimeError):  # a ruined context refuses, and the trial's end reports that
+            self.follow_budget()
+            self._set_cap(None)
+
+    def scale_waste(self) -> None:
         """After the first step of a probe that a size will be predicted from."""
-        level, peak = self._device.reserved_bytes(), recording.peak_bytes
-        if self._request.forecast_up_to and not self._request.validation and level and peak and self.cap_bytes:
-            self._device.waste_in_proportion((peak - level) / max(1, self.cap_bytes - level))
+        request, peak, cap = self._recording.request, self._recording.peak_bytes, self._figures.cap_bytes
+        level = self._device.reserved_bytes()
+        if request.forecast_up_to and not request.validation and level and peak and cap:
+            self._device.waste_in_proportion((peak - level) / max(1, cap - level))
 
-    def wants_step(self, recording: Recording, planned: int, is_traced: bool) -> bool:
-        """True for the planned steps, and then for as long as the last one leaves a doubt on any rank."""
-        done = len(recording.steps)
-        doubt = recording.is_compiling() or (self._request.validation and self._is_unsettled(recording, is_traced))
-        return self._any_rank(done < planned or (doubt and done < planned + MOST_EXTRA_STEPS))
+    def _set_budget(self, budget: int | None) -> None:
+        self._figures.budget_bytes = budget
+        self._figures.cap_bytes = None if budget is None else int(budget * (1 - self._recording.request.margin))
 
-    def wants_short_batch(self, has_compiled_for_full_ones: bool) -> bool:
-        return self._request.validation and self._any_rank(has_compiled_for_full_ones)
-
-    def _is_unsettled(self, recording: Recording, is_traced: bool) -> bool:
-        # Replays judge the retries with no further steps.
-        trends = (recording.growing_steps(), 0 if is_traced else recording.retrying_steps())
-        if any(0 < steps < STEPS_THAT_PROVE_A_TREND for steps in trends):
-            return True
-        return not recording.growth_bytes() and recording.peak_rose_by(0.005 * (self.budget_bytes or 0))
-
-
-@contextlib.contextmanager
-def no_skipped_steps() -> Iterator[None]:
-    scaler = torch.amp.GradScaler
-    with wrapped(scaler, "unscale_", _zero_overflow), wrapped(scaler, "step", _zero_overflow):
-        yield
-
-
-@contextlib.contextmanager
-def _endless_schedules() -> Iterator[None]:
-    """At a large size the real run may have fewer steps than a trial. A schedule that is over stays where it ended."""
-    step, thread = LRScheduler.step, threading.get_ident()
-
-    @functools.wraps(step)
-    def step_unless_over(scheduler: LRScheduler, *arguments: int | None, **named: int | None) -> None:
+    def _set_cap(self, cap_bytes: int | None) -> None:
+        if not self._caps_device:
+            return
+        self.is_capping = True
         try:
-            step(scheduler, *arguments, **named)
-        except (ValueError, IndexError, ZeroDivisionError):
-            if scheduler.last_epoch < 1 or threading.get_ident() != thread:
-                raise
-
-    LRScheduler.step = step_unless_over  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        LRScheduler.step = step
-
-
-def _zero_overflow(scaler: torch.amp.GradScaler, optimizer: Optimizer | None = None, *_: object) -> None:
-    """The scaler skips a step that overflows, and a skipped step allocates no state."""
-    for parameter in held_parameters([optimizer]) if optimizer and scaler.is_enabled() else ():
-        if parameter.grad is not None:
-            stored_values(parameter.grad).nan_to_num_(0.0, 0.0, 0.0)
+            self._device.cap(cap_bytes)
+        finally:
+            self.is_capping = False

@@ -10,11 +10,13 @@ from dataclasses import replace
 from batchfit.core.errors import InputError
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure
+from batchfit.devices.kinds import kind_of
 from batchfit.report import messages
 from batchfit.trial import error_patterns
 
 
-def classify(error: BaseException, on_cpu: bool) -> Failure:
+def classify(error: BaseException, device: object = None) -> Failure:
+    """``device`` is the one that is being sized, if that is known."""
     chain = list(_chain(error))
     text = "\n".join(map(_summary, chain))
     base = Failure(
@@ -28,10 +30,10 @@ def classify(error: BaseException, on_cpu: bool) -> Failure:
         if re.search(pattern, text):
             return replace(base, remedy=remedy)
     for link in chain:
-        if outcome := _certain_outcome(link, on_cpu):
+        if outcome := _certain_outcome(link, device):
             return replace(base, outcome=outcome, message=_summary(link))
     if re.search(error_patterns.HOST_ALLOCATOR_PERHAPS, text):
-        return replace(base, outcome=_own_memory(on_cpu), ambiguous=True, ruins_process=True)
+        return replace(base, outcome=kind_of(device).host_allocator_failure, ambiguous=True, ruins_process=True)
     for pattern, outcome in error_patterns.AMBIGUOUS.items():
         if re.search(pattern, text):
             return replace(base, outcome=outcome, ambiguous=True, ruins_process=True)
@@ -41,17 +43,17 @@ def classify(error: BaseException, on_cpu: bool) -> Failure:
     return replace(base, symptom=bool(re.search(error_patterns.PEER_FAILED, text)))
 
 
-def classify_death(exit_code: int, output: str, on_cpu: bool) -> Failure:
+def classify_death(exit_code: int, output: str, device: object = None) -> Failure:
     """A worker that ended without an answer. ``output`` is the end of what it printed."""
     message = f"The worker {_describe_exit(exit_code)}."
     died = Failure(Outcome.ERROR, message, output[-4000:], ambiguous=True, ruins_process=True)
     # XLA prints its error and aborts.
-    if -exit_code == signal.SIGABRT and (outcome := _certain_outcome(RuntimeError(output), on_cpu)):
+    if -exit_code == signal.SIGABRT and (outcome := _certain_outcome(RuntimeError(output), device)):
         return replace(died, outcome=outcome)
     if re.search(
         f"{error_patterns.HOST_ALLOCATOR}|{error_patterns.HOST_ALLOCATOR_PERHAPS}|MemoryError", output[-4000:]
     ):
-        return replace(died, outcome=_own_memory(on_cpu))
+        return replace(died, outcome=kind_of(device).host_allocator_failure)
     if -exit_code in (getattr(signal, "SIGKILL", None), getattr(signal, "SIGBUS", None)):
         return replace(died, outcome=Outcome.HOST_OUT_OF_MEMORY)
     return died
@@ -64,20 +66,16 @@ def _describe_exit(exit_code: int) -> str:
     return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
 
 
-def _certain_outcome(error: BaseException, on_cpu: bool) -> Outcome | None:
+def _certain_outcome(error: BaseException, device: object) -> Outcome | None:
     text = str(error)
     for pattern, outcome in error_patterns.CERTAIN.items():
         if re.search(pattern, text):
             return outcome
     if isinstance(error, MemoryError) or re.search(error_patterns.HOST_ALLOCATOR, text):
-        return _own_memory(on_cpu)
+        return kind_of(device).host_allocator_failure
     if any(kind.__name__ == "OutOfMemoryError" for kind in type(error).__mro__):
         return Outcome.OUT_OF_MEMORY
     return None
-
-
-def _own_memory(on_cpu: bool) -> Outcome:
-    return Outcome.OUT_OF_MEMORY if on_cpu else Outcome.HOST_OUT_OF_MEMORY
 
 
 def _captured_output(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 from batchfit._compat import dynamo
-from batchfit.core.recording import Recording
+from batchfit.recording.recording import Recording
 
 
 @contextlib.contextmanager
@@ -16,7 +16,7 @@ def tuning_anew(recording: Recording) -> Iterator[None]:
     """It tunes on copies, for which it allows itself the run's peak so far. The recorder keeps resetting that."""
 
     def since_the_start(since_the_reset: Callable[..., int], *arguments: object, **named: object) -> int:
-        return max(since_the_reset(*arguments, **named), max(recording.phase_bytes.values(), default=0))
+        return max(since_the_reset(*arguments, **named), recording.tensor_peak_bytes or 0)
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(dynamo.without_tuning_cache())  # the real run may not find what an earlier trial left

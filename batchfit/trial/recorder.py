@@ -1,7 +1,6 @@
-"""Watch a run from outside: through PyTorch's global hooks, and the batches that the run takes from its loader."""
+"""Watch a run from outside, through PyTorch's global hooks."""
 
 import contextlib
-import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -11,211 +10,358 @@ from functools import partial
 import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import get_worker_info
 from torch.utils.hooks import RemovableHandle
 
-from batchfit._compat import dynamo
-from batchfit.core.recording import Recording, StepEnd
-from batchfit.core.records import Phase
+from batchfit.core.records import MemoryUse, Phase
 from batchfit.data import batches
-from batchfit.devices.base import AllocationTrace, Device
-from batchfit.memory.trace import BatchExtents, Event, NotTracedError, StepKind
-from batchfit.trial.heap_watch import HeapWatch
+from batchfit.devices.base import AllocationTrace, BackwardWatch, Device
+from batchfit.memory.trace import NotTracedError, StepKind
+from batchfit.recording.recording import Recording, StepEnd
+from batchfit.trial.listener import Listener
 from batchfit.trial.loss_graph import note_meetings
-from batchfit.trial.model_sizes import ModelSizes
+from batchfit.trial.model_sizes import ModelSizes, gradient_bytes
+from batchfit.trial.phases import WITHOUT_GRADIENTS, PhaseMeter
 from batchfit.trial.step_watch import StepWatch
 from batchfit.trial.wrapping import eager, traceless, wrapped
 
 # Activations are freed as gradients appear, so backward is not one line in the size, but each slice of it is.
 _BACKWARD_SLICES = 8
 _MOST_WATCHED_STEPS = 8  # of a run that does not say which steps have the worst batches
+_SETTLING_STEPS = 3  # by when the optimizer's state has replaced the guess of it
 
 
 class Recorder:
-    """Changes nothing in the run. ``heartbeat`` is called at every phase, with whether a compilation has begun."""
+    """Writes the recording, and changes nothing in the run.
 
-    def __init__(self, device: Device, heartbeat: Callable[[bool], None]) -> None:
-        self.recording = Recording(device.growth_noise_bytes)
-        self.trace: AllocationTrace | None = None
-        self.events: list[Event] = []
-        self.not_traced = ""  # why, on a device that should have a trace
-        self.step_starts: dict[int, StepKind] = {}  # by their first event in the trace
-        self.batch_extents: BatchExtents = {}
-        self.compilations, self.max_split_bytes = 0, math.inf
-        self._device, self._heartbeat, self._sizes = device, heartbeat, ModelSizes()
-        self._phase: str = Phase.SETUP
-        self._trains = True
-        self._waiting = self._batch_bytes = 0  # of the batches that were taken together
-        self._has_run = self._awaits_forward = self._in_optimizer = False
-        self._called_model = 0
-        self._resident_bytes: int | None = None
+    Inside ``watching``, its hooks find the phases of a step by themselves: each outermost call of a model, each
+    backward pass and each optimizer's step. Memory is read from ``attach`` on, which for a program comes only once it
+    has shown its device. Whoever serves the batches says where turns and steps end. ``finish`` comes last.
+    """
+
+    def __init__(self, recording: Recording, heartbeat: Callable[[], None] = lambda: None) -> None:
+        self.recording = recording
+        self.listener = Listener()
+        self.phases = PhaseMeter(recording, self._on_peak)
+        self.is_paused = False
+        self.slices_backward = True  # it costs a hook on some parameters, which a walk with small batches is spared
+        self._heartbeat = heartbeat
+        self._sizes = ModelSizes()
+        self._device: Device | None = None
+        self._trace: AllocationTrace | None = None
+        self._step_watch: StepWatch | None = None
+        self._backward_watch = BackwardWatch()
         self._gradient_hooks: list[RemovableHandle] = []
-        self._step_watch = StepWatch(lambda: self._device, self._sizes)
-        self.heap = HeapWatch(lambda: self._device, self._sizes, self.recording)
+        self._weights_in_baseline = False
+        self._running: int | None = None  # the outermost module
+        self._awaits_input = False  # the first tensor that this module, or one inside it, is called with
+        self._in_backward = self._in_optimizer = False
+        self._work_at_step = 0
+        self._training_compilations = 0
+        # Known only where the batches are announced:
+        self._trains = True
+        self._has_run = False  # a backward pass, since the latest batch was taken
+        self._waiting = self._batch_bytes = 0  # of the batches that were taken together
         self._is_timed = False
         self._timed_from: tuple[float, int] | None = None  # the clock and the samples so far, at a step's first batch
+
+    @property
+    def is_watching(self) -> bool:
+        """A loader's forked worker has the hooks too, and must not touch the device."""
+        return not self.is_paused and get_worker_info() is None
+
+    @property
+    def is_in_model(self) -> bool:
+        return self._running is not None or self._in_backward or self._in_optimizer
+
+    @property
+    def position(self) -> int:
+        """In the trace, while that is open."""
+        return self._trace.event_count() if self._trace else 0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with contextlib.ExitStack() as hooks:
             hooks.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
-            hooks.enter_context(dynamo.on_compilation(self._on_compilation))
-            watch = self._step_watch
-            before, after = (
-                _both(self._before_module, watch.before_module),
-                _both(watch.after_module, self._after_module),
-            )
-            hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(traceless(before)))
-            hooks.enter_context(nn.modules.module.register_module_forward_hook(traceless(after)))
-            # The watch reads first where a phase ends, so that the phase's peak finds its readings there.
-            on_optimizer = _both(watch.on_optimizer, self._on_optimizer)
-            hooks.enter_context(register_optimizer_step_pre_hook(eager(partial(on_optimizer, True))))
-            hooks.enter_context(register_optimizer_step_post_hook(eager(partial(on_optimizer, False))))
-            before, after = (
-                _both(watch.before_backward, self._before_backward),
-                _both(watch.after_backward, self._after_backward),
-            )
-            hooks.enter_context(wrapped(torch.autograd, "backward", before, after))
-            hooks.enter_context(wrapped(torch.autograd, "backward", self._see_loss))
-            heap = self.heap
-            hooks.enter_context(wrapped(torch.autograd, "backward", heap.before_backward, heap.after_backward))
+            hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(traceless(self._before_module)))
+            hooks.enter_context(nn.modules.module.register_module_forward_hook(traceless(self._after_module)))
+            hooks.enter_context(register_optimizer_step_pre_hook(eager(self._before_optimizer)))
+            hooks.enter_context(register_optimizer_step_post_hook(eager(self._after_optimizer)))
+            hooks.enter_context(wrapped(torch.autograd, "backward", self._before_backward, self._after_backward))
             # Before the first step, so that their sizes are known even if memory runs out at once.
-            hooks.enter_context(wrapped(nn.Module, "to", self._see_model))
-            hooks.enter_context(wrapped(nn.Module, "cuda", self._see_model))
+            hooks.enter_context(wrapped(nn.Module, "to", self._on_move))
+            hooks.enter_context(wrapped(nn.Module, "cuda", self._on_move_to_cuda))
             hooks.enter_context(wrapped(Optimizer, "__init__", self._see_optimizer))
-            hooks.callback(self._unhook_gradients)
-            hooks.callback(watch.stop)
-            self._device.take_peak()
+            hooks.enter_context(wrapped(nn.Module, "__setstate__", self._on_copy))
+            hooks.callback(self._unhook_parameters)
             yield
+
+    def attach(self, device: Device, holds_weights: bool = False) -> None:
+        """``holds_weights``: the model was there before the baseline was taken."""
+        self.recording.forget_figures()
+        self._device = device
+        self._weights_in_baseline = holds_weights
+        self._step_watch = StepWatch(device, self._sizes)
+        self._backward_watch = device.watch_backward(
+            self.recording.heap, lambda: gradient_bytes(self._sizes.trained_parameters())
+        )
+        self.phases.attach(device)
 
     def start_trace(self) -> None:
         try:
-            self.trace = self._device.start_trace()
+            self._trace = self._device.start_trace() if self._device else None
         except NotTracedError as reason:
-            self.not_traced = str(reason)
+            self.recording.allocations.not_traced = str(reason)
+        self.recording.allocations.is_open = self._trace is not None
 
     def stop_trace(self) -> None:
         """While the model is alive, so that what stays can be told from what is freed."""
-        trace, self.trace = self.trace, None
+        allocations, trace = self.recording.allocations, self._trace
+        if trace is None:
+            return
+        self._trace = None
+        allocations.is_open = False
         try:
-            if trace:
-                self.events, self.max_split_bytes = trace.stop(), trace.max_split_bytes
+            allocations.events = trace.stop()
+            allocations.max_split_bytes = trace.max_split_bytes
         except NotTracedError as reason:
-            self.not_traced = str(reason)
+            allocations.not_traced = str(reason)
+
+    def on_compilation(self) -> None:
+        self.recording.compilations += 1
+        if torch.is_grad_enabled():
+            self._training_compilations += 1
+
+    def unwind(self) -> None:
+        """An error may have left the model, with no hook to say so."""
+        self._running = None
+        self._in_backward = False
 
     def start_step(self, kind: StepKind, trains: bool) -> None:
+        """Of a short trial, whose steps are announced."""
+        assert self._device and self._step_watch
         self._device.finish_step()
-        self._unhook_gradients()
-        self._close_forward()
         self._mark(kind)
-        self._trains, self._has_run, self._waiting = trains, False, 0
-        (self._step_watch.start if kind == "worst" else self._step_watch.stop)()
-        self._is_timed, self._timed_from = kind == "ordinary" and bool(self.recording.steps), None
+        self._trains = trains
+        self._has_run = False
+        self._waiting = 0
+        self._is_timed = kind == "ordinary" and bool(self.recording.steps)
+        self._timed_from = None
+        if kind == "worst":
+            self._step_watch.start()
+        else:
+            self._step_watch.stop()
 
     def leave_out(self) -> None:
         """What happens until the next step belongs to none."""
         self._mark("left out")
 
-    def batch_taken(self, batch: list[object], samples: int, in_first: int) -> None:
+    def take_batch(self, batch: list[object], samples: int, in_first: int) -> None:
         """``batch`` has one from each loader, and the first of them holds ``in_first`` samples."""
+        recording = self.recording
         if self._has_run:
             self._mark("micro-batch")
-        if self.trace:
+        if self._trace:
             # Batches that are taken ahead cannot be matched with their allocations.
-            is_ahead = (position := self.trace.event_count()) in self.batch_extents or self._waiting
-            self.batch_extents[position] = in_first, {} if is_ahead else batches.extents(batch[0])[0]
+            extents, position = recording.allocations.batch_extents, self.position
+            is_ahead = position in extents or self._waiting
+            extents[position] = in_first, {} if is_ahead else batches.extents(batch[0])[0]
         self._batch_bytes = batches.bytes_of(batches.tensors(batch)) + (self._batch_bytes if self._waiting else 0)
         self._waiting += 1
         if self._is_timed and not self._timed_from:
-            self._timed_from = time.perf_counter(), self.recording.samples
-        self.recording.samples += samples
-        if self._trains and not self.recording.steps:
+            self._timed_from = time.perf_counter(), recording.samples
+        recording.samples += samples
+        if self._trains and not recording.steps:
             self._measure_models()
-        self._expect_forward()
+        self.unwind()
+        self.begin_turn()
+
+    def end_phase(self) -> None:
+        self._enter(Phase.LOADING)
+
+    def begin_turn(self) -> None:
+        self._has_run = False
+        self._enter(Phase.LOADING)
+        self.phases.begin_turn()
+        if not self._trains:
+            self._enter(Phase.EVALUATION)
 
     def end_step(self) -> None:
         device, recording = self._device, self.recording
+        if device is None or self._step_watch is None:
+            return
         device.finish_step()
         self._note_time()
         self._enter(Phase.LOADING)
+        self.phases.begin_turn()
         self._step_watch.finish()
         if len(recording.steps) < _MOST_WATCHED_STEPS:
             self._step_watch.start()
-        figures = (device.tensor_bytes() or 0, self._batch_bytes, recording.peak_bytes or 0, device.retry_count())
-        recording.steps.append(StepEnd(*figures, self.compilations))
-        self._measure_models()
+        end = StepEnd(
+            device.tensor_bytes() or 0,
+            self._batch_bytes,
+            recording.peak_bytes or 0,
+            device.retry_count(),
+            recording.compilations,
+            self._training_compilations,
+        )
+        recording.steps.append(end)
+        if self.slices_backward or len(recording.steps) <= _SETTLING_STEPS:
+            self._measure_models()
 
     def finish(self) -> None:
-        self._enter(Phase.LOADING)
-        recording, runtime = self.recording, self._device.baseline_bytes
-        memory, activations = recording.memory, None
-        if recording.steps and recording.phase_bytes:
-            fixed = memory.weights_bytes + memory.gradients_bytes + (memory.optimizer_bytes or 0) + (runtime or 0)
-            activations = max(0, max(recording.phase_bytes.values()) - fixed)
-        step = self._step_watch.fullest
-        recording.memory = replace(memory, activations_bytes=activations, runtime_bytes=runtime, step=step)
+        if self._device is None or self._step_watch is None:
+            return
+        recording = self.recording
+        self.phases.finish()
+        self.stop_trace()
+        recording.memory = max(recording.memory, self._sizes_now(), key=_fixed_bytes)
+        runtime, activations = self._device.baseline_bytes, None
+        if runtime and self._weights_in_baseline:
+            runtime = max(0, runtime - recording.memory.weights_bytes)
+        if recording.steps and recording.tensor_peak_bytes:
+            activations = max(0, recording.tensor_peak_bytes - _fixed_bytes(recording.memory) - (runtime or 0))
+        recording.memory = replace(
+            recording.memory, activations_bytes=activations, runtime_bytes=runtime, step=self._step_watch.fullest
+        )
 
-    def _note_time(self) -> None:
-        steps, timed_from, self._timed_from = self.recording.steps, self._timed_from, None
-        if timed_from and steps[-1].compilations == self.compilations:
-            seconds, samples = time.perf_counter() - timed_from[0], self.recording.samples - timed_from[1]
-            self.recording.sample_seconds.append(seconds / max(1, samples))
-
-    def _expect_forward(self) -> None:
-        # A compiled function hides the model's call; then the forward pass counts from here.
-        self._enter(Phase.FORWARD if self._trains else Phase.EVALUATION)
-        self._awaits_forward, self._has_run, self._resident_bytes = True, False, self._device.take_peak().tensor_bytes
-
-    def _close_forward(self) -> None:
-        if self._awaits_forward:
-            self._note(Phase.RESIDENT, self._resident_bytes)
-        self._awaits_forward = False
-
-    def _before_module(self, module: nn.Module, _: object) -> None:
-        if self._awaits_forward:
+    def _before_module(self, module: nn.Module, arguments: tuple[object, ...]) -> None:
+        if self._in_backward or not self.is_watching:  # checkpointing calls modules in there
+            return
+        if self._running is None and (parameter := next(module.parameters(), None)) is not None:
+            self.listener.on_device(parameter.device, runs=True)
+            if not self._trains:
+                self._begin_work(Phase.EVALUATION, module)
+            else:
+                self._begin_work(Phase.FORWARD if torch.is_grad_enabled() else WITHOUT_GRADIENTS, module)
+            self._running = id(module)
+            self._awaits_input = True
             self._see_model(module)
-            self._awaits_forward, self._called_model = False, id(module)
-            # Until now the last step's gradients may have been alive, which no size changes.
-            forward, self._phase = self._phase, Phase.LOADING
-            self._enter(forward)
-            self._note(Phase.RESIDENT, self._device.take_peak().tensor_bytes)
+        if self._awaits_input and (first := _first_tensor(arguments)) is not None and not first.is_nested:
+            self._awaits_input = False
+            self.listener.on_input(first.shape)
+        if self._step_watch:
+            self._step_watch.before_module(module)
 
     def _after_module(self, module: nn.Module, _: object, output: object) -> None:
-        if id(module) == self._called_model and self._phase == Phase.FORWARD:
+        if self._in_backward or not self.is_watching:
+            return
+        if self._step_watch:
+            self._step_watch.after_module(module)
+        if id(module) != self._running:
+            return
+        self._running = None
+        self._awaits_input = False
+        if self.phases.kind == WITHOUT_GRADIENTS:
+            self._enter(Phase.LOADING)
+        elif self.phases.kind == Phase.FORWARD and self.recording.notes.inferred_step:
             self.recording.output_bytes = max(self.recording.output_bytes, batches.bytes_of(batches.tensors(output)))
 
-    def _before_backward(self, *_: object) -> None:
-        self._close_forward()
-        self._enter(Phase.BACKWARD)
+    def _before_backward(self, *arguments: object) -> None:
+        if not self.is_watching:
+            return
+        if (loss := _first_tensor(arguments)) is not None:
+            self.listener.on_device(loss.device, runs=True)
+        self._backward_watch.before()
+        note_meetings(self.recording.meetings, self.recording.backward_passes, *arguments)
+        # The step's watch reads first where a phase ends, so that the phase's peak finds its readings there.
+        if self._step_watch:
+            self._step_watch.before_backward()
+        self._begin_work(Phase.BACKWARD)
+        self._in_backward = True
         self.recording.backward_passes += 1
-        if not self._gradient_hooks:  # anew in each step: lazy and unfrozen layers change which parameters train
+        if self.slices_backward:
             self._hook_gradients()
 
     def _after_backward(self) -> None:
-        self._has_run, self._waiting = True, max(0, self._waiting - 1)
+        if not self._in_backward:
+            return
+        self._in_backward = False
+        self._unhook_gradients()
+        if self._step_watch:
+            self._step_watch.after_backward()
+        self._has_run = True
+        self._waiting = max(0, self._waiting - 1)
         if self._waiting:  # the loop took a whole step's batches at once
             self._mark("micro-batch")
-            self._expect_forward()
-        elif self._in_optimizer:  # the passes ran in its closure
-            self._enter(Phase.OPTIMIZER)
+            self.begin_turn()
+        else:
+            self._enter(Phase.OPTIMIZER if self._in_optimizer else Phase.LOADING)  # the passes may run in its closure
+        self._backward_watch.after()
 
-    def _on_optimizer(self, begins: bool, optimizer: Optimizer, *_: object) -> None:
+    def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if not self.is_watching:
+            return
         self._see_optimizer(optimizer)
-        self._in_optimizer = begins
-        if self._has_run:
-            self._enter(Phase.OPTIMIZER if begins else Phase.LOADING)
+        self._in_optimizer = True
+        if self._step_watch:
+            self._step_watch.on_optimizer(True)
+        self._begin_work(Phase.OPTIMIZER)
 
-    def _see_loss(self, *arguments: object) -> None:
-        note_meetings(self.recording.meetings, self.recording.backward_passes, *arguments)
+    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if not self.is_watching:
+            return
+        self._in_optimizer = False
+        if self._step_watch:
+            self._step_watch.on_optimizer(False)
+        self._enter(Phase.LOADING)
+        if self.recording.work != self._work_at_step:  # else it is a wrapper's step around the real one
+            self._work_at_step = self.recording.work
+            self.recording.optimizer_steps += 1
+            self.listener.on_optimizer_step(optimizer)
 
-    def _on_compilation(self) -> None:
-        self.compilations += 1
-        self._heartbeat(True)
+    def _on_move(self, module: nn.Module, *arguments: object) -> None:
+        if not self.is_watching:
+            return
+        try:
+            device = torch.device(arguments[0])  # type: ignore[call-overload]
+        except (IndexError, RuntimeError, TypeError):  # a dtype, say
+            pass
+        else:
+            self.listener.on_device(device, runs=False)
+        self._see_model(module)
 
-    def _see_model(self, module: nn.Module, *_: object) -> None:
-        self._keep_model(module)
+    def _on_move_to_cuda(self, module: nn.Module, device: object = None) -> None:
+        self._on_move(module, "cuda" if device is None else device)
 
-    def _keep_model(self, module: nn.Module) -> None:
+    def _on_copy(self, *_: object) -> None:
+        if self.recording.work and self.is_watching:
+            self.listener.on_copy()
+
+    def _on_peak(self, kind: str, used_bytes: int, rise_bytes: int) -> None:
+        if self._step_watch:
+            self._step_watch.on_peak(used_bytes)
+        if kind == Phase.LOADING:
+            self.listener.on_pause(rise_bytes, used_bytes)
+
+    def _begin_work(self, kind: str, module: nn.Module | None = None) -> None:
+        self.phases.site = self.listener.locate(kind, module)
+        self.recording.work += 1
+        if kind == Phase.BACKWARD:
+            self.phases.enter_backward(kind if self.slices_backward else f"whole {kind}")
+        else:
+            self.phases.enter(kind)
+        self._heartbeat()
+        self.listener.on_work()
+
+    def _enter(self, kind: str, *_: object) -> None:
+        self.phases.enter(kind)
+        self._heartbeat()
+
+    def _mark(self, kind: StepKind) -> None:
+        starts = self.recording.allocations.step_starts
+        if self._trace and (kind != "micro-batch" or self.position not in starts):
+            starts[self.position] = kind
+
+    def _note_time(self) -> None:
+        recording, timed_from = self.recording, self._timed_from
+        self._timed_from = None
+        if timed_from and recording.steps[-1].compilations == recording.compilations:
+            started, samples = timed_from
+            recording.sample_seconds.append((time.perf_counter() - started) / max(1, recording.samples - samples))
+
+    def _see_model(self, module: nn.Module) -> None:
         if id(module) not in self._sizes.models and next(module.parameters(), None) is not None:
             self._sizes.models[id(module)] = module
             self._measure_models()
@@ -224,16 +370,28 @@ class Recorder:
         self._sizes.optimizers[id(optimizer)] = optimizer
 
     def _measure_models(self) -> None:
-        if len(self.recording.steps) > 3:
+        recording = self.recording
+        if len(recording.steps) > _SETTLING_STEPS:
+            recording.memory = max(recording.memory, self._sizes_now(), key=_fixed_bytes)
             return
-        self.recording.memory = self._sizes.measure(self._trains, bool(self.recording.steps))
-        norms = self._sizes.batch_norms() if self._trains else []
-        self.recording.has_batch_norm = bool(norms)
-        self.recording.needs_two_samples = any(isinstance(norm, (nn.BatchNorm1d, nn.LazyBatchNorm1d)) for norm in norms)
+        recording.memory = self._sizes_now()
+        norms = self._sizes.batch_norms() if self._has_gradients else []
+        recording.has_batch_norm = bool(norms)
+        recording.needs_two_samples = any(isinstance(norm, (nn.BatchNorm1d, nn.LazyBatchNorm1d)) for norm in norms)
+
+    @property
+    def _has_gradients(self) -> bool:
+        """Until a step has shown it, a run is taken to train, unless it says otherwise."""
+        return self.recording.backward_passes > 0 or (self._trains and not self.recording.steps)
+
+    def _sizes_now(self) -> MemoryUse:
+        return self._sizes.measure(self._has_gradients, has_stepped=bool(self.recording.steps))
 
     def _hook_gradients(self) -> None:
+        """Anew for each pass: lazy and unfrozen layers change which parameters train."""
         trained = self._sizes.trained_parameters()
-        total, passed, slices = batches.bytes_of(trained), 0, 0
+        total = batches.bytes_of(trained)
+        passed = slices = 0
         for index, parameter in enumerate(reversed(trained)):
             passed += batches.bytes_of([parameter])
             if index == 0 or passed * _BACKWARD_SLICES > total * slices:
@@ -241,34 +399,22 @@ class Recorder:
                 enter = partial(self._enter, f"{Phase.BACKWARD} {index}")
                 self._gradient_hooks.append(parameter.register_post_accumulate_grad_hook(enter))
 
+    def _unhook_parameters(self) -> None:
+        self._unhook_gradients()
+        if self._step_watch:
+            self._step_watch.stop()
+
     def _unhook_gradients(self) -> None:
         while self._gradient_hooks:
             self._gradient_hooks.pop().remove()
 
-    def _mark(self, kind: StepKind) -> None:
-        if self.trace:
-            position = self.trace.event_count()
-            if kind != "micro-batch" or position not in self.step_starts:
-                self.step_starts[position] = kind
 
-    def _enter(self, phase: str, *_: object) -> None:
-        peak = self._device.take_peak()
-        if peak.reserved_bytes is not None:
-            self.recording.peak_bytes = max(self.recording.peak_bytes or 0, peak.reserved_bytes)
-        self._note(self._phase, peak.tensor_bytes)
-        self._phase = phase
-        self._heartbeat(False)
-
-    def _note(self, phase: str, count: int | None) -> None:
-        if count is not None:
-            self.recording.phase_bytes[str(phase)] = max(self.recording.phase_bytes.get(phase, 0), count)
-            if phase != Phase.RESIDENT:  # which is a level, not a peak
-                self._step_watch.on_peak(count)
+def _first_tensor(arguments: tuple[object, ...]) -> torch.Tensor | None:
+    first = arguments[0] if arguments else None
+    if isinstance(first, (list, tuple)) and first:
+        first = first[0]
+    return first if isinstance(first, torch.Tensor) else None
 
 
-def _both(first: Callable[..., None], second: Callable[..., None]) -> Callable[..., None]:
-    def call(*arguments: object) -> None:
-        first(*arguments)
-        second(*arguments)
-
-    return call
+def _fixed_bytes(use: MemoryUse) -> int:
+    return use.weights_bytes + use.gradients_bytes + (use.optimizer_bytes or 0)

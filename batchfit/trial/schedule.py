@@ -1,64 +1,62 @@
-"""The order of a trial's batches. Taking them is all that a workload does to be measured and stopped."""
+"""Serve a workload its batches. Taking them is all that it does to be measured and stopped."""
 
 import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 
-from batchfit.core.requests import TrialRequest
 from batchfit.data.last_batch import last_batch_size, short_batches
 from batchfit.data.loaders import length_of
 from batchfit.data.one_shot import batches_of
 from batchfit.data.source import BatchSource
 from batchfit.memory.longer_run import SANITY_BATCHES
-from batchfit.trial.control import MOST_EXTRA_STEPS, Control
-from batchfit.trial.host_queues import HostQueues
+from batchfit.pacing import short, timed
+from batchfit.trial.host_queues import note_queue
 from batchfit.trial.kernel_tuning import tuning_anew
-from batchfit.trial.recorder import Recorder
+from batchfit.trial.run import TrialRun
+from batchfit.trial.stopwatch import Stopwatch
 from batchfit.trial.user_code import Counts
 
 
 class Schedule:
-    """An ordinary step, the worst batches, another ordinary step, then evaluation. Longer trials go round again.
+    """Follows the short pacing, or the timed one, and announces each batch and step to the trial.
 
-    A worst batch thus meets the optimizer's state, and comes last in its step, when gradients are alive too.
+    A worst batch comes last in its step, when gradients are alive too. Evaluation follows the planned steps.
     """
 
-    def __init__(self, request: TrialRequest, recorder: Recorder, control: Control, queues: HostQueues) -> None:
-        self._request, self._recorder, self._control, self._queues = request, recorder, control, queues
+    def __init__(self, trial: TrialRun) -> None:
         self.counts = Counts()
         self.lead = 0  # ordinary steps, with an evaluation of their own, that come before all that
-        self.steps_served = self._planned = self._short_step = 0
-        self.scan_was_partial = self.trains = self._is_in_step = False
+        self.steps_served = 0
+        self.trains = False
+        self._trial = trial
+        self._request = trial.request
+        self._recorder = trial.recorder
+        self._recording = trial.recording
+        self._planned_steps = 0
+        self._short_step = 0  # the one with the epoch's short last batch, once that is served
+        self._is_in_step = False
         self._sources: set[BatchSource] = set()
         self._until_closed = contextlib.ExitStack()
 
     def most_batches(self, sources: Sequence[BatchSource]) -> int:
-        return (self._steps_for(sources) + MOST_EXTRA_STEPS + 4) * self._request.accumulation_steps
+        if self._request.is_timing:
+            return timed.MOST_STEPS * self._request.accumulation_steps
+        # With the two steps of an epoch's end, and those that a trainer takes ahead.
+        return (self._plan(sources).steps + short.MOST_EXTRA_STEPS + 4) * self._request.accumulation_steps
 
     @property
     def is_replayed(self) -> bool:
-        return self._recorder.trace is not None
+        return self._recording.allocations.is_open
 
     def evaluation_is_due(self) -> bool:
         """Between batches: whether the latest ended a step that evaluation follows."""
-        return self._is_in_step and self.steps_served in (self.lead, self._planned, self._short_step)
+        return self._is_in_step and self.steps_served in (self.lead, self._planned_steps, self._short_step)
 
     def steps(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
-        """A batch from each source for every micro-batch, for as long as the control wants steps."""
-        request, recorder, period = self._request, self._recorder, _period(sources)
-        self._planned, self.trains = self._steps_for(sources), trains
-        for step in itertools.count():
-            self.end_step()
-            if not self._control.wants_step(recorder.recording, self._planned, recorder.trace is not None):
-                recorder.stop_trace()
-                yield from self._end_of_epoch(sources, trains)
-                return
-            turn = (step - self.lead) % period - 1
-            has_worst = self.lead < step < self._planned and 0 <= turn < period - 2
-            recorder.start_step("worst" if has_worst else "ordinary", trains)
-            for left in reversed(range(request.accumulation_steps)):
-                self.steps_served, self._is_in_step = step + (not left), not left
-                yield self._taken(sources, turn if has_worst and not left else None, request.size)
+        """A batch from each source for every micro-batch, for as long as the pacing wants steps."""
+        if self._trial.stopwatch:
+            return self._timed_steps(sources, self._trial.stopwatch)
+        return self._short_steps(sources, trains)
 
     def evaluation(self, sources: Sequence[BatchSource], brief: bool = False) -> Iterator[list[object]]:
         """A short pass: the worst batches between ordinary ones. Empty data gives none."""
@@ -68,16 +66,16 @@ class Schedule:
             # A second batch meets what the first has left alive.
             is_single = brief or all(length_of(source.loader) == 1 for source in sources)
             for turn in [None] if is_single and not worst else [None, *range(worst), None]:
-                yield self._evaluated(sources, turn)
+                yield self._take_for_evaluation(sources, turn)
             if self._short_step and any(map(_last_batch_size, sources)):
-                yield self._short(sources)
+                yield self._take_short(sources)
 
     def sanity_check(self, sources: Sequence[BatchSource]) -> Iterator[list[object]]:
         """An evaluation before any training, which the trainer cuts short: the first batches, then the worst ones."""
         first = min(SANITY_BATCHES, max(length_of(source.loader) or SANITY_BATCHES for source in sources))
         with contextlib.suppress(StopIteration):
             for turn in [*[None] * first, *range(max(len(source.worst) for source in sources))]:
-                yield self._evaluated(sources, turn)
+                yield self._take_for_evaluation(sources, turn)
 
     def leave_training_if_due(self) -> None:
         """Before a trainer prepares to evaluate. Replays repeat the last step, and must not repeat that with it."""
@@ -86,77 +84,118 @@ class Schedule:
 
     def end_step(self) -> None:
         """A step whose batches have all been taken is over when the run asks for anything else."""
-        if self._is_in_step:
-            self._is_in_step = False
-            if self._short_step:  # these would read as a break in the trends, and as recompiling without end
-                return
-            self._recorder.end_step()
-            if self.steps_served == 1:
-                self._control.cap()  # the workload's own set-up may have replaced it
-                self._control.scale_waste(self._recorder.recording)
-            self._control.follow_budget()
+        # Those of an epoch's end would read as a break in the trends, and as recompiling without end.
+        is_recorded = self._is_in_step and not self._short_step
+        self._is_in_step = False
+        if is_recorded:
+            self._trial.end_step()
 
     def close(self) -> None:
         self._until_closed.close()
         self.counts.close()
+        if any(source.scan_was_partial for source in self._sources):
+            self._recording.notes.warnings.append(
+                "The scan of the loader's batches was partial. If later ones can be larger, the size may not "
+                "survive them; raise scan_seconds, or return a DataLoader so that single samples can be scanned."
+            )
         while self._sources:
-            source = self._sources.pop()
-            self.scan_was_partial |= source.scan_was_partial
-            source.close()
+            self._sources.pop().close()
+
+    def _plan(self, sources: Sequence[BatchSource]) -> short.ShortPlan:
+        return short.plan(self._recording, self.lead, max(len(source.worst) for source in sources))
+
+    def _short_steps(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
+        plan = self._plan(sources)
+        self._planned_steps = plan.steps
+        self.trains = trains
+        for step in itertools.count():
+            self.end_step()
+            if not self._wants_step(plan):
+                break
+            worst = plan.worst_at(step)
+            self._recorder.start_step("ordinary" if worst is None else "worst", trains)
+            for is_last in self._micro_batches():
+                yield self._take(sources, worst if is_last else None, self._request.size)
+        self._recorder.stop_trace()
+        yield from self._end_of_epoch(sources, trains)
+
+    def _wants_step(self, plan: short.ShortPlan) -> bool:
+        """For as long as any rank does."""
+        is_planned = len(self._recording.steps) < plan.steps
+        doubt = "" if is_planned else short.doubt(self._recording, plan)
+        if doubt:
+            self._recording.note_decision(f"it went on after its {plan.steps} planned steps, since {doubt}")
+        return self._trial.any_rank(is_planned or bool(doubt))
+
+    def _micro_batches(self) -> Iterator[bool]:
+        """For each of a step's micro-batches, whether it is the last."""
+        for _ in range(self._request.accumulation_steps - 1):
+            yield False
+        self.steps_served += 1
+        self._is_in_step = not self._request.is_timing
+        yield True
+
+    def _timed_steps(self, sources: Sequence[BatchSource], stopwatch: Stopwatch) -> Iterator[list[object]]:
+        """Epoch after epoch of the loader's own batches."""
+        searched = next((source for source in sources if source.must_fill), sources[0])
+        self._sources.update(sources)
+        for source in sources:
+            source.serve_short_batches()
+            stopwatch.see_loader(source.loader)
+        while not stopwatch.is_done and self.steps_served < timed.MOST_STEPS:
+            samples = 0
+            for _ in self._micro_batches():
+                with stopwatch.fetching():
+                    taken = [source.ordinary() for source in sources]
+                samples += searched.last_samples
+                yield taken
+            stopwatch.end_step(samples)
 
     def _end_of_epoch(self, sources: Sequence[BatchSource], trains: bool) -> Iterator[list[object]]:
         """The short last batch is compiled anew, and its kernels are tuned on copies, in a cache that is cut up.
 
         The graph that comes of it serves the full batches too, so the worst one follows.
         """
-        has_short = any(map(_last_batch_size, sources))
-        if not self._control.wants_short_batch(has_short and self._recorder.compilations > 0):
+        will_compile = self._recording.compilations > 0 and any(map(_last_batch_size, sources))
+        if not self._request.validation or not self._trial.any_rank(will_compile):
             return
+        self._recording.note_decision("it ran an epoch's short last batch, since the model is compiled anew for that")
         self._short_step = self.steps_served + 1
-        self._until_closed.enter_context(tuning_anew(self._recorder.recording))
-        for step in (self._short_step, self._short_step + 1):
+        self._until_closed.enter_context(tuning_anew(self._recording))
+        for is_short in (True, False):
             self._recorder.start_step("ordinary", trains)
-            for left in reversed(range(self._request.accumulation_steps)):
-                self.steps_served, self._is_in_step = step - bool(left), not left
-                is_short = step == self._short_step and not left
-                yield (
-                    self._short(sources) if is_short else self._taken(sources, None if left else 0, self._request.size)
-                )
+            for is_last in self._micro_batches():
+                if is_last and is_short:
+                    yield self._take_short(sources)
+                else:
+                    yield self._take(sources, 0 if is_last else None, self._request.size)
             self.end_step()
 
-    def _short(self, sources: Sequence[BatchSource]) -> list[object]:
+    def _take_short(self, sources: Sequence[BatchSource]) -> list[object]:
         sizes = list(map(_last_batch_size, sources))
         taken = [
             next(batches_of(short_batches(source.loader, size))) if size else source.ordinary()
             for source, size in zip(sources, sizes, strict=True)
         ]
-        self._recorder.batch_taken(taken, max(sizes), sizes[0])
+        self._recorder.take_batch(taken, max(sizes), sizes[0])
         return taken
 
-    def _evaluated(self, sources: Sequence[BatchSource], worst: int | None) -> list[object]:
+    def _take_for_evaluation(self, sources: Sequence[BatchSource], worst: int | None) -> list[object]:
         self._recorder.start_step("evaluation", trains=False)
-        return self._taken(sources, worst, sum(source.size for source in sources))
+        return self._take(sources, worst, sum(source.size for source in sources))
 
-    def _taken(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
+    def _take(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
         self._sources.update(sources)
         taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
-        for source, batch in zip(sources, taken, strict=True) if worst is None else ():
-            self._queues.see(id(source.scan), source.loader, batch, source.size)
+        if worst is None:
+            for source, batch in zip(sources, taken, strict=True):
+                note_queue(self._recording, id(source.scan), source.loader, batch, source.size)
         if self._request.validation:
             self.counts.look()
         in_first = sources[0].last_samples
-        self._recorder.batch_taken(taken, in_first if sources[0].sizes_vary else samples, in_first)
+        self._recorder.take_batch(taken, in_first if sources[0].sizes_vary else samples, in_first)
         return taken
-
-    def _steps_for(self, sources: Sequence[BatchSource]) -> int:
-        if self._recorder.trace is None and not any(source.worst for source in sources):
-            return max(self._request.steps, self.lead + 2)  # all steps are alike, so those that lead count too
-        return self.lead + max(self._request.steps, _period(sources))
 
 
 def _last_batch_size(source: BatchSource) -> int:
     return last_batch_size(source.loader, source.scan.length)
-
-
-def _period(sources: Sequence[BatchSource]) -> int:
-    return max(1, *(len(source.worst) for source in sources)) + 2

@@ -59,11 +59,14 @@ def _harmless(
 
 
 class StepWatch:
-    def __init__(self, device: Callable[[], Device], sizes: ModelSizes) -> None:
+    """Watches from ``start`` to ``finish``, and keeps the fullest of the steps that it has watched."""
+
+    def __init__(self, device: Device, sizes: ModelSizes) -> None:
         self.fullest: StepMemory | None = None
-        self._device, self._sizes = device, sizes
-        self._calibrated: Device | None = None
-        self._offset_bytes = self._readings = 0
+        self._device = device
+        self._sizes = sizes
+        self._offset_bytes: int | None = None  # read at the first call of a module, before any step has left waste
+        self._readings = 0
         self._is_on = self._in_backward = self._is_past_loss = False
         self._awaited: list[weakref.ref[torch.Tensor]] = []  # parameters with no gradient yet
         self._hooks: list[RemovableHandle] = []
@@ -99,10 +102,10 @@ class StepWatch:
         self.stop()
 
     @_harmless
-    def before_module(self, module: nn.Module, _: object) -> None:
-        if self._device() is not self._calibrated:
-            self._calibrate()
-        if not self._is_on or self._in_backward:  # checkpointing calls modules in there
+    def before_module(self, module: nn.Module) -> None:
+        if self._offset_bytes is None:
+            self._offset_bytes = self._device.bytes_beside_tensors()
+        if not self._is_on:
             return
         if self._names is None and self._sizes.models:
             self._names = {id(part.module): part.name for part in parts_of(self._sizes.models.values())}
@@ -119,14 +122,14 @@ class StepWatch:
             self._growing = None
 
     @_harmless
-    def after_module(self, module: nn.Module, *_: object) -> None:
-        if id(module) == self._outermost and not self._in_backward:
+    def after_module(self, module: nn.Module) -> None:
+        if id(module) == self._outermost:
             self._outermost = None
             if len(self._passes[-1].moments) < _MOST_READINGS:
                 self._read(Phase.FORWARD)
 
     @_harmless
-    def before_backward(self, *_: object) -> None:
+    def before_backward(self) -> None:
         if not self._is_on:
             return
         self._end_backward()
@@ -154,7 +157,7 @@ class StepWatch:
             self._read(Phase.LOADING)
 
     @_harmless
-    def on_optimizer(self, begins: bool, *_: object) -> None:
+    def on_optimizer(self, begins: bool) -> None:
         if self._is_on and self._passes[-1].moments and not self._in_backward:
             self._read(Phase.OPTIMIZER if begins else Phase.LOADING)
 
@@ -162,27 +165,13 @@ class StepWatch:
         """The recorder's peak since its last one. It is put between the two fullest readings of that time."""
         moments = self._passes[-1].moments
         start, self._since_peak = max(0, self._since_peak - 1), len(moments)
-        # The CPU's peaks include freed memory that the heap has kept, so only a new high says anything.
-        rivals = moments[0 if self._device().spec.kind == "cpu" else start :]
+        rivals = moments if self._device.peaks_include_freed else moments[start:]
         if not rivals or used_bytes <= max(moment.used_bytes for moment in rivals):
             return
         gaps = range(start, len(moments) - 1)
         at = max(gaps, key=lambda n: moments[n].used_bytes + moments[n + 1].used_bytes, default=start)
         moments.insert(at + 1, replace(moments[at], used_bytes=used_bytes))
         self._since_peak += 1
-
-    def _calibrate(self) -> None:
-        """On the CPU the budget covers the whole process, and the heap is only a part of that.
-
-        No other device is asked, since this may be a loader's forked worker that calls a transform.
-        """
-        if self._calibrated:  # a program that began on the CPU has moved on
-            self.fullest = None
-            self.stop()
-        device = self._calibrated = self._device()
-        self._offset_bytes = 0
-        if device.spec.kind == "cpu" and (in_use := device.tensor_bytes()) is not None:
-            self._offset_bytes = (device.reserved_bytes() or in_use) - in_use
 
     @_harmless
     def _on_gradient(self, name: str, _: torch.Tensor) -> None:
@@ -197,10 +186,10 @@ class StepWatch:
 
     def _read(self, phase: Phase, part: int | None = None) -> None:
         self._readings += 1
-        if (in_use := self._device().tensor_bytes()) is None or self._readings > _MOST_READINGS_IN_ALL:
+        if (in_use := self._device.tensor_bytes()) is None or self._readings > _MOST_READINGS_IN_ALL:
             self.give_up()
             return
-        used, current = in_use + self._offset_bytes, self._passes[-1]
+        used, current = in_use + (self._offset_bytes or 0), self._passes[-1]
         if self._growing and current.moments:
             current.activations[self._growing] += used - current.moments[-1].used_bytes
         self._growing = part

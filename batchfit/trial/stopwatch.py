@@ -1,52 +1,52 @@
-"""Time a run's steps, once they have warmed up."""
+"""Time a run's steps."""
 
 import contextlib
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
-from batchfit.core.requests import Stretch, Timed
+from batchfit.core.requests import Stretch
 from batchfit.devices.base import Device
-from batchfit.trial.gauge import Gauge
+from batchfit.pacing.timed import NextStretch, next_stretch
+from batchfit.recording.stretches import Lap, Stretches
 
-MOST_STEPS = 10_000
-_LEAST_SECONDS, _SLOW_SECONDS = 0.25, 1.5  # of a stretch
-_MOST_STRETCH_STEPS = 1024
-_STRETCHES, _SLOW_STRETCHES = 5, 3
-_MOST_WARM_UP_SECONDS = 10.0
-_MOST_COMPILING_STRETCHES = 20
+_MOST_COMPILING_STRETCHES = 20  # a run that goes on compiling after that many does so in earnest, and that is its speed
 
 
 class Stopwatch:
-    """It waits for the device only between stretches, so that the host runs ahead of it as in the real run.
+    """Records stretch after stretch, for as long as the pacing wants them.
 
-    Ranks vote on every decision, since they must stop after the same step.
+    Whoever serves the batches wraps each fetch in ``fetching``, and calls ``end_step``. It waits for the device only
+    between stretches, so that the host runs ahead of it as in the real run.
     """
 
-    def __init__(self, device: Device, any_rank: Callable[[bool], bool] = bool) -> None:
-        self.is_done = False
-        self._device, self._any_rank = device, any_rank
-        self._workers = self._queued_batches = self._compiling_stretches = 0
-        self._steps_left = self._samples = 0  # of this stretch
-        self._started = self._loader_seconds = 0.0
-        self._warm_up: list[Stretch] = []
-        self._stretches: list[Stretch] = []
+    def __init__(self, device: Device, recorded: Stretches, any_rank: Callable[[bool], bool] = bool) -> None:
+        self._device = device
+        self._recorded = recorded
+        self._any_rank = any_rank
+        self._has_compiled = False
         self._paused_at: float | None = None
-        self._has_compiled, self._waits_for_each_step = False, device.is_lazy
-        self._plan = self._stretch_lengths()
-        self._start(next(self._plan))
+        self._gauge: Callable[[], float] | None = None
+        self._machine_speed = 0.0  # as the stretch began
+        self._start_stretch()
+
+    @property
+    def is_done(self) -> bool:
+        return self._wanted is None
 
     def see_loader(self, loader: object) -> None:
-        self._workers = max(self._workers, getattr(loader, "num_workers", 0))
-        self._queued_batches = self._workers * (getattr(loader, "prefetch_factor", None) or 2)
+        recorded = self._recorded
+        recorded.loader_workers = max(recorded.loader_workers, getattr(loader, "num_workers", 0))
+        recorded.queued_batches = recorded.loader_workers * (getattr(loader, "prefetch_factor", None) or 2)
 
     def on_compilation(self) -> None:
         self._has_compiled = True
 
     @contextlib.contextmanager
     def fetching(self) -> Iterator[None]:
-        self._resume()
+        if self._paused_at is not None:
+            self._started += time.perf_counter() - self._paused_at
+            self._paused_at = None
         started = time.perf_counter()
         try:
             yield
@@ -60,73 +60,38 @@ class Stopwatch:
             self._paused_at = time.perf_counter()
 
     def end_step(self, samples: int) -> None:
-        self._paused_at, self._samples, self._steps_left = None, self._samples + samples, self._steps_left - 1
-        if self._waits_for_each_step or not self._steps_left:
+        if (wanted := self._wanted) is None:
+            return
+        self._paused_at = None
+        self._samples += samples
+        self._steps += 1
+        if self._steps == wanted.steps or wanted.purpose == "device alone" or self._device.is_lazy:
             self._device.finish_step()
-        if not self._steps_left:
-            stretch = Stretch(self._samples, time.perf_counter() - self._started, self._loader_seconds)
-            try:
-                self._start(self._plan.send(stretch))
-            except StopIteration:
-                self.is_done = True
+        if self._steps == wanted.steps:
+            self._end_stretch(wanted)
+            self._start_stretch()
 
-    def timed(self) -> Timed | None:
-        """Of a run that ended early, the warm-up counts too."""
-        is_enough = len(self._stretches) >= _SLOW_STRETCHES
-        stretches = self._stretches if is_enough else [*self._warm_up, *self._stretches]
-        return Timed(tuple(stretches), self._workers > 0) if stretches else None
-
-    def _start(self, steps: int) -> None:
-        self._steps_left, self._samples, self._loader_seconds, self._started = steps, 0, 0.0, time.perf_counter()
-
-    def _resume(self) -> None:
-        if self._paused_at is not None:
-            self._started += time.perf_counter() - self._paused_at
-            self._paused_at = None
-
-    def _stretch_lengths(self) -> Generator[int, Stretch, None]:
-        yield 1  # which builds the optimizer's state and starts the loader
-        self._has_compiled = False
-        # Workers deliver in turn, so a stretch waits for each equally often.
-        steps, queue_is_used = self._agreed(max(1, self._workers)), 0
-        while True:
-            self._warm_up.append(stretch := (yield from self._without_compiling(steps)))
-            queue_is_used += steps
-            has_time = sum(one.seconds for one in self._warm_up) < _MOST_WARM_UP_SECONDS
-            if self._any_rank(stretch.seconds < _LEAST_SECONDS) and 2 * steps <= _MOST_STRETCH_STEPS:
-                steps *= 2
-            elif not self._any_rank(queue_is_used < self._queued_batches and has_time):
-                break
+    def _start_stretch(self) -> None:
+        self._wanted = next_stretch(self._recorded, self._device.runs_ahead, self._any_rank)
         # Loader workers would slow the gauge, and by more at some sizes than at others.
-        gauge = Gauge() if self._device.spec.kind == "cpu" and not self._workers else None
-        before = gauge.read() if gauge else 0.0
-        for _ in range(_SLOW_STRETCHES if self._any_rank(stretch.seconds > _SLOW_SECONDS) else _STRETCHES):
-            stretch = yield from self._without_compiling(steps)
-            if gauge:
-                after = gauge.read()
-                stretch, before = replace(stretch, machine_speed=math.sqrt(before * after)), after
-            self._stretches.append(stretch)
-        if self._device.spec.kind != "cpu":
-            # The device may have been at work while the host waited for the loader. This shows how long it needs.
-            self._waits_for_each_step = True
-            alone = yield steps
-            per_sample = (alone.seconds - alone.loader_seconds) / alone.samples
-            self._stretches = [
-                replace(one, loader_seconds=min(one.loader_seconds, max(0.0, one.seconds - per_sample * one.samples)))
-                for one in self._stretches
-            ]
+        if self._wanted and self._wanted.purpose == "measured" and not (self._gauge or self._recorded.loader_workers):
+            self._gauge = self._device.speed_gauge()
+            self._machine_speed = self._gauge() if self._gauge else 0.0
+        self._steps = 0
+        self._samples = 0
+        self._loader_seconds = 0.0
+        self._started: float = time.perf_counter()
 
-    def _without_compiling(self, steps: int) -> Generator[int, Stretch, Stretch]:
-        while True:
-            stretch = yield steps
-            has_compiled, self._has_compiled = self._any_rank(self._has_compiled), False
-            self._compiling_stretches += has_compiled
-            if not has_compiled or self._compiling_stretches > _MOST_COMPILING_STRETCHES:
-                return stretch
-
-    def _agreed(self, count: int) -> int:
-        """The largest of the ranks' counts."""
-        agreed = 1
-        while self._any_rank(agreed < count):
-            agreed += 1
-        return agreed
+    def _end_stretch(self, wanted: NextStretch) -> None:
+        seconds = time.perf_counter() - self._started
+        machine_speed = None
+        if self._gauge:
+            after = self._gauge()
+            machine_speed = math.sqrt(self._machine_speed * after)
+            self._machine_speed = after
+        laps = self._recorded.laps
+        is_left_out = (
+            self._any_rank(self._has_compiled) and sum(lap.has_compiled for lap in laps) <= _MOST_COMPILING_STRETCHES
+        )
+        self._has_compiled = False
+        laps.append(Lap(*wanted, Stretch(self._samples, seconds, self._loader_seconds, machine_speed), is_left_out))

@@ -14,7 +14,8 @@ from types import CodeType, FunctionType
 
 import torch
 
-from batchfit.data.reachable import held_by, is_library_code, is_users, reachable
+from batchfit.core.users_code import is_users_file
+from batchfit.data.reachable import held_by, is_users, reachable
 from batchfit.report import following as prose
 
 _CLOCK = re.compile(r"(.*_)?(epoch|global_step|step_count|iteration|batches_that_stepped)|(total_)?batch_idx")
@@ -34,7 +35,7 @@ class UserCode:
     def __init__(self, roots: Iterable[object]) -> None:
         self._objects = list(_objects(roots))
         functions = (item.__code__ for item in self._objects if isinstance(item, FunctionType))
-        self._codes = [inner for code in functions if not is_library_code(code) for inner in _with_nested(code)]
+        self._codes = [inner for code in functions if is_users_file(code.co_filename) for inner in _with_nested(code)]
 
     def change(self) -> str:
         return next(filter(None, map(_change_in, self._codes)), "")

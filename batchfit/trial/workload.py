@@ -1,32 +1,18 @@
 """What a trial runs."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
 from batchfit.core.requests import TrialRequest
 from batchfit.core.settings import Settings
 from batchfit.data.profile import DataProfile
-from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.devices.kinds import kind_of
+from batchfit.recording.recording import Notes
 from batchfit.trial.schedule import Schedule
 
 UNKNOWN_EPOCHS = 12  # followed of a run whose length is unknown
-
-
-@dataclass
-class Notes:
-    """The workload's own choices, which no watching would show."""
-
-    assumptions: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    remedy: str = ""  # for the error, should the trial fail
-    lean_loop: bool = False  # a frugal loop stands in for the user's
-    kept_output_bytes: int = 0  # by an ordinary one
-    real_steps: int | None = None  # in the whole run, if that is known
-    evaluates_mid_epoch: bool = False
-    inferred_step: bool = False
-    shapes: tuple[BatchShapes, BatchShapes] | None = None  # of training and evaluation, if not the profile's
 
 
 @dataclass(frozen=True)
@@ -37,6 +23,10 @@ class TrialContext:
     profile: DataProfile
     schedule: Schedule
     notes: Notes
+
+    @property
+    def is_on_host(self) -> bool:
+        return kind_of(self.device).is_host
 
 
 @dataclass(frozen=True)

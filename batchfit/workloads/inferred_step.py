@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from batchfit._compat.dynamo import uncompiled
 from batchfit.data import batches
+from batchfit.recording.recording import Notes
 from batchfit.report import messages
 from batchfit.trial.failures import classify
-from batchfit.trial.workload import Notes
 
 _TARGET_NAMES = ("labels", "label", "targets", "target", "y")
 
@@ -55,7 +55,7 @@ class InferredStep:
             try:
                 return call, _invoke(call, model, batch)
             except (TypeError, KeyError, AttributeError, IndexError) as error:
-                if not classify(error, on_cpu=True).is_fatal:
+                if not classify(error).is_fatal:
                     raise
                 first_error = first_error or error
         assert first_error is not None

@@ -54,7 +54,7 @@ class KeptOutputs:
         try:
             return step(model, batch)
         except Exception as error:
-            if not self._has_upcast or not classify(error, on_cpu=True).is_fatal:
+            if not self._has_upcast or not classify(error).is_fatal:
                 raise
         # A step that cannot take float32 runs under no such wrapper.
         self._upcasts = self._has_upcast = False

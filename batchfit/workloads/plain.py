@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from batchfit.core.errors import InputError
 from batchfit.data import batches
+from batchfit.recording.recording import Notes
 from batchfit.report import messages
-from batchfit.trial.workload import Notes
 from batchfit.workloads.inferred_step import InferredStep, own_loss
 from batchfit.workloads.kept_outputs import KeptOutputs
 from batchfit.workloads.optimizers import blank_like

@@ -19,8 +19,9 @@ from batchfit.core.settings import Settings, one_of, parse_precision
 from batchfit.data import loaders
 from batchfit.data.profile import DataProfile, LoadersAt, profile_data
 from batchfit.data.source import BatchSource, ShortBatchError
+from batchfit.recording.recording import Notes
 from batchfit.trial.model_sizes import held_parameters
-from batchfit.trial.workload import UNKNOWN_EPOCHS, Notes, RealRun, TrialContext, Workload
+from batchfit.trial.workload import UNKNOWN_EPOCHS, RealRun, TrialContext, Workload
 from batchfit.workloads.lightning.default_trainer import DefaultTrainer, own_optimizer
 from batchfit.workloads.plain import Evaluation, OptimizerSource, PlainLoop, StepFunction
 

@@ -6,18 +6,20 @@ import pytest
 import torch
 from torch import nn
 
-from batchfit.devices import open_device
+from batchfit.core.requests import TrialRequest
+from batchfit.devices.backends import open_device
 from batchfit.devices.base import DeviceSpec
-from batchfit.trial.recorder import Recorder
+from batchfit.recording.recording import Recording
+from batchfit.trial.run import TrialRun
 from benchmarks import models
 
 
 def two_networks(is_watched, is_compiled):
     """Every allocation in order, and the recording."""
-    device = open_device(DeviceSpec("cuda:0"))
-    recorder = Recorder(device, lambda is_busy: None)
-    recorder.start_trace()
-    with recorder.watching() if is_watched else contextlib.nullcontext():
+    trial = TrialRun(Recording(TrialRequest(6, 1, 3, 0.05, validation=True)), lambda beat: None)
+    trial.attach(open_device(DeviceSpec("cuda:0")))
+    recorder = trial.recorder
+    with trial.watching() if is_watched else contextlib.nullcontext():
         maker = models.Tagger(32, 1, 50).cuda()
         critic = nn.Sequential(nn.Flatten(), nn.Linear(400, 8), nn.BatchNorm1d(8)).to("cuda")
         optimizers = [torch.optim.Adam(network.parameters()) for network in (maker, critic)]
@@ -30,16 +32,16 @@ def two_networks(is_watched, is_compiled):
             tokens = torch.ones(6, 8, dtype=torch.long)
             if is_watched:
                 recorder.start_step("ordinary", trains=True)
-                recorder.batch_taken([tokens], 6, 6)
+                recorder.take_batch([tokens], 6, 6)
             for optimizer in optimizers:
                 optimizer.zero_grad()
                 score(tokens.cuda()).backward()
                 optimizer.step()
             if is_watched:
                 recorder.end_step()
-        recorder.stop_trace()
+        recorder.finish()
     weights = sum(4 * parameter.numel() for network in (maker, critic) for parameter in network.parameters())
-    return recorder.events, recorder.recording, weights
+    return recorder.recording.allocations.events, recorder.recording, weights
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])

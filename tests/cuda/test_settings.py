@@ -9,10 +9,9 @@ from torch import nn
 import batchfit
 from batchfit._compat import cuda
 from batchfit.core import host
-from batchfit.core.settings import Settings
-from batchfit.devices import open_device
+from batchfit.devices.backends import open_device
 from batchfit.devices.base import DeviceSpec
-from batchfit.runners.in_workers import WorkerRunner
+from batchfit.runners.stations import local_devices
 from benchmarks.data import Fixed
 from tests.support.gpu import MIB
 
@@ -113,9 +112,7 @@ def test_the_worker_uses_the_callers_card_whatever_its_index_there(emulated_gpu)
 @pytest.mark.parametrize(("named", "present", "used"), [(2, 4, [2, 3]), (0, 4, [0, 1]), (1, 2, [0, 1]), (0, 1, [0])])
 def test_ranks_begin_at_the_named_card(monkeypatch, named, present, used):
     monkeypatch.setattr("batchfit.devices.cuda.CudaDevice.count", lambda: present)
-    runner = object.__new__(WorkerRunner)
-    runner.device_name, runner.warnings, runner._settings = f"cuda:{named}", [], Settings(world_size=2)
-    assert runner._local_devices() == [f"cuda:{index}" for index in used]
+    assert local_devices(f"cuda:{named}", 2) == [f"cuda:{index}" for index in used]
 
 
 def alone_and_as_one_of_eight():

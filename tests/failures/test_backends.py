@@ -5,7 +5,7 @@ from unittest.mock import create_autospec
 import pytest
 import torch
 
-from batchfit.devices import open_device
+from batchfit.devices.backends import open_device
 from batchfit.devices.base import DeviceSpec, Peak
 from batchfit.devices.caching import CachingDevice
 from tests.support.small import in_workers, loss

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from batchfit.runners.merge import root_cause
-from batchfit.runners.watch import Timeouts
+from batchfit.runners.watchdog import Timeouts
 from batchfit.trial.failures import classify, classify_death
 
 KINDS = {
@@ -82,7 +82,7 @@ KINDS = {
 
 @pytest.mark.parametrize(("kind", "text"), [(kind, text) for kind, texts in KINDS.items() for text in texts])
 def test_messages(kind, text):
-    failure = classify(RuntimeError(text), on_cpu=False)
+    failure = classify(RuntimeError(text), "cuda:0")
     assert (failure.outcome, failure.ambiguous) == kind
 
 
@@ -90,20 +90,20 @@ def test_messages(kind, text):
 def test_wrapped_errors_are_seen_through(link):
     outer = ValueError("compilation failed")
     setattr(outer, link, torch.OutOfMemoryError("no text to match"))
-    assert classify(outer, on_cpu=False).outcome == "out_of_memory"
+    assert classify(outer, "cuda:0").outcome == "out_of_memory"
 
 
 def test_the_processs_own_memory_is_the_devices_only_on_the_cpu():
-    assert [classify(MemoryError(), on_cpu).outcome for on_cpu in (True, False)] == [
+    assert [classify(MemoryError(), device).outcome for device in ("cpu", "cuda:0")] == [
         "out_of_memory",
         "host_out_of_memory",
     ]
-    assert classify_death(1, "libgomp: Thread creation failed", on_cpu=True).outcome == "out_of_memory"
+    assert classify_death(1, "libgomp: Thread creation failed", "cpu").outcome == "out_of_memory"
 
 
 def test_a_lost_connection_is_only_a_symptom():
-    lost = classify(RuntimeError("Connection closed by peer"), on_cpu=False)
-    cause = root_cause([lost, None, classify(torch.OutOfMemoryError("full"), on_cpu=False)])
+    lost = classify(RuntimeError("Connection closed by peer"), "cuda:0")
+    cause = root_cause([lost, None, classify(torch.OutOfMemoryError("full"), "cuda:0")])
     assert (cause.outcome, cause.message) == ("out_of_memory", "Rank 2: OutOfMemoryError: full")
 
 

@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import batchfit
-from batchfit.devices import open_device
+from batchfit.core.requests import TrialRequest
+from batchfit.devices.backends import open_device
 from batchfit.devices.base import DeviceSpec
+from batchfit.recording.recording import Recording
 from batchfit.trial.model_parts import parts_of
 from batchfit.trial.recorder import Recorder
 from tests.support.small import in_process, in_workers
@@ -41,7 +43,8 @@ class Wrapper(nn.Module):
 
 
 def train(is_watched, passes=1):
-    recorder = Recorder(open_device(DeviceSpec("cuda:0")), lambda is_busy: None)
+    recorder = Recorder(Recording(TrialRequest(1, 1, 3, 0.05, True)))
+    recorder.attach(open_device(DeviceSpec("cuda:0")))
     recorder.start_trace()
     with recorder.watching() if is_watched else contextlib.nullcontext():
         model = network().cuda()
@@ -53,14 +56,13 @@ def train(is_watched, passes=1):
             for _ in range(passes):
                 rows = torch.ones(256, 1024)
                 if is_watched:
-                    recorder.batch_taken([rows], 256, 256)
+                    recorder.take_batch([rows], 256, 256)
                 model.narrow(model.wide(rows.cuda())).sum().backward()
             optimizer.step()
             if is_watched:
                 recorder.end_step()
         recorder.finish()
-        recorder.stop_trace()
-    return recorder.events, recorder.recording
+    return recorder.recording.allocations.events, recorder.recording
 
 
 def test_a_step_is_split_by_kind_and_by_module_and_no_allocation_changes(gpu):

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from batchfit.programs.piles import PassLevels, find_pile, join_factor, missing_bytes
-from batchfit.programs.records import Pile
+from batchfit.recording.learned import Pile
+from batchfit.recording.piles import PassLevels, find_pile, join_factor, missing_bytes
 
 
 def passes(*all_rises, kept=False, length=1000):

@@ -7,8 +7,10 @@ import torch
 from torch import nn
 
 from batchfit import DoesNotFitError
-from batchfit.runners import watch
+from batchfit.core.requests import Beat
 from batchfit.runners.process.parent import Process
+from batchfit.runners.waiting import PendingReply, wait_for
+from batchfit.runners.watchdog import Timeouts, Watchdog
 from tests.support.small import in_workers, labelled, loss, run_script
 
 MLP = """
@@ -78,7 +80,7 @@ def test_a_leak_is_reported_and_its_worker_replaced():
 
 
 def overgrow(parent):
-    parent.send("beat", (600 << 20, False))
+    parent.send("beat", Beat(600 << 20, caps_host=True))
     held = bytearray(b"x") * (900 << 20)
     parent.receive()
     return held
@@ -87,7 +89,8 @@ def overgrow(parent):
 def test_where_no_limit_is_enforced_the_parent_stops_the_worker():
     process = Process(f"{__name__}:overgrow")
     try:
-        (wait,) = watch.wait_for([process], watch.Timeouts(timeout=60), 1, on_cpu=True, ranks=None)
+        wait = PendingReply(process, Watchdog(Timeouts(timeout=60), 1))
+        wait_for([wait], "cpu")
     finally:
         process.close()
     assert wait.answer.outcome == "out_of_memory"

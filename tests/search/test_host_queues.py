@@ -12,7 +12,9 @@ import batchfit
 from batchfit.core import host
 from batchfit.core.requests import TrialRequest
 from batchfit.core.units import GIB, MIB
-from batchfit.trial.host_queues import HostQueues
+from batchfit.recording.recording import Recording
+from batchfit.trial.host_queues import note_queue
+from batchfit.verdict.queues import claims
 
 QUARTER_MIB = TensorDataset(torch.zeros(1, MIB // 16).expand(5000, -1))
 
@@ -58,8 +60,7 @@ def test_on_a_gpu_they_count_towards_the_hosts_memory(gpu):
 
 
 def test_pinned_batches_are_rounded_up_as_their_allocator_does():
-    queues = HostQueues(TrialRequest(1, 1, 3, 0.05, False), on_cpu=False, sharers=1)
-    queues.see(
-        "train", DataLoader([0], num_workers=1, prefetch_factor=8, pin_memory=True), torch.empty(MIB + 1).byte(), 1
-    )
-    assert queues.total().all_bytes > (32 + 8 * 2) * MIB
+    recording = Recording(TrialRequest(1, 1, 3, 0.05, False))
+    loader = DataLoader([0], num_workers=1, prefetch_factor=8, pin_memory=True)
+    note_queue(recording, "train", loader, torch.empty(MIB + 1).byte(), 1)
+    assert claims(recording).all_bytes > (32 + 8 * 2) * MIB

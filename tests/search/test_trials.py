@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from batchfit import Result, WorkloadError
-from batchfit.devices import BACKENDS
+from batchfit.devices.backends import BACKENDS
 from tests.support.small import classifier, in_process, labelled, loss
 
 

@@ -1,16 +1,16 @@
-from types import SimpleNamespace
-
 import pytest
 
+from batchfit.recording.stretches import Stretches
 from batchfit.search.fastest import timing_of
 from batchfit.trial.stopwatch import Stopwatch
+from batchfit.verdict.speed import timed_of
 from tests.throughput.clock import spend
 
 
 class Device:
     """Works through its queue while the host does other things, as a GPU does."""
 
-    spec, is_lazy = SimpleNamespace(kind="cuda"), False
+    runs_ahead, is_lazy = True, False
 
     def __init__(self):
         self.queued_seconds = 0.0
@@ -19,6 +19,9 @@ class Device:
         spend(seconds)
         self.queued_seconds = max(0.0, self.queued_seconds - seconds)
 
+    def speed_gauge(self):
+        return None
+
     def finish_step(self):
         self.host_spends(self.queued_seconds)
 
@@ -26,14 +29,14 @@ class Device:
 def timing(device_seconds, loader_seconds=0.0, after_launch=lambda stopwatch, step: None):
     spend(0)
     device, step = Device(), 0
-    stopwatch = Stopwatch(device)
+    stopwatch = Stopwatch(device, recorded := Stretches())
     while not stopwatch.is_done:
         with stopwatch.fetching():
             device.host_spends(loader_seconds)
         device.queued_seconds += device_seconds
         after_launch(stopwatch, step := step + 1)
         stopwatch.end_step(10)
-    return timing_of(10, [stopwatch.timed()])
+    return timing_of(10, [timed_of(recorded)])
 
 
 def test_work_that_is_still_queued_counts():

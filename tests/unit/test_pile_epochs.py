@@ -1,9 +1,8 @@
 """A pass that piles up, replayed as several epochs."""
 
-import math
-
 from batchfit.core.units import MIB
 from batchfit.memory.pile_epochs import PileEpochs
+from batchfit.memory.replay import Replayer
 
 STATE, KEPT, BATCH = 3 * MIB, 12 * MIB, 2 * MIB
 
@@ -61,5 +60,5 @@ def test_the_worst_batch_meets_the_whole_pile_of_a_pass_that_comes_once():
 
 def test_room_for_an_early_worst_batch_is_not_room_for_a_late_one():
     run = epochs_of(40 * MIB, 300 * MIB, *[40 * MIB] * 20)
-    assert not run.fits(450 * MIB, math.inf)  # the trace itself never holds more than 330
-    assert run.fits(1000 * MIB, math.inf)
+    assert not Replayer().survive(run.runs(), 1, 450 * MIB)  # the trace itself never holds more than 330
+    assert Replayer().survive(run.runs(), 1, 1000 * MIB)

@@ -1,6 +1,5 @@
 """The longer runs that are put together from a trial's allocations."""
 
-import math
 import random
 import statistics
 from dataclasses import replace
@@ -13,8 +12,9 @@ from batchfit.core.units import MIB
 from batchfit.data.profile import profile_data
 from batchfit.memory.batch_shapes import BatchShapes, FieldLengths
 from batchfit.memory.longer_run import LongerRun
+from batchfit.memory.longer_runs import LongerRuns
 from batchfit.memory.pile_run import PileRun, PileShape
-from batchfit.memory.replay import Replays, Room
+from batchfit.memory.replay import Replayer
 from batchfit.memory.sizes import descending
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import Trace
@@ -186,8 +186,8 @@ def test_a_pile_is_replayed_with_fewer_turns_than_were_traced():
         ends.append(len(events))
     pile = PileRun.of(events, ends, 1, SIZE, 0, PileShape(20, 20, True, 7 * MIB, 0))
     # Five turns of 28 samples keep 140 MiB; the twenty that were traced would keep 560.
-    assert pile.fits(28, 750 * MIB, math.inf)
-    assert not pile.fits(28, 300 * MIB, math.inf)
+    assert Replayer().serve(pile.events(28), 750 * MIB)
+    assert not Replayer().serve(pile.events(28), 300 * MIB)
 
 
 @pytest.mark.parametrize(("room_mib", "runs"), [(2000, 1), (1150, 3)])
@@ -195,6 +195,5 @@ def test_a_size_with_much_room_needs_one_longer_run(monkeypatch, room_mib, runs)
     steps = (("ordinary", padded(40 * MIB)), ("worst", padded(100 * MIB)), ("ordinary", padded(40 * MIB)))
     trace, seeds, events = recorded(*steps), [], LongerRun.events
     monkeypatch.setattr(LongerRun, "events", lambda run: seeds.append(run.seed) or events(run))
-    room = Room(room_mib * MIB, room_mib * MIB, math.inf)
-    replays = Replays(trace.events, trace.starts, SIZE, (varying({40: 50, 100: 1}), FIXED), room)
-    assert (replays.objection(), replays.warning, len(seeds)) == (None, None, runs)
+    longer = LongerRuns(trace.events, trace.starts, SIZE, (varying({40: 50, 100: 1}), FIXED), {})
+    assert (Replayer().survive(longer.runs, SIZE, room_mib * MIB), len(seeds)) == (24, runs)

@@ -12,7 +12,7 @@ from batchfit.report import estimates as prose
 from batchfit.report.estimates import Read
 
 _FRAMEWORKS = {"batchfit", "torch", "lightning", "pytorch_lightning", "lightning_utilities", "numpy", "contextlib"}
-_OUTERMOST = "batchfit.trial.execute"
+_OUTERMOST = "batchfit.trial.workload_trial"
 _MOST_TURNS = 2000  # of one branch in a step; more is a loop that never ends
 
 

@@ -2,24 +2,24 @@
 
 import time
 
+from batchfit.pacing.time_spent import TimeSpent
+
 
 class Clock:
     def __init__(self, limit: float) -> None:
-        self.limit, self.spent = limit, 0.0
+        self.limit = limit
+        self.seconds = 0.0
         self._last: float | None = None
 
-    def tick(self) -> float:
+    @property
+    def spent(self) -> TimeSpent:
+        return TimeSpent(self.seconds, self.limit)
+
+    def tick(self) -> None:
         now = time.monotonic()
-        self.spent, self._last = self.spent + now - (self._last or now), now
-        return self.spent
+        self.seconds += now - (self._last or now)
+        self._last = now
 
     def pause(self) -> None:
         """Until the next tick."""
         self._last = None
-
-    def is_before(self, share: float) -> bool:
-        return self.spent < share * self.limit
-
-    @property
-    def left(self) -> float:
-        return self.limit - self.spent

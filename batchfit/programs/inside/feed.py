@@ -18,7 +18,7 @@ from batchfit.data.last_batch import last_batch_size, short_batches
 from batchfit.data.one_shot import left_whole
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.data.source import BatchSource
-from batchfit.programs.inside.loops import SMALL_SIZE
+from batchfit.recording.loops import SMALL_SIZE
 
 _MOST_RESCANS = 8
 

@@ -2,19 +2,14 @@
 
 import os
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from batchfit.core.users_code import UsersCode
 from batchfit.programs.records import Line
 from batchfit.programs.source_lines import Source
-
-PACKAGE = str(Path(__file__).absolute().parents[2]) + os.sep
-_NOT_THE_USERS = (PACKAGE, sysconfig.get_path("stdlib") + os.sep, sysconfig.get_path("scripts") + os.sep, "<frozen")
-_FRAMEWORKS = {"torch", "accelerate", "lightning", "transformers", "trl", "deepspeed", "cloudpickle", "psutil"}
 
 
 class LineTracer:
@@ -28,7 +23,7 @@ class LineTracer:
         self._tracers: dict[str, Any] = {}
         self._seen_in: dict[object, set[Line]] = defaultdict(set)
         self._seen = self._seen_in[None]
-        self._own_package: str | None = None
+        self._users_code = UsersCode()
         self._shadowed: tuple[dict[str, object], dict[str, object]] | None = None
 
     def start(self) -> None:
@@ -61,24 +56,11 @@ class LineTracer:
             return self._tracers[frame.f_code.co_filename]
         except KeyError:
             file = frame.f_code.co_filename
-            self._tracers[file] = self._tracer_for(file) if self._is_the_users(file) else None
+            has_source = not file.startswith("<") or file.startswith("<ipython")
+            if has_source:
+                self._users_code.note_run(file)
+            self._tracers[file] = self._tracer_for(file) if has_source and self._users_code.holds(file) else None
             return self._tracers[file]
-
-    def _is_the_users(self, file: str) -> bool:
-        for folder in ("site-packages", "dist-packages"):
-            before, found, after = file.partition(folder + os.sep)
-            if found and not file.startswith(PACKAGE):
-                # Under ``python -m`` or a console script, the first installed package to run is the program.
-                if self._own_package is None and not after.startswith("_"):
-                    name = after.partition(os.sep)[0]
-                    self._own_package = "" if name in _FRAMEWORKS else before + found + name
-                return bool(self._own_package) and f"{file}{os.sep}".startswith(f"{self._own_package}{os.sep}")
-        if file.startswith(_NOT_THE_USERS) or "torchinductor" in file or file.endswith("sitecustomize.py"):
-            return False
-        if file.startswith("<"):
-            return file.startswith("<ipython")
-        self._own_package = self._own_package or ""
-        return True
 
     def _tracer_for(self, name: str) -> Callable[..., object]:
         file = name if name.startswith("<") else os.path.abspath(name)

@@ -16,36 +16,32 @@ from batchfit._compat.lightning import end_epoch_with_next_batch
 from batchfit.data.loaders import describe_loader, length_of
 from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.line_tracer import LineTracer
-from batchfit.programs.inside.loops import ORDINARY, SMALL, Loop
-from batchfit.programs.inside.pace import Pace
-from batchfit.programs.inside.recorder import ProgramRecorder
-from batchfit.programs.records import Learned, Order
-from batchfit.report.programs import place
-from batchfit.trial.host_queues import HostQueues
+from batchfit.programs.inside.steering import Steering
+from batchfit.programs.records import Order
+from batchfit.recording.loops import ORDINARY, SMALL, Loop
+from batchfit.report.text import place
+from batchfit.trial.host_queues import note_queue
 from batchfit.trial.kernel_tuning import tuning_anew
 
 
 class Loaders:
-    def __init__(
-        self,
-        order: Order,
-        learned: Learned,
-        pace: Pace,
-        recorder: ProgramRecorder,
-        tracer: LineTracer,
-        beat: Callable[[], None],
-    ) -> None:
+    """From ``install`` on, ``iter(loader)`` gives a ``ServedPass``. Each line that goes through a loader is a loop."""
+
+    def __init__(self, order: Order, steering: Steering, tracer: LineTracer, say_busy: Callable[[], None]) -> None:
         self.feeds: dict[str, Feed] = {}
+        self.scans = dict(order.learned.scans)
         self.descriptions: dict[str, str] = {}
         self.keeps_last_batch: dict[str, bool] = {}
-        self.queues = HostQueues(
-            order.request, order.learned.device == "cpu", int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        )
         self.read_elsewhere: set[str] = set()
-        self.pace, self.recorder, self.original = pace, recorder, DataLoader.__iter__
+        self.steering = steering
+        self.recorder = steering.recorder
+        self.original = DataLoader.__iter__
         self.for_life = contextlib.ExitStack()
         self.before_next_pass: list[Callable[[], None]] = []
-        self._order, self._learned, self._tracer, self._busy_beat = order, learned, tracer, beat
+        self._order = order
+        self._loops = steering.recording.course.loops
+        self._tracer = tracer
+        self._say_busy = say_busy
         self._datasets: dict[str, Callable[[], object]] = {}
         self._thread = threading.get_ident()
 
@@ -77,22 +73,15 @@ class Loaders:
     def worst_batches(self, loader: DataLoader, loop: Loop) -> list[Callable[[], object]]:
         feed = self.feeds[loop.name]
         if is_first := feed.scan is None:
-            self._busy_beat()
+            self._say_busy()
         with self.fetching():
             worst = feed.worst_batches(loader)
         if is_first:
-            self.pace.clock.pause()
+            self.steering.clock.pause()
         if len(worst) != loop.worst_count:
             loop.worst_count = len(worst)
             loop.prove()
         return worst
-
-    @property
-    def validates(self) -> bool:
-        return self._order.request.validation
-
-    def validates_compiled(self) -> bool:
-        return self.validates and self._order.learned.compiles
 
     def _loop_of(self, loader: DataLoader) -> Loop:
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
@@ -106,15 +95,15 @@ class Loaders:
         del other
         with contextlib.suppress(TypeError):  # a list
             self._datasets[name] = weakref.ref(dataset)
-        if name not in self.pace.loops:
+        if name not in self._loops:
             known = self._order.learned
             can_lighten = loader.batch_sampler is not None and not known.compiles and name not in known.never_lightened
-            self.pace.loops[name] = Loop(name, where, is_range=False, can_lighten=can_lighten)
-            self.feeds[name] = Feed(name, self._learned.scans, self._order.settings.scan_seconds)
-        self.pace.loops[name].batch_size = batch_size_of(loader)
+            self._loops[name] = Loop(name, where, is_range=False, can_lighten=can_lighten)
+            self.feeds[name] = Feed(name, self.scans, self._order.settings.scan_seconds)
+        self._loops[name].batch_size = batch_size_of(loader)
         self.descriptions[name] = describe_loader(loader)
         self.keeps_last_batch[name] = not getattr(loader.batch_sampler, "drop_last", True)
-        return self.pace.loops[name]
+        return self._loops[name]
 
 
 class ServedPass:
@@ -124,8 +113,9 @@ class ServedPass:
         while loaders.before_next_pass and loop.trains:
             loaders.before_next_pass.pop()()
         self._loader, self._loaders, self._feed = loader, loaders, loaders.feeds[loop.name]
+        self._recording = loaders.steering.recording
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._run = loaders.pace.begin(loop, None if self._is_stream else length_of(loader))
+        self._run = loaders.steering.begin(loop, None if self._is_stream else length_of(loader))
         self._worst: list[Callable[[], object]] | None = None
         self._ordinary: Iterator[object] | None = None
         self._small: Iterator[object] | None = None
@@ -138,25 +128,25 @@ class ServedPass:
         return len(self._loader)
 
     def __next__(self) -> object:
-        run, loaders, pace = self._run, self._loaders, self._loaders.pace
+        run, loaders, steering = self._run, self._loaders, self._loaders.steering
         if not loaders.is_own_thread():
             loaders.read_elsewhere.add(run.loop.where)
             return next(self._ordinary_batches())
         if not run.is_open:
             raise StopIteration
-        pace.arrive(run)
+        steering.arrive(run)
         try:
             if run.at_end:
                 raise StopIteration
             if run.loop.works and self._worst is None:
                 self._look_at_data()
-            kind = pace.next_batch(run)
+            kind = steering.choose_batch(run)
             if run.at_end:
                 self._end_for_trainer()
             with loaders.fetching():
                 return self._fetch(kind)
         except StopIteration:
-            pace.exhaust(run)
+            steering.book.exhaust(run)
             self._ordinary = self._small = None
             raise
 
@@ -165,7 +155,7 @@ class ServedPass:
 
     def __del__(self) -> None:
         self._run.was_exhausted |= self._is_counted_by_trainer
-        self._loaders.pace.close(self._run)
+        self._loaders.steering.book.close(self._run)
 
     def _look_at_data(self) -> None:
         run = self._run
@@ -189,28 +179,30 @@ class ServedPass:
             return self._worst[kind % len(self._worst)]()
         if size := self._short_size_to_serve():
             self._run.loop.has_had_short_batch = True
-            self._loaders.for_life.enter_context(tuning_anew(self._loaders.recorder.recording))
+            self._loaders.for_life.enter_context(tuning_anew(self._recording))
         if size := size or self._short_size_beside_pile():
             return next(self._loaders.original(self._feed.short_batches(self._loader, size)))
         batch = next(self._ordinary_batches())
-        self._loaders.queues.see(self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
-        training = (loop.current for loop in self._loaders.pace.loops.values() if loop.trains and not loop.is_range)
-        self._loaders.queues.fill_together |= any(
-            run and run is not self._run and run.is_open and not run.at_end for run in training
-        )
+        note_queue(self._recording, self._run.loop.name, self._loader, batch, self._run.loop.batch_size)
+        training = [
+            loop.open_pass for loop in self._recording.course.loops.values() if loop.trains and not loop.is_range
+        ]
+        if any(run and run is not self._run and not run.at_end for run in training):
+            self._recording.notes.evaluates_mid_epoch = True
         return batch
 
     def _short_size_to_serve(self) -> int:
         """Once, at the end of a pass that is cut, since a compiled model is compiled and tuned anew for it."""
         run = self._run
         is_due = run.at_end and run.index + 1 != run.length and not run.loop.has_had_short_batch
-        return self._feed.last_batch_size(self._loader) if is_due and self._loaders.validates_compiled() else 0
+        validates_compiled = self._recording.request.validation and self._recording.earlier.compiles
+        return self._feed.last_batch_size(self._loader) if is_due and validates_compiled else 0
 
     def _short_size_beside_pile(self) -> int:
         """Worst batches take the place of others, so the loader does not get to its last, which meets all the pile."""
         run = self._run
-        is_due = run.index + 1 == run.length and run.loop.name in self._loaders.pace.route.piles
-        is_missed = is_due and self._loaders.validates and any(kind != ORDINARY for kind in run.kinds)
+        is_due = run.index + 1 == run.length and run.loop.name in self._recording.course.piles
+        is_missed = is_due and self._recording.request.validation and any(kind != ORDINARY for kind in run.kinds)
         return self._feed.last_batch_size(self._loader) if is_missed else 0
 
     def _ordinary_batches(self) -> Iterator[object]:

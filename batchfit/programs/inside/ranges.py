@@ -8,24 +8,28 @@ from types import FrameType
 from typing import Any, SupportsIndex
 
 from batchfit.programs.inside.line_tracer import LineTracer
-from batchfit.programs.inside.loops import Loop
-from batchfit.programs.inside.pace import Pace
-from batchfit.programs.inside.recorder import ProgramRecorder
-from batchfit.report.programs import place
+from batchfit.programs.inside.steering import Steering
+from batchfit.recording.loops import Loop
+from batchfit.report.text import place
 
 _MOST_IDLE_PASSES = 3  # after which a loop is taken to run no model, and costs nothing more
 
 
 class Ranges:
-    def __init__(self, pace: Pace, recorder: ProgramRecorder, tracer: LineTracer) -> None:
-        self._pace, self._recorder, self._tracer = pace, recorder, tracer
+    """The line tracer asks it for a stand-in, on each line that makes a loop's range."""
+
+    def __init__(self, steering: Steering, tracer: LineTracer) -> None:
+        self._steering = steering
+        self._recorder = steering.recorder
+        self._loops = steering.recording.course.loops
+        self._tracer = tracer
 
     def makers(self, frame: FrameType) -> dict[str, object]:
         """What the names stand for, on a line that makes a loop's range."""
         if self._recorder.is_paused or self._recorder.is_in_model or "range" in frame.f_globals:
             return {}
         where, trange = place(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("trange")
-        if (loop := self._pace.loops.get(where)) and not loop.works and len(loop.passes) >= _MOST_IDLE_PASSES:
+        if (loop := self._loops.get(where)) and not loop.works and len(loop.passes) >= _MOST_IDLE_PASSES:
             return {}
 
         def make(*arguments: SupportsIndex) -> SkippingRange:
@@ -39,22 +43,23 @@ class Ranges:
         return {"range": make} | ({"trange": make_bar} if "tqdm" in getattr(trange, "__globals__", ()) else {})
 
     def go_through(self, values: range, where: str) -> Iterator[int]:
-        pace, recorder = self._pace, self._recorder
-        loop = pace.loops.setdefault(where, Loop(where, where, is_range=True))
-        run = pace.begin(loop, length := operator.length_hint(iter(values)))
+        steering, recorder = self._steering, self._recorder
+        loop = self._loops.setdefault(where, Loop(where, where, is_range=True))
+        run = steering.begin(loop, length := operator.length_hint(iter(values)))
         try:
             while run.index + 1 < length:
-                if recorder.is_paused or (run.index >= 0 and not run.works and recorder.work == run.work):
+                is_idle = run.index >= 0 and not run.works and steering.recording.work == run.work
+                if recorder.is_paused or is_idle:
                     run.index += 1
                 else:
-                    pace.arrive(run)
-                    pace.next_index(run)
+                    steering.arrive(run)
+                    steering.choose_index(run)
                 yield values[run.index]
             if not recorder.is_paused:
-                pace.arrive(run)
-                pace.exhaust(run)
+                steering.arrive(run)
+                steering.book.exhaust(run)
         finally:
-            pace.close(run)
+            steering.book.close(run)
 
 
 class SkippingRange:

@@ -16,20 +16,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from batchfit.programs.inside.line_tracer import PACKAGE, LineTracer
+from batchfit.core.users_code import PACKAGE
+from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.preparation import Preparation
 from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Inputs, Order
 from batchfit.protection.guard import guard_process
 from batchfit.protection.spec import GuardSpec
-from batchfit.report import programs as prose
+from batchfit.report.text import place
 from batchfit.trial.failures import classify
 
 if TYPE_CHECKING:
-    from batchfit.programs.inside.timing import ProgramTiming
     from batchfit.programs.inside.trial import ProgramTrial
 
-_MOST_INPUTS = 5000
+_MOST_INPUTS = 5000  # more are the samples of a dataset
 _WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -38,12 +38,14 @@ def start() -> None:
 
 
 class WatchedProcess:
+    """Guards its interpreter, and notes what that reads. It becomes a part of the trial only if it imports torch."""
+
     def __init__(self, guard: GuardSpec) -> None:
         self._mailbox = Mailbox(guard.folder)
         self._order: Order = next(iter(self._mailbox.read("order").values()))
         self._view = guard_process(guard)
         self._tracer = LineTracer(self._on_error)
-        self._trial: ProgramTrial | ProgramTiming | None = None
+        self._trial: ProgramTrial | None = None
         self._files: set[str] = set()
         self._folders: set[str] = set()
         self._libraries = frozenset([*site.getsitepackages(), site.getusersitepackages()])
@@ -103,17 +105,18 @@ class WatchedProcess:
         frames = [
             frame for frame in traceback.extract_stack() if os.path.abspath(frame.filename) in self._tracer.sources
         ]
-        where = f" at {prose.place(frames[-1].filename, frames[-1].lineno or 0)}" if frames else ""
-        self._mailbox.post("refusal", prose.READS_INPUT.format(where=where))
+        where = f" at {place(frames[-1].filename, frames[-1].lineno or 0)}" if frames else ""
+        self._mailbox.post(
+            "refusal",
+            f"The program waits on standard input{where}, and a trial has none. Give it that answer or data in an "
+            "argument or a file.",
+        )
         while True:
             time.sleep(1)
 
-    def _new_trial(self) -> ProgramTrial | ProgramTiming:
-        from batchfit.programs.inside.timing import ProgramTiming
+    def _new_trial(self) -> ProgramTrial:
         from batchfit.programs.inside.trial import ProgramTrial
 
-        if self._order.request.is_timing:
-            return ProgramTiming(self._order, self._mailbox)
         return ProgramTrial(self._order, self._mailbox, self._view, self._tracer, self._preparation, self._inputs)
 
     def _trace_lines(self) -> None:
@@ -158,11 +161,9 @@ class WatchedProcess:
                 found.add(os.path.abspath(path))
 
     def _on_uncaught(self, error: BaseException) -> None:
+        failure = self._trial.classify(error) if self._trial else classify(error)
         if self._trial:
-            self._trial.lift_cap()
-        failure = classify(error, on_cpu=bool(self._trial and self._trial.on_cpu))
-        if self._trial and not self._order.request.is_timing:
-            self._trial.halt_if_only_stopped(error, failure)  # type: ignore[union-attr]
+            self._trial.halt_if_only_stopped(error, failure)
         self._mailbox.post("error", failure)
         if self._trial and self._trial.has_begun:
             self._trial.halt(failure)

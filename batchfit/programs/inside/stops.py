@@ -15,7 +15,7 @@ from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.records import Line
 from batchfit.protection.obstacles import stopped_write, told_by
 from batchfit.protection.view import View
-from batchfit.report import programs as prose
+from batchfit.report.text import place
 
 
 class Stop(NamedTuple):
@@ -42,7 +42,7 @@ class Stops:
             self._view.note(path)
         elif not any(note.remedy and note.at >= self._worked_at for note in self._view.notes()):
             return None
-        return Stop(prose.place(*stopped[-1]), may_use_device_after(self._sources, stopped))
+        return Stop(place(*stopped[-1]), may_use_device_after(self._sources, stopped))
 
     def _users(self, lines: list[Line]) -> list[Line]:
         absolute = ((file if file.startswith("<") else os.path.abspath(file), line) for file, line in lines)

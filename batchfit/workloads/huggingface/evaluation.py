@@ -37,7 +37,7 @@ _COPIES = 6  # the old and the new, those that are pinned, and slack for the mem
 class ShortEvaluation:
     def __init__(self, trainer: Trainer, trial: TrialContext, scans: Sequence[Scan], size: int) -> None:
         self._trainer, self._trial, self._size = trainer, trial, size
-        self._on_cpu = trial.device.type == "cpu"
+        self._is_on_host = trial.is_on_host
         self._flush_steps = trainer.args.eval_accumulation_steps
         self._sources = {
             # What is gathered is padded to the longest sample, wherever that stands.
@@ -68,7 +68,7 @@ class ShortEvaluation:
         try:
             return function(*arguments, **named)
         except Exception as error:
-            failure = classify(error, self._on_cpu)
+            failure = classify(error, self._trial.device)
             if not failure.is_fatal:
                 self._trial.notes.remedy = self._remedy
                 raise
@@ -92,15 +92,15 @@ class ShortEvaluation:
         with Gathered().watching() as gathered:
             for batch in self._chosen(source, taken, gathered) if taken else ():
                 yield batches.move(batch, self._trainer.args.device)
-        self._remedy = self._remedy if self._on_cpu else prose.LIGHTER_EVALUATION
+        self._remedy = self._remedy if self._is_on_host else prose.LIGHTER_EVALUATION
         self._has_batches_left = False
 
     def _chosen(self, source: BatchSource, taken: list[object], gathered: Gathered) -> Iterator[object]:
         per_batch = source.size * self._trial.world_size
         count = (source.scan.length or source.scan.samples_read or per_batch) / per_batch
         # On the CPU, moving the predictions to the host frees nothing.
-        window = count if self._on_cpu else min(count, self._flush_steps or math.inf)
-        self._trainer.args.eval_accumulation_steps = None if self._on_cpu else self._flush_steps
+        window = count if self._is_on_host else min(count, self._flush_steps or math.inf)
+        self._trainer.args.eval_accumulation_steps = None if self._is_on_host else self._flush_steps
 
         yield taken[0]
         # All that is gathered is padded to the longest.
@@ -118,17 +118,17 @@ class ShortEvaluation:
         if window > served:
             gathered.grow(window - served)
         yield from itertools.islice(itertools.chain(taken[1:], iter(source.ordinary, None)), served - 1)
-        if window > served and not (self._on_cpu and window_bytes > _LARGE_BYTES):  # scoring counts too, there
+        if window > served and not (self._is_on_host and window_bytes > _LARGE_BYTES):  # scoring counts too, there
             gathered.keep(served / window)
 
     def _describe(self, source: BatchSource, samples: int, window_bytes: int, total_bytes: int) -> None:
         notes, is_large = self._trial.notes, window_bytes > _LARGE_BYTES
         notes.assumptions.append(prose.describe_evaluation(self._size, samples, window_bytes * is_large))
         if is_large and samples > source.size * self._trial.world_size:
-            self._remedy = prose.gathered_remedy(samples, window_bytes, self._on_cpu)
+            self._remedy = prose.gathered_remedy(samples, window_bytes, self._is_on_host)
         if source.scan.length is None and self._trainer.compute_metrics is not None:
             notes.warnings.append(prose.UNKNOWN_LENGTH.format(samples=source.scan.samples_read))
-        if not self._on_cpu and 2 * total_bytes > (available := host.available_bytes()):
+        if not self._is_on_host and 2 * total_bytes > (available := host.available_bytes()):
             notes.warnings.append(prose.too_much_for_host(total_bytes, available))
 
 

@@ -13,8 +13,9 @@ from batchfit._compat.dynamo import uncompiled
 from batchfit.core.errors import InputError
 from batchfit.data.loaders import Loader, defines, length_of, lightning_instance
 from batchfit.data.source import BatchSource
+from batchfit.recording.recording import Notes
 from batchfit.report import messages
-from batchfit.trial.workload import UNKNOWN_EPOCHS, Notes, RealRun, TrialContext
+from batchfit.trial.workload import UNKNOWN_EPOCHS, RealRun, TrialContext
 from batchfit.workloads.lightning.data import LoaderTree, skip_set_up
 from batchfit.workloads.lightning.run import TrainerRun
 from batchfit.workloads.lightning.session import run_whole

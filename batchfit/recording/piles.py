@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from batchfit.programs.records import Pile
+from batchfit.recording.learned import Pile
 
 _LONG_PASS = 32  # turns; enough to tell a pile that stops growing from one that does not
 _MOST_JOIN_FACTOR = 8  # sorting a pile of scores takes about six times the pile
@@ -29,9 +29,12 @@ class PassLevels:
     was_let_go: bool = False
 
     def see_beginning(self, loop: str, level: int) -> None:
-        if not self.was_let_go and (held := self.held_bytes):
-            self.was_let_go = level < self.before + held / 2
-            self.held_in.update([loop] * (not self.was_let_go))
+        if self.was_let_go or not self.held_bytes:
+            return
+        if level < self.before + self.held_bytes / 2:
+            self.was_let_go = True
+        else:
+            self.held_in.add(loop)
 
     @property
     def rises(self) -> list[int]:

@@ -1,20 +1,24 @@
-"""A program's loops. A pass goes through one once, and a turn lasts from one item to the next."""
+"""A fast-forwarded run's loops. A pass goes through one once, and a turn lasts from one item to the next."""
 
 from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
 
-from batchfit.programs.piles import PassLevels
-from batchfit.programs.records import Position
+from batchfit.recording.learned import Mark, Pile, Position
+from batchfit.recording.novelty import Novelty
+from batchfit.recording.piles import PassLevels
 
 # What a loader serves. From 0 up, it is one of the worst batches.
 SMALL, ORDINARY = -2, -1
-SMALL_SIZE = 2
+SMALL_SIZE = 2  # the least that BatchNorm takes
+SCOUT_RUSH = 5  # turns of each pass that the scout cuts short; they show whether memory piles up
 
 
 @dataclass(eq=False)
 class Loop:
+    """Made when the run first takes from a loader or a ``range`` at some line, and kept through all its passes."""
+
     name: str  # the same in every trial
     where: str
     is_range: bool
@@ -64,11 +68,25 @@ class Loop:
     def widths_vary(self) -> bool:
         return any(len(seen) > 2 for seen in self.widths.values())
 
+    @property
+    def steps(self) -> int:
+        return self.turns // self.turns_per_step
+
+    @property
+    def open_pass(self) -> Pass | None:
+        return self.current if self.current and self.current.is_open else None
+
+    def is_counted(self, at: Position) -> bool:
+        """What comes at the start or the end of a pass follows the epochs, and no walk brings it nearer."""
+        return not at.at_end and at.index > self.lag + (2 * SCOUT_RUSH if at.pass_number else 1)
+
     def prove(self) -> None:
         self.worst_left = list(range(max(1, self.worst_count)))
 
     def count(self, kind: int) -> None:
-        self.turns, self.full_turns = self.turns + 1, self.full_turns + (kind != SMALL)
+        self.turns += 1
+        if kind != SMALL:
+            self.full_turns += 1
         if kind >= 0:
             self.worst_left = self.worst_left[1:]
             self.ordinary_left = self.lag + self.turns_per_step
@@ -78,6 +96,8 @@ class Loop:
 
 @dataclass(eq=False)
 class Pass:
+    """Open from the call of ``iter`` until the loop is exhausted, or the run lets go of it."""
+
     loop: Loop
     levels: PassLevels
     length: int | None
@@ -113,3 +133,40 @@ class Pass:
 
     def position(self) -> Position:
         return Position(self.number, self.index, self.loop.turns, self.at_end or not self.is_open)
+
+
+@dataclass
+class Course:
+    """Where a fast-forwarded run has been. It stays empty in a short trial, which is the trial's own loop."""
+
+    loops: dict[str, Loop] = field(default_factory=dict)
+    novelty: Novelty = field(default_factory=Novelty)
+    piles: dict[str, Pile] = field(default_factory=dict)  # by loop: those handed on, and those that this trial found
+    loader: Pass | None = None  # the latest to serve a batch
+    altered: dict[str, None] = field(default_factory=dict)  # the loops that were lightened or cut, the latest last
+    reached_end: bool = False
+    # From the program's text:
+    named_numbers: frozenset[int] = frozenset()
+    intervals: dict[str, int] = field(default_factory=dict)  # such as ``eval_steps``
+    has_waiting_branch: bool = False  # one that runs a model, beside a line that runs at every step
+
+    @property
+    def is_full(self) -> bool:
+        return self.loader is None or self.loader.is_full
+
+    @property
+    def working_loops(self) -> list[Loop]:
+        return [loop for loop in self.loops.values() if loop.works]
+
+    @property
+    def main_loop(self) -> Loop | None:
+        innermost = [loop for loop in self.working_loops if not loop.inner]
+        return max(innermost, key=lambda loop: (loop.trains, loop.turns), default=None)
+
+    def awaited_in(self, loop: Loop) -> list[tuple[Mark, Position]]:
+        marks = self.novelty.awaited.values()
+        return [(mark, mark.positions[loop.name]) for mark in marks if loop.name in mark.positions]
+
+    def positions(self) -> dict[str, Position]:
+        passes = [loop.current for loop in self.loops.values()]
+        return {run.loop.name: run.position() for run in passes if run and run.index >= 0}

@@ -1,0 +1,54 @@
+"""Run a search so that its result, its error or an interrupt is reported, and all is put back."""
+
+import errno
+import tempfile
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from batchfit.core import interrupts
+from batchfit.core.errors import InputError, ModelLeftOnHostError
+from batchfit.core.requests import SetupError
+from batchfit.finder.state import Search
+from batchfit.protection.obstacles import out_of_space
+from batchfit.report.errors import error_for
+from batchfit.report.progress import Progress, is_first_rank
+from batchfit.report.text import describe_interruption, describe_plan
+
+
+class _Answer(Protocol):
+    @property
+    def warnings(self) -> list[str]: ...
+
+
+Answer = TypeVar("Answer", bound=_Answer)
+
+
+def _plan_line(result: Any) -> str:
+    return f"{describe_plan(result.plan)}, limited by {result.limited_by}"
+
+
+def run_search(
+    search: Search, find: Callable[[Search], Answer], last_line: Callable[[Answer], str] = _plan_line
+) -> Answer:
+    result = None
+    try:
+        with interrupts.held(), search.exits:
+            result = find(search)
+            search.progress.say(last_line(result), "bold")
+            for warning in result.warnings:
+                search.progress.say(f"warning: {warning}", "yellow")
+    except SetupError as error:
+        raise error_for(error.failure, []) from error.__cause__
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise InputError(out_of_space(tempfile.gettempdir()), search.trials) from None
+    except ModelLeftOnHostError as error:
+        error.result = result
+        error.trials = search.trials
+        raise
+    except KeyboardInterrupt:
+        Progress(is_first_rank()).say(str(result or describe_interruption(search.trials)))
+        raise
+    assert result is not None
+    return result

@@ -1,0 +1,245 @@
+"""Where a trial spends full batches, where it walks on with small ones, and where it jumps ahead.
+
+The scout walks a thousand steps and then rushes through the remaining epochs, marking all that is new. Later trials
+walk only as far as a mark lies ahead, and serve full batches around it. A validation also looks for itself, since
+only it has the real number of steps in an epoch.
+"""
+
+import math
+from typing import NamedTuple
+
+from batchfit.pacing import marks
+from batchfit.pacing.time_spent import TimeSpent
+from batchfit.recording import piles
+from batchfit.recording.loops import ORDINARY, SCOUT_RUSH, SMALL, Loop, Pass
+from batchfit.recording.recording import Recording
+
+_TRAINING_WALK, _OTHER_WALK, _LONGEST_WALK = 1030, 260, 10_030  # steps; just past the intervals that people choose
+# Of the trial's time, by when each must be over, so that the run's end is still reached.
+_WALK_SHARE, _FILL_SHARE, _MARK_SHARE, _PILE_SHARE = 0.4, 0.6, 0.75, 0.9
+_RUSH = 2  # turns of a pass that is cut short; the second meets what the first has left alive
+_PILE_WALK = 48  # turns that the scout takes in every loop, to see the shape of a pile
+_PILE_TURNS = 16  # at full size, from which a pile's rate is taken
+_SMALL_PILE = 0.005  # of the budget; a smaller pile is only computed
+_NOT_WORTH_SKIPPING_SECONDS = 0.5  # a jump can miss something, so it must save more than this
+_MOST_EPOCHS = 500  # a longer range around other loops counts steps
+
+
+class NextBatch(NamedTuple):
+    kind: int
+    reason: str
+    cuts_pass: bool = False
+
+
+class NextIndex(NamedTuple):
+    value: int
+    reason: str
+
+
+def next_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
+    """Of a loader. Those that are zipped together get batches of one size."""
+    choice = _own_batch(recording, run, time)
+    leading = run.loop.leader.current if run.loop.leader else None
+    if not leading or not leading.kinds:
+        return choice
+    if leading.kinds[-1] == SMALL and run.loop.can_lighten:
+        return NextBatch(SMALL, "it goes in step with a loader that has small batches", choice.cuts_pass)
+    return NextBatch(max(choice.kind, ORDINARY), choice.reason, choice.cuts_pass)
+
+
+def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
+    """Of a range, whose turns cannot be made smaller, but can be left out."""
+    loop, following, length = run.loop, run.index + 1, run.length or 0
+    driven = driven_by(recording, loop)
+    has_epochs = bool(loop.inner - set(driven)) and length <= _MOST_EPOCHS
+    if not run.works or following - run.landed_at < (1 if has_epochs else 3):
+        return NextIndex(following, "it has only just got here")
+    if loop.name in recording.earlier.never_cut:
+        return NextIndex(following, "the program needs every turn of it")
+    stride = _stride(run, has_epochs, time)
+    if stride <= 1:
+        return NextIndex(following, "there is time for every turn")
+    if reason := _need_for_full_batches(recording, [loop, *driven], [loop, *driven]):
+        return NextIndex(following, reason)
+    if loop.widths_vary and not driven and time.is_before(_FILL_SHARE):
+        return NextIndex(following, "its inputs vary")
+    is_cheap = recording.request.scouts or any(other.can_lighten for other in driven)
+    if not has_epochs and (reason := _reason_to_walk(recording, run, time, is_cheap, is_cheap)):
+        return NextIndex(following, reason)
+
+    lead_in = 0 if has_epochs else 1  # a step is reached through the one before it
+    stops = [
+        NextIndex(length - 1 - lead_in, "nothing new is expected before its end"),
+        NextIndex(following + stride - 1, "there is no time for every epoch"),
+    ]
+    for _, at in recording.course.awaited_in(loop):
+        if at.index >= run.index:
+            stops.append(NextIndex(at.index - lead_in, "an earlier trial met something new there"))
+    if recording.request.scouts and not has_epochs and time.is_before(_MARK_SHARE):
+        stops.append(NextIndex(_next_landmark(recording, run), "programs single out such a step"))
+    nearest = min(stops, key=lambda stop: stop.value)
+    return NextIndex(max(following, nearest.value), nearest.reason)
+
+
+def pile_goal(recording: Recording, run: Pass, time: TimeSpent) -> int | None:
+    """The turns for which this pass builds its pile. None until a few full batches have shown how fast it grows."""
+    loop = run.loop
+    if not _builds_pile(recording, run):
+        return None
+    wanted = max(_PILE_TURNS, 5 * loop.turns_per_step)  # replays need three steps that are alike
+    if len(run.levels.full_rises) < wanted and run.index < 4 * wanted + loop.lag:
+        return None
+    if not time.is_before(_PILE_SHARE):
+        return 0
+    if loop.fills_until is not None:
+        return loop.fills_until
+    span = recording.course.piles[loop.name].span
+    turns = min(filter(None, (span and span + run.index, run.length)), default=0)
+    matters = piles.rate_of(run.levels) * turns > _SMALL_PILE * (recording.device.budget_bytes or 0)
+    seconds = (turns - run.index) * sum(loop.full_seconds) / max(1, len(loop.full_seconds))
+    is_affordable = recording.request.validation and seconds < _FILL_SHARE * time.left
+    return turns if matters and is_affordable else 0
+
+
+def driven_by(recording: Recording, loop: Loop) -> list[Loop]:
+    return [other for other in recording.course.loops.values() if other.driver is loop]
+
+
+def is_past_usual_walk(loop: Loop) -> bool:
+    """From here on, only a sign in the program's text keeps a trial walking."""
+    return loop.trains and _TRAINING_WALK <= loop.steps < _LONGEST_WALK
+
+
+def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
+    loop = run.loop
+    if not loop.works or run.idle > loop.lag:
+        return NextBatch(ORDINARY, "no model is running on it")
+    may_prove = not _is_check_before_pile(recording, run)
+    if may_prove and _is_ready_for_worst(recording, run):
+        return NextBatch(loop.worst_left[0], "something new calls for a proof")
+    marked = marks.batch_called_for(recording, run)
+    if marked is not None and marked >= 0:
+        return NextBatch(marked, "an earlier trial met something new here")
+    together = [loop, *(other for other in recording.course.loops.values() if other.leader is loop)]
+    if reason := _need_for_full_batches(recording, together if may_prove else [], [loop]):
+        return NextBatch(ORDINARY, reason)
+
+    walking = _reason_to_go_on(recording, run, time)
+    cuts = not walking
+    reason = walking or _reason_to_cut(recording, time)
+    # What the last batch leaves behind is alive in whatever follows the pass.
+    ends_full = run.has_full_turn or marks.follows_pass(recording, run)
+    if cuts and ends_full and SMALL in run.latest(loop.lag):
+        return NextBatch(ORDINARY, "the batches that were taken ahead must be full as the pass ends")
+    nears_end = run.length is not None and run.index + 2 + loop.lag >= run.length
+    may_be_small = marked is None and all(one.can_lighten for one in together)
+    is_small = may_be_small and not (ends_full and (cuts or nears_end))
+    return NextBatch(SMALL if is_small else ORDINARY, reason, cuts)
+
+
+def _is_last(run: Pass) -> bool:
+    return run.index + 2 == run.length
+
+
+def _ends_step(run: Pass) -> bool:
+    return (run.index + 2) % run.loop.turns_per_step == 0 or _is_last(run)
+
+
+def _is_ready_for_worst(recording: Recording, run: Pass) -> bool:
+    """It comes last in its step, after full batches."""
+    loop = run.loop
+    if not loop.worst_left or not _ends_step(run) or run.index + 1 < loop.lag or not run.is_full:
+        return False
+    # Replays put the worst batch anywhere beside a pile, but only the real last one shows what an epoch leaves.
+    ends_pile = _is_last(run) and loop.name in recording.course.piles and any(kind >= 0 for kind in run.kinds)
+    return not (ends_pile and recording.request.validation)
+
+
+def _is_check_before_pile(recording: Recording, run: Pass) -> bool:
+    """A worst batch in a sanity check would leave large blocks, in which the pile packs too well."""
+    is_check = run.number == 0 and run.loop.name in recording.earlier.opens_briefly
+    return is_check and bool(recording.course.piles) and recording.request.validation
+
+
+def _need_for_full_batches(recording: Recording, proving: list[Loop], piling: list[Loop]) -> str:
+    if any(loop.is_proving for loop in proving):
+        return "a proof is under way"
+    if any(loop.current and _builds_pile(recording, loop.current) for loop in piling):
+        return "it builds its pile"
+    return ""
+
+
+def _builds_pile(recording: Recording, run: Pass) -> bool:
+    pile = recording.course.piles.get(run.loop.name)
+    return pile is not None and run.number >= pile.first_pass and not run.loop.has_filled
+
+
+def _reason_to_go_on(recording: Recording, run: Pass, time: TimeSpent) -> str:
+    """Why a loader's pass is not cut with its next batch."""
+    loop, scouts = run.loop, recording.request.scouts
+    if _is_last(run) or not _ends_step(run):
+        return "it is finishing a step"
+    if loop.name in recording.earlier.never_cut:
+        return "the program needs every turn of it"
+    if loop.driver or loop.leader:
+        return "it goes in step with another loop"
+    least_turns = SCOUT_RUSH if scouts else _RUSH if loop.can_lighten else 1
+    if run.index + 2 < least_turns + loop.lag or not run.works:
+        return "the pass has only begun"
+    return _reason_to_walk(recording, run, time, scouts or loop.can_lighten, has_cheap_way_to_marks=True)
+
+
+def _reason_to_cut(recording: Recording, time: TimeSpent) -> str:
+    request = recording.request
+    explores = request.scouts or request.validation
+    if not time.is_before(_WALK_SHARE if explores else _MARK_SHARE):
+        return "the trial's time is running out, and the run's end is still to be seen"
+    return "its proof is done, and nothing new is expected in the rest of it"
+
+
+def _reason_to_walk(
+    recording: Recording, run: Pass, time: TimeSpent, is_cheap: bool, has_cheap_way_to_marks: bool
+) -> str:
+    if not time.is_before(_MARK_SHARE):
+        return ""
+    request, loop = recording.request, run.loop
+    if request.scouts and loop.steps < _PILE_WALK:
+        return "the scout looks for a pile"
+    may_explore = is_cheap and (request.scouts or request.validation) and time.is_before(_WALK_SHARE)
+    if may_explore and (reason := _reason_to_explore(recording, loop)):
+        return reason
+    if marks.lies_ahead(recording, run, has_cheap_way_to_marks):
+        return "an earlier trial met something new further on"
+    return ""
+
+
+def _reason_to_explore(recording: Recording, loop: Loop) -> str:
+    course = recording.course
+    is_early = loop.steps < _TRAINING_WALK if loop.trains else recording.request.scouts and loop.turns < _OTHER_WALK
+    if is_early:
+        return "it looks for work that comes every so many steps"
+    if not is_past_usual_walk(loop):
+        return ""
+    if course.has_waiting_branch:
+        return "a branch in the loop has yet to be taken"
+    if not loop.is_range and any(loop.steps - 3 < interval < _LONGEST_WALK for interval in course.intervals.values()):
+        return "an interval that the program names has yet to come round"
+    return ""
+
+
+def _stride(run: Pass, has_epochs: bool, time: TimeSpent) -> int:
+    """How far apart the turns must be for the rest of the range to fit the time."""
+    loop, following, length = run.loop, run.index + 1, run.length or 0
+    seconds_needed = (length - following) * min(loop.full_seconds, default=0.0)
+    if has_epochs:
+        return math.ceil(seconds_needed / max(_FILL_SHARE * time.left, 1e-9)) if following > 1 else 1
+    return 1 if seconds_needed < _NOT_WORTH_SKIPPING_SECONDS and loop.turns < _LONGEST_WALK else length
+
+
+def _next_landmark(recording: Recording, run: Pass) -> int:
+    """Just before the next step that the program may single out: a round one, or a number that it names."""
+    length = run.length or 0
+    round_numbers = {factor * 10**power for power in range(2, 10) for factor in (1, 2, 3, 5)}
+    shares = {length * tenths // 10 for tenths in range(1, 10)} | {length // 4, length // 3, 3 * length // 4}
+    landmarks = round_numbers | shares | recording.course.named_numbers
+    return min((number - 1 for number in landmarks if number > run.index), default=length)

@@ -1,0 +1,24 @@
+"""A trial's trace, and where its steps lie in it. A position is a count of events."""
+
+import math
+from dataclasses import dataclass, field
+
+from batchfit.memory.events import Event
+from batchfit.memory.trace import BatchExtents, StepKind
+
+
+@dataclass
+class Allocations:
+    is_open: bool = False  # events are being collected; they arrive here when the trace stops
+    events: list[Event] = field(default_factory=list)
+    max_split_bytes: float = math.inf
+    not_traced: str = ""  # why, on a device that should have a trace
+    step_starts: dict[int, StepKind] = field(default_factory=dict)
+    batch_extents: BatchExtents = field(default_factory=dict)
+    # A run that is fast-forwarded goes on after its opening: the first steps, from which longer runs are built.
+    is_opening: bool = True
+    opening_bounds: list[int] = field(default_factory=list)
+    worst_steps: set[int] = field(default_factory=set)  # their numbers in the opening
+    turn_starts: list[int] = field(default_factory=list)
+    step_ends: list[int] = field(default_factory=list)
+    piling_turn_ends: list[int] = field(default_factory=list)

@@ -1,0 +1,69 @@
+"""What the trials of a fast-forwarded run hand on to later ones."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where one loop stood. Which of these counts an event follows is unknown, so later trials try each."""
+
+    pass_number: int
+    index: int  # in the pass
+    turns: int  # over all passes
+    at_end: bool
+
+
+@dataclass(frozen=True)
+class Mark:
+    """Where a trial met something for the first time, or larger than before."""
+
+    magnitude: float
+    positions: dict[str, Position]  # by loop
+    steps: int  # of optimizers
+    where: str  # in the user's code; empty if it only calls for a look, and is no gap when it does not recur
+
+
+@dataclass(frozen=True)
+class Pile:
+    """How a loop keeps memory from its turns."""
+
+    first_pass: int
+    span: int | None  # the turns after which it stops growing, if it does
+    outlives_pass: bool
+    grows_over_run: bool
+    holder: str = ""
+
+
+@dataclass
+class Learned:
+    """What trials hand on to later ones. Keys are loops' names, except in ``marks``."""
+
+    device: str | None = None  # "cuda", or "cuda:1" if the user chose one
+    reached_end: bool = False
+    scouted_steps: int = 0
+    compiles: bool = False
+    has_optimizer: bool = False
+    main_loader: str = ""  # as ``describe_loader`` gives it
+    marks: dict[str, Mark] = field(default_factory=dict)
+    piles: dict[str, Pile] = field(default_factory=dict)
+    passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
+    scans: dict[str, bytes] = field(default_factory=dict)
+    opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
+    never_cut: set[str] = field(default_factory=set)
+    never_lightened: set[str] = field(default_factory=set)
+    keeps_every_file: bool = False  # as it may need each checkpoint's own values
+
+    def add(self, other: "Learned") -> None:
+        self.device = self.device or other.device
+        self.reached_end |= other.reached_end
+        self.scouted_steps = self.scouted_steps or other.scouted_steps
+        self.compiles |= other.compiles
+        self.has_optimizer |= other.has_optimizer
+        self.main_loader = self.main_loader or other.main_loader
+        self.marks |= other.marks
+        self.piles = other.piles | self.piles
+        self.passes = other.passes | self.passes
+        self.scans |= other.scans
+        self.opens_briefly |= other.opens_briefly
+        self.never_cut |= other.never_cut
+        self.never_lightened |= other.never_lightened

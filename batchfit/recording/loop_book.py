@@ -1,0 +1,340 @@
+"""Keep the books of a run's loops, as it takes their items."""
+
+import math
+from typing import NamedTuple
+
+from batchfit.core.settings import MIN_STEPS
+from batchfit.recording import piles
+from batchfit.recording.learned import Mark
+from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
+from batchfit.recording.novelty import MEMORY, WIDTH, Novelty
+from batchfit.recording.piles import PassLevels
+from batchfit.recording.recording import Recording
+
+# Of the budget. Each further proof for memory that stays needs twice as much of it, up to the second share.
+_LEAST_LEVEL_SHARE, _MOST_LEVEL_SHARE = 0.0025, 0.02
+_MOST_HUNTS = 24  # proofs in search of an input size that comes at random
+_MOST_LAG = 512  # more items with no work between them are being skipped, not read ahead
+_MOST_CHANGES = 8  # lasting ones that are told apart; a model that is copied at every step would have no end of them
+_MOST_OPENING_STEPS = 12  # longer runs need only a proof, and each further step makes them slower
+
+
+class Reading(NamedTuple):
+    """The state of the run between two turns."""
+
+    kept_bytes: int = 0
+    position: int = 0  # in the trace, while that is open
+    seconds: float = 0.0
+
+
+class LoopBook:
+    """Writes the recording's course. It decides nothing, and reads neither a device nor a clock.
+
+    A pass opens with ``begin``. Each time the run asks for an item, ``arrive`` closes the turn before, and then
+    ``serve_batch`` or ``serve_index`` notes what the pacing chose. ``exhaust`` or ``close`` ends the pass.
+    """
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._allocations = recording.allocations
+        self._course = recording.course
+        self._course.novelty = Novelty(recording.earlier.marks, dict(recording.earlier.marks))
+        self._course.piles = dict(recording.earlier.piles)
+        self._latest: Pass | None = None  # the latest to serve an item
+        self._proved_novelties = 0
+        self._hunts = 0
+        self._changes = 0  # lasting ones, after which all that recurs must be seen again
+
+    def begin(self, loop: Loop, length: int | None, now: Reading) -> Pass:
+        recording, previous = self._recording, loop.current
+        if previous and previous.index == 0 and previous.work != recording.work and not previous.was_exhausted:
+            loop.works = True  # as with ``next(iter(loader))`` in every step
+        levels = PassLevels(len(loop.passes), length, now.kept_bytes, is_whole=True)
+        for other in self._course.loops.values():
+            if other is loop:
+                continue
+            if other.is_range and other.open_pass and loop.works:
+                other.inner.add(loop)
+            if other.passes and not loop.is_range:
+                other.passes[-1].see_beginning(loop.name, now.kept_bytes)
+        if self._allocations.is_open:
+            self._trace_beginning(loop, now.position)
+        loop.passes.append(levels)
+        loop.current = Pass(loop, levels, length, work=recording.work)
+        return loop.current
+
+    def arrive(self, run: Pass, now: Reading) -> bool:
+        """The run asks for the next item. True if a model ran on the one before."""
+        loop = run.loop
+        has_worked = run.index >= 0 and self._recording.work != run.work
+        if has_worked:
+            self._learn_from_turn(run, now)
+        elif run.index >= 0:
+            run.idle += 1
+            if run.idle > loop.lag + 1 and SMALL in run.kinds:
+                loop.can_lighten = False  # the program passes over batches that are not full
+        if self._recording.compilations:
+            loop.can_lighten = False  # another size would be compiled, and then every size as a dynamic one
+        if loop.works:
+            self._see_company(run)
+            self._keep_level(run, has_worked, now)
+        if has_worked and not loop.inner and self._allocations.is_open:
+            self._allocations.turn_starts.append(now.position)
+        return has_worked
+
+    def end_micro_batch(self, position: int) -> None:
+        allocations = self._allocations
+        if allocations.is_open and allocations.is_opening and allocations.opening_bounds:
+            allocations.step_starts.setdefault(position, "micro-batch")
+
+    def end_step(self, position: int) -> None:
+        allocations = self._allocations
+        if not allocations.is_open:
+            return
+        allocations.turn_starts.append(position)
+        allocations.step_ends.append(position)
+        if not allocations.is_opening:
+            return
+        allocations.opening_bounds = [*(allocations.opening_bounds or [0]), position]
+        steps = len(allocations.opening_bounds) - 1
+        awaits_worst = self._latest and self._latest.loop.worst_left and self._latest.loop.worst_count
+        is_proved = steps >= max(allocations.worst_steps, default=1) + MIN_STEPS - 1 and not awaits_worst
+        if is_proved or self.has_small_batches or steps >= _MOST_OPENING_STEPS:
+            allocations.is_opening = False
+
+    def prove_news(self, on_another_rank: bool) -> None:
+        """After anything new, every loop's worst batches must run again."""
+        if on_another_rank or self._course.novelty.count != self._proved_novelties:
+            self._proved_novelties = self._course.novelty.count
+            for loop in self._course.loops.values():
+                loop.prove()
+
+    def set_pile_goal(self, run: Pass, turns: int) -> None:
+        run.loop.fills_until = turns
+        run.loop.has_filled = run.index + 1 >= turns
+
+    def serve_batch(self, run: Pass, kind: int, cuts_pass: bool, seconds: float) -> None:
+        loop = run.loop
+        is_in_steps = loop.trains or not self._recording.earlier.has_optimizer
+        if kind >= 0 and loop.worst_count and is_in_steps and self._allocations.is_opening:
+            self._allocations.worst_steps.add(loop.steps)
+        if kind == SMALL and (loop.batch_size or math.inf) > SMALL_SIZE:
+            loop.was_lightened = True
+            self._note_altered(run)
+        if cuts_pass:
+            loop.was_cut = True
+            self._note_altered(run)
+        self._course.loader = run
+        self._serve(run, run.index + 1, kind, seconds)
+        run.at_end |= cuts_pass
+
+    def serve_index(self, run: Pass, index: int, seconds: float) -> None:
+        loop, loader = run.loop, self._course.loader
+        if skipped := index - run.index - 1:
+            loop.was_cut = True
+            run.landed_at = index
+            for inner in loop.inner:
+                if inner.driver is not loop:
+                    inner.skipped_passes += skipped
+            self._note_altered(run)
+        self._serve(run, index, 0 if loop.worst_left else ORDINARY, seconds)
+        if loader and not loader.is_full and (loader.loop in loop.inner or not loop.inner):
+            run.kinds[-1] = SMALL
+
+    def exhaust(self, run: Pass) -> None:
+        run.was_exhausted = run.at_end = True
+        self.close(run)
+
+    def close(self, run: Pass) -> None:
+        if run.is_open and not run.at_end:
+            run.levels.length = run.index + 1  # the program left it there, and will in the real run
+        elif run.is_open and run.levels.is_whole and self._piles_up(run):
+            run.loop.has_filled = True
+        run.is_open = False
+
+    @property
+    def has_small_batches(self) -> bool:
+        return not self._course.is_full and self._recording.request.size > SMALL_SIZE
+
+    def note_line(self, where: str) -> None:
+        self._note(where, 1, where)
+
+    def note_call(self, site: str, where: str) -> None:
+        self._note(site, 1, where)
+        # Work that comes only now and then must meet the state that later changes leave.
+        self._note(f"{site} after {self._changes} changes", 1, where, proves=False)
+
+    def note_lasting_change(self, what: str, count: int) -> None:
+        if self._note(what, count) and self._changes < _MOST_CHANGES:
+            self._changes += 1
+
+    def note_input(self, site: str, where: str, shape: tuple[int, ...]) -> None:
+        """A sample's share of the input compares between small batches and full ones."""
+        course, latest = self._course, self._latest
+        run = course.loader if course.loader and course.loader.is_open else None
+        kinds = run.latest(run.loop.lag + 1) if run else []
+        size = (run and run.loop.batch_size) or self._recording.request.size
+        if set(kinds) == {SMALL}:
+            size = min(size, SMALL_SIZE)
+        elif SMALL in kinds:
+            return  # it may be working on a batch of either kind
+        if size not in shape[:2]:
+            return
+        key, width = WIDTH + site, math.prod(shape) / size
+        # The worst batch is meant to be larger than those before it.
+        self._note(key, width, where, proves=all(kind < 0 for kind in kinds))
+        if run is None:
+            if latest and latest.loop.is_range and not latest.at_end and not latest.loop.widths_vary:
+                latest.loop.widths.setdefault(site, set()).add(width)
+        elif run.is_full and not run.loop.worst_left and self._hunts < _MOST_HUNTS and course.novelty.lacks_width(key):
+            self._hunts += 1
+            run.loop.prove()
+
+    def note_pause(self, rise_bytes: int, peak_bytes: int) -> None:
+        """Between two steps. After a pass's last item, that is where a pile is joined."""
+        for loop in self._course.loops.values():
+            if (run := loop.current) is None:
+                continue
+            if run.at_end or not run.is_open:
+                usual = loop.usual_rise_bytes if run.is_open or loop.lag else 0
+                run.levels.join_bytes = max(run.levels.join_bytes, rise_bytes - usual)
+                run.levels.join_peak_bytes = max(run.levels.join_peak_bytes, peak_bytes)
+            elif 0 < run.index <= MIN_STEPS:
+                loop.usual_rise_bytes = max(loop.usual_rise_bytes, rise_bytes)
+
+    def _note(self, key: str, magnitude: float, where: str = "", proves: bool = True) -> bool:
+        course = self._course
+        if not course.novelty.is_news(key, magnitude, course.is_full):
+            return False
+        mark = Mark(magnitude, course.positions(), self._recording.optimizer_steps, where)
+        return course.novelty.add(key, mark, course.is_full, proves)
+
+    def _trace_beginning(self, loop: Loop, position: int) -> None:
+        if not self._recording.steps:
+            self._allocations.opening_bounds = [position]
+            self._allocations.turn_starts.append(position)
+        if not loop.full_turn_ends:
+            loop.traced_from = position
+        elif not loop.traced_until:
+            loop.traced_until = position
+            loop.traced_turns = loop.full_turns
+
+    def _learn_from_turn(self, run: Pass, now: Reading) -> None:
+        loop = run.loop
+        if not loop.works:
+            loop.works = True
+            loop.prove()
+            for outer in self._course.loops.values():
+                if self._encloses(outer, run):
+                    outer.inner.add(loop)
+        if not loop.is_range and SMALL not in run.kinds and run.idle < _MOST_LAG:
+            loop.lag = max(loop.lag, run.idle)
+        run.works = True
+        run.idle = 0
+        loop.trains |= self._recording.backward_passes != run.backward_passes
+        if self._recording.optimizer_steps != run.optimizer_steps and not run.at_end:
+            self._learn_accumulation(run)
+        if run.is_full or loop.is_range:
+            loop.full_seconds.append(now.seconds - run.seconds)
+
+    def _learn_accumulation(self, run: Pass) -> None:
+        if run.index_at_step is None:
+            if run.number == 0:
+                run.loop.turns_per_step = max(1, run.index + 1 - min(run.loop.lag, 1))
+        elif run.levels.is_whole:
+            run.loop.turns_per_step = max(1, run.index - run.index_at_step)
+        run.index_at_step = run.index
+
+    def _encloses(self, outer: Loop, run: Pass) -> bool:
+        if outer is run.loop or not outer.is_range or not outer.open_pass or outer.open_pass.work > run.work:
+            return False
+        names = list(self._course.loops)
+        return not run.loop.is_range or names.index(outer.name) < names.index(run.loop.name)
+
+    def _see_company(self, run: Pass) -> None:
+        """Two loops that are asked in turn, with no work between, go in step."""
+        loop, other = run.loop, self._latest
+        if loop.is_range or run.index < 0 or other is None or other.loop is loop:
+            return
+        if not other.is_open or other.work != self._recording.work:
+            return
+        if other.loop.is_range:
+            loop.driver = other.loop
+            other.loop.inner.add(loop)
+        elif other.loop.leader is None:
+            loop.leader = other.loop
+
+    def _keep_level(self, run: Pass, has_worked: bool, now: Reading) -> None:
+        loop, level = run.loop, now.kept_bytes
+        were_small = [kind == SMALL for kind in run.latest(loop.lag + 2)]
+        is_steady = len(were_small) == loop.lag + 2 and len(set(were_small)) == 1
+        if is_steady and run.level is not None and run.novelties == self._novelties_in_code():
+            run.levels.settled = run.levels.settled or run.level
+            if were_small[0]:
+                run.levels.small_rises.append(level - run.level)
+            else:
+                run.levels.full_rises.append(level - run.level)
+                self._trace_piling_turn(run, now.position)
+        run.level = level
+        if loop.inner:
+            return
+        scouts = self._recording.request.scouts
+        if has_worked and (scouts or not any(were_small)):
+            loop.lowest_level = min(level, loop.lowest_level or level)
+        self._recording.piled_bytes = max(0, level - (loop.lowest_level or level))
+        if is_steady and has_worked:
+            self._prove_higher_level(run, level, were_small[0])
+        if loop.level_proofs and not scouts and loop.name not in self._course.piles:
+            # One that was lost in the noise at the scout's size, or that begins where the scout did not get.
+            pile = piles.pile_so_far(run.levels)
+            if pile:
+                self._course.piles[loop.name] = pile
+
+    def _trace_piling_turn(self, run: Pass, position: int) -> None:
+        if not self._allocations.is_open or not self._piles_up(run):
+            return
+        self._allocations.piling_turn_ends.append(position)
+        if not run.loop.traced_until:
+            run.loop.full_turn_ends.append(position)
+            if run.at_end:
+                run.loop.last_turn_end = position
+
+    def _prove_higher_level(self, run: Pass, level: int, is_small: bool) -> None:
+        loop, budget = run.loop, self._recording.device.budget_bytes
+        if not budget:
+            return
+        proved = loop.proved_levels.setdefault(is_small, level)
+        is_known_pile = self._recording.request.scouts and loop.level_proofs >= 2 and run.index > 2 * loop.lag + 3
+        share = min(_MOST_LEVEL_SHARE, _LEAST_LEVEL_SHARE * 2**loop.level_proofs)
+        if not is_known_pile and level - proved > share * budget:
+            loop.proved_levels[is_small] = level
+            loop.level_proofs += 1
+            self._note(MEMORY + loop.name, 2.0 ** min(loop.level_proofs, 500))  # a float holds no more
+
+    def _piles_up(self, run: Pass) -> bool:
+        pile = self._course.piles.get(run.loop.name)
+        return pile is not None and run.number >= pile.first_pass
+
+    def _serve(self, run: Pass, index: int, kind: int, seconds: float) -> None:
+        recording = self._recording
+        run.index = index
+        run.at_end = index + 1 == run.length
+        run.levels.turns += 1
+        run.kinds.append(kind)
+        run.has_full_turn |= kind != SMALL
+        run.work = recording.work
+        run.optimizer_steps = recording.optimizer_steps
+        run.backward_passes = recording.backward_passes
+        run.novelties = self._novelties_in_code()
+        run.seconds = seconds
+        run.loop.furthest_index = max(run.loop.furthest_index, index)
+        run.loop.count(kind)
+        self._latest = run
+
+    def _novelties_in_code(self) -> int:
+        return self._course.novelty.count - sum(loop.level_proofs for loop in self._course.loops.values())
+
+    def _note_altered(self, run: Pass) -> None:
+        run.levels.is_whole = False
+        self._course.altered.pop(run.loop.name, None)
+        self._course.altered[run.loop.name] = None

@@ -1,0 +1,66 @@
+"""What a fast-forwarded trial hands on to later ones."""
+
+import math
+from dataclasses import replace
+
+from batchfit.recording import piles
+from batchfit.recording.learned import Learned, Pile
+from batchfit.recording.loops import Course, Loop
+from batchfit.recording.novelty import MEMORY
+from batchfit.recording.recording import Recording
+
+
+def lessons_of(recording: Recording) -> Learned:
+    course, main = recording.course, recording.course.main_loop
+    learned = Learned(
+        device=recording.device.name.partition(":")[0] if recording.device.name and recording.work else None,
+        reached_end=course.reached_end,
+        scouted_steps=main.steps if main else 0,
+        compiles=recording.compilations > 0,
+        has_optimizer=recording.optimizer_steps > 0,
+        marks=course.novelty.marks_to_hand_on(),
+        piles=piles_of(recording),
+    )
+    for name in learned.piles:  # which are built or computed, and need no visit
+        learned.marks.pop(MEMORY + name, None)
+    if not recording.request.scouts:
+        return learned
+    for loop in course.working_loops:
+        if is_limited_by_steps(loop) and course.reached_end:
+            learned.never_cut.add(loop.name)  # it would only make more, and shorter, epochs
+        elif passes := passes_in_run(loop, course):
+            learned.passes[loop.name] = passes
+        first, *later = (levels.length or math.inf for levels in loop.passes)
+        if not loop.trains and first < max(later, default=0):
+            learned.opens_briefly.add(loop.name)
+    return learned
+
+
+def piles_of(recording: Recording) -> dict[str, Pile]:
+    """By loop. Only a scout walks far enough to see a pile's shape."""
+    found = dict(recording.course.piles)
+    if not recording.request.scouts:
+        return found
+    working = recording.course.working_loops
+    for loop in working:
+        if any(other.driver is loop for other in working):
+            continue
+        if pile := piles.find_pile(loop.passes, recording.device.pile_noise_bytes):
+            found[loop.name] = replace(pile, holder=loop.holder or "")
+    return found
+
+
+def is_limited_by_steps(loop: Loop) -> bool:
+    """The program left its last pass early, and no other."""
+    run = loop.current
+    if loop.is_range or not loop.trains or run is None or run.was_exhausted or run.index + 1 == run.length:
+        return False
+    return all(levels.length == run.length for levels in loop.passes[:-1])
+
+
+def passes_in_run(loop: Loop, course: Course) -> int | None:
+    so_far = len(loop.passes) + loop.skipped_passes
+    if course.reached_end:
+        return so_far
+    around = [outer.open_pass for outer in course.working_loops if loop in outer.inner and outer.open_pass]
+    return so_far + max((run.length or 0) - run.index - 1 for run in around) if around else None

@@ -1,0 +1,203 @@
+"""What replays of a trial's allocations say about its size, and about others."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from batchfit.core.records import Outcome
+from batchfit.core.requests import Failure
+from batchfit.memory.events import Event
+from batchfit.memory.longer_runs import LongerRuns
+from batchfit.memory.pile_run import PileRun
+from batchfit.memory.replay import Replayer
+from batchfit.memory.sizes import descending
+from batchfit.memory.trace import NotTracedError
+from batchfit.memory.whole_run import WholeRun
+from batchfit.recording.recording import Recording
+from batchfit.report import messages
+from batchfit.verdict.projection import Projection
+from batchfit.verdict.trace_parts import opening_of, pile_epochs_of, pile_run_of
+
+_FULL_SHARE = 0.92  # a validation whose tensors took this share of its cap leaves too little to gain from a forecast
+_FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
+_WHOLE_RUN_ROOM = 0.995  # the next trial's turns are not quite those of this one
+_MIXTURE_STEP_DOWN = 0.96  # each size costs all of a mixture's runs, so they lie further apart
+_FRAGMENTS = "It ran, but replays of its allocations show that fragmentation would end a longer run."
+CONSTANT_RETRIES = "It fits only through allocator retries at every step, which is slow."
+
+
+@dataclass(frozen=True)
+class Replayed:
+    failure: Failure | None = None  # one that only a longer run would meet
+    forecast: int | None = None  # the size that should pass validation
+    warning: str = ""
+
+
+def replay(recording: Recording, projection: Projection) -> Replayed:
+    allocations, device = recording.allocations, recording.device
+    if allocations.not_traced:
+        return _not_replayed(allocations.not_traced)
+    if not (allocations.events and device.cap_bytes and device.budget_bytes):
+        return Replayed()
+    replays = _Replays(recording, device.cap_bytes, device.budget_bytes)
+    try:
+        if projection.is_piling:
+            return replays.beside_pile(projection)
+        if allocations.turn_starts and recording.request.forecast_up_to:
+            return replays.with_whole_trial(recording.request.forecast_up_to)
+        return replays.of_opening(recording.request.forecast_up_to)
+    except Exception as error:  # batchfit's own trouble says nothing of the size
+        return _not_replayed(f"a replay raised {error!r}")
+
+
+def fits_under_cap(recording: Recording, cap_bytes: int) -> bool:
+    """For a cap that came down after the cache had filled: whether the trial would have run under it all along."""
+    allocations = recording.allocations
+    room = cap_bytes - (recording.device.baseline_bytes or 0)
+    return bool(allocations.events and Replayer(allocations.max_split_bytes).serve(allocations.events, room))
+
+
+def fragmented(message: str) -> Failure:
+    return Failure(Outcome.OUT_OF_MEMORY, message, remedy=f"{message} {messages.LESS_FRAGMENTATION}")
+
+
+def _not_replayed(reason: str) -> Replayed:
+    return Replayed(
+        warning=f"The validation's allocations could not be replayed ({reason}), so fragmentation in a longer run was "
+        "not checked. If the shapes of your batches vary, raise margin."
+    )
+
+
+class _Replays:
+    """The questions that are put to the replayer. Its rooms are what the trial's own allocations may reserve."""
+
+    def __init__(self, recording: Recording, cap_bytes: int, budget_bytes: int) -> None:
+        self._recording = recording
+        self._request = recording.request
+        self._is_full = (recording.tensor_peak_bytes or 0) > _FULL_SHARE * cap_bytes
+        self._is_mixture = recording.notes.shapes[0].is_mixture
+        held = recording.device.baseline_bytes or 0
+        self._validation_room = min(cap_bytes, budget_bytes - recording.device.extra_context_bytes) - held
+        self._whole_trial_room = int(_WHOLE_RUN_ROOM * cap_bytes) - held
+        self._real_room = budget_bytes - held
+        # A longer run gets the margin, which is there for that. A mixture's runs only sample its steps, so they do not.
+        self._longer_room = cap_bytes - held if self._is_mixture else self._real_room
+
+    def of_opening(self, most: int | None) -> Replayed:
+        """Longer runs, built from the first steps."""
+        events, starts = opening_of(self._recording.allocations)
+        if not starts:
+            return Replayed()
+        size, extents = self._request.size, self._recording.allocations.batch_extents
+        try:
+            longer = LongerRuns(events, starts, size, self._recording.notes.shapes, extents)
+        except NotTracedError as reason:
+            return _not_replayed(str(reason))
+        # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
+        fits_real_room = self._replayer().serve(events, self._real_room) is not None
+        if not fits_real_room and not self._replayer().serve(events, self._validation_room):
+            return _not_replayed("a replay does not repeat the trial, as with CUDA graphs")
+        if not self._request.validation:
+            return Replayed(forecast=self._forecast(longer, most))
+
+        replayer = self._replayer()
+        done = replayer.survive(longer.runs, size, self._longer_room) if fits_real_room else None
+        if done is None:
+            return Replayed(fragmented(_FRAGMENTS), self._forecast(longer, size - 1))
+        if self._retries_constantly(longer, size, replayer):
+            return Replayed(fragmented(CONSTANT_RETRIES), self._forecast(longer, size - 1))
+        warning = ""
+        if done < len(longer.runs.seeds):
+            warning = (
+                f"The model allocates so often that only {done} of {len(longer.runs.seeds)} longer runs were replayed, "
+                "so fragmentation was checked less than usual. If the shapes of your batches vary a lot, raise margin."
+            )
+        return Replayed(None, size if self._is_full else self._forecast(longer, most), warning)
+
+    def with_whole_trial(self, most: int) -> Replayed:
+        """A forecast must also hold in the late phases, with the cache that the earlier ones left."""
+        allocations = self._recording.allocations
+        whole = WholeRun(allocations.events, allocations.turn_starts, self._request.size)
+        most = self._largest_in(whole, most)
+        opening = self.of_opening(most)
+        return replace(opening, forecast=self._largest_in(whole, opening.forecast or most))
+
+    def beside_pile(self, projection: Projection) -> Replayed:
+        found, pile, size = self.of_opening(self._request.forecast_up_to), None, self._request.size
+        if projection.largest:
+            loop, shape = projection.largest
+            pile = pile_run_of(self._recording, loop, shape)
+            if self._request.validation and not found.failure:
+                computed = pile if projection.missing_bytes else None
+                epochs = pile_epochs_of(self._recording, loop, shape, computed)
+                if computed and self._refutes(self._replayer(), computed.events(size)):
+                    found = Replayed(fragmented(_FRAGMENTS), size - 1)
+                elif self._replayer().survive(epochs.runs(), size, self._real_room) is None:
+                    # Replays of one epoch would only propose the next size, which is no likelier to last.
+                    found = Replayed(fragmented(_FRAGMENTS))
+        if pile:
+            return replace(found, forecast=found.forecast and self._largest_beside(pile, found.forecast))
+        if self._request.validation and not found.failure:
+            return replace(found, forecast=None)  # the first steps say nothing of the room that a pile leaves
+        return found
+
+    def _forecast(self, longer: LongerRuns, most: int | None) -> int | None:
+        """The largest size up to ``most`` that should pass validation; None if the replays cannot tell."""
+        if not most:
+            return None
+        try:
+            return self._largest_mixture(longer, most) if self._is_mixture else self._largest_size(longer, most)
+        except Exception:  # it only saves trials: the search does without, and validation is replayed anew
+            return None
+
+    def _largest_size(self, longer: LongerRuns, most: int) -> int | None:
+        replayer, plan_within = self._replayer(), self._request.plan_within
+        sizes: Iterable[int] = descending(min(most, longer.trace.tensor_limit(self._validation_room)))
+        if plan_within:
+            sizes = dict.fromkeys(plan.micro_batch_size for plan in map(plan_within, sizes) if plan)
+        room = self._real_room if longer.are_alike else int(_FORECAST_ROOM * self._real_room)
+        for size in sizes:
+            if not replayer.serve(longer.as_validated(size), self._validation_room):
+                continue
+            # Planned sizes lie far apart, and seldom near the limit, so their longer runs are left to validation.
+            if plan_within or replayer.is_spent:
+                return size
+            if replayer.survive(longer.runs, size, room) and not self._retries_constantly(longer, size, replayer):
+                return size
+        return None
+
+    def _largest_mixture(self, longer: LongerRuns, most: int) -> int | None:
+        if False not in longer.trace.scalings:  # its steps can be reordered, but not scaled
+            return None
+        steps_down = (int(self._request.size * _MIXTURE_STEP_DOWN**times) for times in itertools.count(1))
+        sizes = itertools.takewhile(lambda size: size > most // 3, steps_down)
+        return next((size for size in sizes if self._replayer().survive(longer.runs, size, self._longer_room)), None)
+
+    def _largest_in(self, whole: WholeRun, most: int) -> int:
+        if whole.is_too_long:
+            return most
+        replayer = self._replayer()
+        most = min(most, whole.tensor_limit(self._whole_trial_room))
+        fitting = (size for size in descending(most) if not self._refutes(replayer, whole.events(size)))
+        return next(fitting, min(self._request.size, most // 3))
+
+    def _largest_beside(self, pile: PileRun, most: int) -> int | None:
+        replayer = self._replayer()
+        return next((size for size in descending(most) if not self._refutes(replayer, pile.events(size))), None)
+
+    def _refutes(self, replayer: Replayer, events: Iterable[Event] | None) -> bool:
+        """Once the work is spent, nothing speaks against a size. Validation will judge it."""
+        return events is not None and not replayer.is_spent and not replayer.serve(events, self._whole_trial_room)
+
+    def _retries_constantly(self, longer: LongerRuns, size: int, replayer: Replayer) -> bool:
+        def retries_in(steps: int) -> int:
+            allocator = replayer.serve(longer.trace.steady_run(size, steps), self._real_room)
+            return allocator.retries if allocator else 0
+
+        if self._is_mixture:  # which has no steady step
+            return False
+        settling = retries_in(3)
+        return settling > 0 and retries_in(7) >= settling + 4
+
+    def _replayer(self) -> Replayer:
+        return Replayer(self._recording.allocations.max_split_bytes)
