@@ -28,7 +28,7 @@ def add_command(commands: Commands) -> None:
     )
     command.add_argument("--sharding", choices=SHARDINGS, help="how several ranks hold the model (default: ddp)")
     add_flags(command, "memory_limit", "margin", "precision", "mode", "world_size", "min_size", *LIMITS)
-    add_flags(command, "max_trials", *WAITS, "html", "allow_writes", "quiet")
+    add_flags(command, "max_trials", *WAITS, "html", "allow_writes", "quiet", "verbose")
     command.add_argument("--json", metavar="FILE", help="also write the result as JSON; for several GPUs, a list")
 
 

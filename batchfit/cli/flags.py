@@ -35,8 +35,9 @@ _FLAGS = _SETTINGS | {
     "json": {"metavar": "FILE", "help": "also write the result as JSON"},
     "html": {"metavar": "FILE", "help": "also write a page with plots"},
     "quiet": {"action": "store_true", "help": "show no progress"},
+    "verbose": {"action": "store_true", "help": "show each decision, with its reason"},
 }
-SHARED = ("json", "memory_limit", "device", "margin", "allow_writes", "quiet")
+SHARED = ("json", "memory_limit", "device", "margin", "allow_writes", "quiet", "verbose")
 LIMITS = ("target_batch_size", "max_size", "multiple_of")
 WAITS = ("timeout", "scan_seconds")
 

@@ -14,6 +14,10 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise MissingExtraError(
-            f'This needs batchfit\'s "{extra}" extra ({error}). In batchfit\'s folder, run: pip install ".[{extra}]"'
-        ) from None
+        raise missing_extra(extra, str(error)) from None
+
+
+def missing_extra(extra: str, cause: str) -> MissingExtraError:
+    return MissingExtraError(
+        f'This needs batchfit\'s "{extra}" extra ({cause}). In batchfit\'s folder, run: pip install ".[{extra}]"'
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from batchfit.core.errors import InputError
+from batchfit.core.field_types import check_fields
 from batchfit.core.mixture import LengthRange
 from batchfit.core.records import (
     Coverage,
@@ -139,9 +140,11 @@ def from_json(schema: Schema, make: Callable[..., Record], text: str | bytes, ki
     if (found := stored["schema"]) != VERSION:
         raise InputError(f"This {kind} has schema {found!r}, and this batchfit reads {VERSION}. Upgrade batchfit.")
     try:
-        return make(**schema.read(stored))
-    except (KeyError, TypeError, ValueError) as error:
+        record = make(**schema.read(stored))
+        check_fields(record)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"This is not a whole batchfit {kind} ({type(error).__name__}: {error}).") from None
+    return record
 
 
 def jsonable(value: object) -> object:

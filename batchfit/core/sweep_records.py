@@ -22,7 +22,7 @@ class Checked:
 
     config: dict[str, Any]
     verdict: Verdict
-    batch_size: int | None = None  # as written
+    batch_size: int | None = field(default=None, metadata={"as_written": True})  # which may be why it failed
     plan: Plan | None = None
     role: str = ""  # why it was chosen: "grid", "corner", "neighbour", "screen", "step" or "sample"
     device: str = ""

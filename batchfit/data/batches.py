@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import numpy as np
 import torch
 
 from batchfit._compat.tensors import local_part, stored_count
+from batchfit.data.numpy_if_present import NumpyArray, NumpyScalar
 
 Shape = tuple[int, ...]
 Axis = tuple[str, int]  # a field's name, and one of its axes
@@ -18,12 +18,12 @@ WHOLE = ("", -2)  # stands for all fields together, among the keys that ``extent
 _DEEPEST = 6
 # Items of a longer sequence are instances of one field, not fields of their own.
 MOST_FIELDS = 8
-_SCALARS = (int, float, bool, type(None), np.generic)
+_SCALARS = (int, float, bool, type(None), NumpyScalar)
 
 
 def leaves(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
     """Every tensor, array, string, image and sequence inside, with the name of its field."""
-    if isinstance(value, (torch.Tensor, np.ndarray, str, bytes)):
+    if isinstance(value, (torch.Tensor, NumpyArray, str, bytes)):
         yield path, value
     elif isinstance(value, _SCALARS) or depth > _DEEPEST:
         return
@@ -65,8 +65,8 @@ def shape_of(leaf: Any) -> Shape:
         if leaf.is_nested:
             return (leaf.numel(),)
         return tuple(leaf.shape) if leaf.layout == torch.strided else (stored_count(leaf),)
-    if isinstance(leaf, np.ndarray):
-        return leaf.shape
+    if isinstance(leaf, NumpyArray):
+        return tuple(leaf.shape)
     return tuple(leaf.size) if hasattr(leaf, "getbands") else (len(leaf),)
 
 
@@ -91,7 +91,7 @@ def plain_signature(sample: Any) -> Hashable | None:
     shapes: list[object] = [tuple(sample) if kind is dict else None]
     for item in sample.values() if kind is dict else sample:
         is_dense = type(item) is torch.Tensor and item.layout is torch.strided and not item.is_nested
-        if is_dense or type(item) is np.ndarray:
+        if is_dense or type(item) is NumpyArray:
             shapes.append(item.shape)
         elif type(item) is int or type(item) is float:
             shapes.append(None)

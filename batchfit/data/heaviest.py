@@ -1,23 +1,33 @@
 """Keep the heaviest samples seen, field by field, and compose the worst batch from them."""
 
 import copy
+import heapq
 import io
+import itertools
 import math
+import operator
 import pickle
-from collections.abc import Callable
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import cloudpickle
-import numpy as np
 import torch
 
 from batchfit.data.batches import Axis
+from batchfit.data.numpy_if_present import NumpyArray
+
+try:  # in a worker, the classes of the caller's main module cannot be imported by name
+    from cloudpickle import Pickler
+except ImportError:  # in a program they can
+    from pickle import Pickler
 
 # How samples meet in a batch: in a fixed order, at random, or by a rule that may put all the heaviest together.
 Order = Literal["fixed", "random", "any"]
 
-_BUCKET_RATIO = 1.15
+_BUCKET_RATIO = 1.15  # between two kept samples' weights; a mix of two makes up any mean
+_BINS = 1024  # of weights; rounding up to one adds a thousandth of their spread
 # The chance, for each batch of a shuffled run, that it is heavier than the one that trials run.
 _ACCEPTED_RISK = 1e-9
 
@@ -92,34 +102,44 @@ def _filling(pool: list[SavedSample], count: int, total_weight: float) -> list[S
     return [heavy] * heavy_count + [light] * (count - heavy_count)
 
 
-def heaviest_total(weights: np.ndarray, size: int, order: Order) -> float:
+def heaviest_total(weights: Sequence[float], size: int, order: Order) -> float:
     """The most that a batch will weigh, which is what counts when samples are packed rather than padded."""
     if size >= len(weights):
-        return float(weights.mean(dtype=np.float64)) * size
-    sums = np.concatenate([[0.0], np.cumsum(weights, dtype=np.float64)])
-    in_order = float((sums[size:] - sums[:-size]).max())
+        return sum(weights) / len(weights) * size
+    sums = array("d", itertools.accumulate(weights, initial=0.0))
+    in_order: float = max(map(operator.sub, itertools.islice(sums, size, None), sums))
     if order == "fixed":
         return in_order
-    top = float(np.partition(weights, -size)[-size:].sum(dtype=np.float64))
+    top = sum(heapq.nlargest(size, weights))
     return top if order == "any" else max(in_order, min(top, _chernoff_bound(weights, size)))
 
 
-def _chernoff_bound(weights: np.ndarray, size: int) -> float:
-    counts, edges = np.histogram(weights, bins=1024)
-    values, shares = edges[1:][counts > 0].astype(np.float64), counts[counts > 0] / len(weights)
-    largest = values[-1]
-    rates = np.geomspace(1e-4, 1e3, 200) / max(largest - values[0], 1.0)
-    log_moments = np.log(np.exp(np.outer(rates, values - largest)) @ shares) + rates * largest
-    return float(((size * log_moments - math.log(_ACCEPTED_RISK)) / rates).min())
+def _chernoff_bound(weights: Sequence[float], size: int) -> float:
+    counts = Counter(weights)
+    largest = max(counts)
+    spread = max(largest - min(counts), 1.0)
+    shares: dict[float, float] = defaultdict(float)  # by how far below the largest they are, rounded towards it
+    for weight, count in counts.items():
+        shares[(largest - weight) * _BINS // spread * spread / _BINS] += count / len(weights)
+
+    def bound(rate: float) -> float:
+        log_moment = math.log(sum(share * math.exp(-rate * below) for below, share in shares.items()))
+        return size * largest + (size * log_moment - math.log(_ACCEPTED_RISK)) / rate
+
+    # Every rate gives a bound. These span seven powers of ten.
+    return min(bound(10 ** (step / 28 - 4) / spread) for step in range(7 * 28 + 1))
 
 
-class _SamplePickler(cloudpickle.Pickler):
+class _SamplePickler(Pickler):
     def reducer_override(self, obj: object) -> Any:
         if type(obj) is torch.Tensor and obj.layout == torch.strided and not obj.is_nested:
             # A sample is often a view, and pickling a view copies its whole base.
             flat = obj.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-            return _tensor_from_bytes, (bytearray(flat.numpy().data), obj.dtype, tuple(obj.shape), obj.device)
-        return super().reducer_override(obj)
+            data = bytearray(len(flat))
+            if data:
+                torch.frombuffer(data, dtype=torch.uint8).copy_(flat)
+            return _tensor_from_bytes, (data, obj.dtype, tuple(obj.shape), obj.device)
+        return super().reducer_override(obj) if hasattr(Pickler, "reducer_override") else NotImplemented
 
 
 def _tensor_from_bytes(
@@ -140,4 +160,4 @@ def pickle_sample(sample: object) -> bytes | None:
 
 def shallow_copy(sample: object) -> object:
     """A copy to hand to a collate function, which may pop or replace the sample's fields."""
-    return copy.copy(sample) if not isinstance(sample, (torch.Tensor, np.ndarray)) else sample
+    return copy.copy(sample) if not isinstance(sample, (torch.Tensor, NumpyArray)) else sample

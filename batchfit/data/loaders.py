@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from batchfit._compat.training import attributes_without_workers
 from batchfit.core.errors import InputError
+from batchfit.data.numpy_if_present import NumpyArray
 
 Loader = Iterable[object]  # of batches; often a DataLoader
 Collate = Callable[[list[object]], object]
@@ -64,7 +64,7 @@ def check_data(data: object, argument: str) -> None:
     elif isinstance(data, (list, tuple)) and any(isinstance(item, DataLoader) for item in data[:1]):
         raise InputError(f"{argument} holds several loaders. Pass one, or a function that builds one: {form}")
     elif (
-        isinstance(data, tuple) and 1 < len(data) <= 3 and all(isinstance(x, (torch.Tensor, np.ndarray)) for x in data)
+        isinstance(data, tuple) and 1 < len(data) <= 3 and all(isinstance(x, (torch.Tensor, NumpyArray)) for x in data)
     ):
         raise InputError(f"{argument} is a tuple of tensors. Pass torch.utils.data.TensorDataset(*{argument}).")
     elif lightning_instance(data, "LightningDataModule"):

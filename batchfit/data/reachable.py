@@ -8,17 +8,17 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from batchfit._compat.training import attributes_without_workers
 from batchfit.core.users_code import is_users_file
 from batchfit.data.loaders import lightning_instance
+from batchfit.data.numpy_if_present import NumpyArray
 
 _MOST_OBJECTS = 100_000
 _MOST_ITEMS = 100  # of one container; more are samples
-_ENDS = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, ModuleType, CodeType, logging.Logger)
+_ENDS = (str, bytes, int, float, type(None), torch.Tensor, NumpyArray, ModuleType, CodeType, logging.Logger)
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))
 
 

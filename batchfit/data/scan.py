@@ -2,16 +2,16 @@
 
 import itertools
 import math
+import numbers
 import pickle
 import time
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
@@ -20,8 +20,10 @@ from batchfit.data.batches import Axis
 from batchfit.data.heaviest import Heaviest, Order, SavedSample, pickle_sample, shallow_copy
 from batchfit.data.loaders import Collate
 from batchfit.data.one_shot import batches_of, has_kept_enough
-from batchfit.data.true_order import OrderedLengths
 from batchfit.memory.batch_shapes import FieldLengths
+
+if TYPE_CHECKING:
+    from batchfit.data.true_order import OrderedLengths
 
 _Extents = tuple[tuple[Axis, int], ...]
 _BLOCK = 256
@@ -42,11 +44,11 @@ class Scan:
 
     length: int | None = None
     heaviest: Heaviest | None = None
-    weights: np.ndarray = field(default_factory=lambda: np.zeros(0))  # empty when all samples are alike
+    weights: Sequence[float] = ()  # empty when all samples are alike
     fields: tuple[FieldLengths, ...] = ()  # those whose length varies
     axes: tuple[Axis, ...] = ()  # where a batch shows each of them, if samples were measured as collated
     order: Order = "any"
-    true_order: OrderedLengths | None = None
+    true_order: "OrderedLengths | None" = None
     random_collate: bool = False
     samples_read: int = 0
     complete: bool = True
@@ -79,7 +81,7 @@ def scan_samples(loader: DataLoader, seconds: float, trusts_order: bool = False)
     if complete and reader.differs_when_reread(weights, deadline):
         augmented = True
         while len(weights) < _AUGMENTED_DRAWS and time.monotonic() < deadline and len(more := reader.read(deadline)[0]):
-            weights = np.concatenate([weights, more])
+            weights += more
 
     order: Order = "any"
     if isinstance(sampler, torch_data.SequentialSampler) and complete and not augmented:
@@ -88,17 +90,20 @@ def scan_samples(loader: DataLoader, seconds: float, trusts_order: bool = False)
         sampler, (*_RANDOM_SAMPLERS, torch_data.SequentialSampler, torch_data.SubsetRandomSampler)
     ):
         order = "random"
-    alike = len(reader.heaviest.distinct_champions()) == 1 and weights.min() == weights.max()
-    axes, lengths = reader.varying_lengths(by_axis=collate_one is not None)
+    alike = len(reader.heaviest.distinct_champions()) == 1 and min(weights) == max(weights)
+    columns = reader.varying_lengths(by_axis=collate_one is not None)
+    axes = tuple(columns)
     is_known = collate_one is not None and 0 < len(axes) <= _MOST_FIELDS
     true_order = None
     if is_known and trusts_order and order == "fixed" and (batch_sampler := loaders.batch_sampler_of(loader)):
-        true_order = OrderedLengths(lengths, weights, batch_sampler.drop_last)
+        from batchfit.data.true_order import OrderedLengths  # it needs NumPy, and a program's order is never trusted
+
+        true_order = OrderedLengths.of(list(columns.values()), reader.shape_numbers, weights, batch_sampler.drop_last)
     return Scan(
         length=read if is_stream and complete else length,
         heaviest=reader.heaviest if random_collate or not alike else Heaviest(),
-        weights=weights if random_collate or not alike else np.zeros(0),
-        fields=tuple(FieldLengths.of(Counter(column.tolist())) for column in lengths.T),
+        weights=weights if random_collate or not alike else (),
+        fields=tuple(map(reader.field_lengths, columns.values())),
         axes=axes if is_known else (),
         true_order=true_order,
         order=order,
@@ -153,7 +158,7 @@ class _Reader:
         self.measure = _Measure(None, 1)
         self.heaviest = Heaviest()
         self._shapes: dict[_Extents, int] = {}  # each gets a number
-        self._shape_numbers: list[np.ndarray] = []  # of the samples, for each time that they were read
+        self.shape_numbers = array("i")  # of the samples, for each time that they were read
         self._chunk = 1
 
     def first_samples(self, deadline: float) -> list[object]:
@@ -166,17 +171,17 @@ class _Reader:
                 break
         return found
 
-    def read(self, deadline: float, most: int | None = None) -> tuple[np.ndarray, bool]:
+    def read(self, deadline: float, most: int | None = None) -> tuple["array[float]", bool]:
         """The weights of the samples in the data's order, and whether that was all of them."""
         self.heaviest.per_field = self.measure.seen.per_field
         pending: deque[list[int]] = deque()
-        positions, weights, numbers, shapes = array("q"), array("f"), array("i"), self._shapes
+        positions, weights, shape_numbers, shapes = array("q"), array("f"), array("i"), self._shapes
         complete, started = True, time.monotonic()
         for chunk_weights, records, extents in self._read_through(self.measure, self._chunks(pending, most)):
             chunk = range(len(weights), len(weights) + len(chunk_weights)) if self.is_stream else pending.popleft()
             positions.extend(chunk[: len(chunk_weights)])
             weights.extend(chunk_weights)
-            numbers.extend(shapes.setdefault(shape, len(shapes)) for shape in extents)
+            shape_numbers.extend(shapes.setdefault(shape, len(shapes)) for shape in extents)
             for lengths, saved in records:
                 position = chunk[saved.position]
                 key = None if self.is_stream else self.keys[position]
@@ -190,27 +195,30 @@ class _Reader:
             ) != self.count:
                 complete = False
                 break
-        in_order = np.argsort(np.asarray(positions), kind="stable")
-        if most is None:
-            self._shape_numbers.append(np.asarray(numbers)[in_order])
-        return np.asarray(weights)[in_order], complete
+        in_order = array("f")
+        for run in _runs_in_order(positions):
+            in_order += weights[run]
+            if most is None:
+                self.shape_numbers += shape_numbers[run]
+        return in_order, complete
 
-    def varying_lengths(self, by_axis: bool) -> tuple[tuple[Axis, ...], np.ndarray]:
-        """The fields whose length varies, and those lengths for each sample. Fields that always agree count once."""
-        shapes, numbers = [dict(shape) for shape in self._shapes], np.concatenate(self._shape_numbers)
+    def varying_lengths(self, by_axis: bool) -> dict[Axis, tuple[int, ...]]:
+        """The fields whose length varies, and those lengths by shape number. Fields that always agree count once."""
+        shapes = [dict(shape) for shape in self._shapes]
         axes = dict.fromkeys(axis for shape in shapes for axis in shape if (axis[1] >= 0) == by_axis)
         columns = {tuple(shape.get(axis, 0) for shape in shapes): axis for axis in axes}
-        varying = {axis: column for column, axis in columns.items() if len(set(column)) > 1}
-        table = np.array(list(varying.values()), dtype=np.int64).reshape(len(varying), len(shapes))
-        return tuple(varying), table.T[numbers]
+        return {axis: column for column, axis in columns.items() if len(set(column)) > 1}
 
-    def differs_when_reread(self, weights: np.ndarray, deadline: float) -> bool:
+    def field_lengths(self, column: tuple[int, ...]) -> FieldLengths:
+        return FieldLengths.of(Counter(map(column.__getitem__, self.shape_numbers)))
+
+    def differs_when_reread(self, weights: "array[float]", deadline: float) -> bool:
         if len(weights) >= _AUGMENTED_DRAWS:
             return False
         deadline = min(deadline, time.monotonic() + 1)
         for _ in range(math.ceil(_BLOCK / len(weights))):
             again, _ = self.read(deadline, most=_BLOCK)
-            if not np.array_equal(again, weights[: len(again)]):
+            if again != weights[: len(again)]:
                 return len(again) > 0
             if time.monotonic() > deadline:
                 break
@@ -236,6 +244,13 @@ class _Reader:
         return batches_of(loader)
 
 
+def _runs_in_order(positions: Sequence[int]) -> list[slice]:
+    """Where the runs of consecutive positions lie, in the data's order."""
+    starts = [index for index, (before, at) in enumerate(itertools.pairwise(positions), 1) if at != before + 1]
+    runs = itertools.pairwise([0, *starts, len(positions)] if positions else [])
+    return [slice(*run) for run in sorted(runs, key=lambda run: positions[run[0]])]
+
+
 def _pickled(samples: list[object]) -> list[tuple[bytes | None, object]]:
     # A worker would otherwise send the whole base of each view through shared memory.
     return [(blob, None) if (blob := pickle_sample(sample)) else (None, sample) for sample in samples]
@@ -250,7 +265,7 @@ def _keys(loader: DataLoader) -> Sequence[object]:
         return range(length)
     drawn = itertools.chain.from_iterable(loaders.index_batches(loader))
     keys = list(itertools.islice(drawn, 2 * length if length else 1_000_000))
-    if length and all(isinstance(key, (int, np.integer)) for key in keys[:_BLOCK]):
+    if length and all(isinstance(key, numbers.Integral) for key in keys[:_BLOCK]):
         # A sampler that draws anew, or drops a last batch, will reach the other samples in later epochs.
         again = itertools.islice(itertools.chain.from_iterable(loaders.index_batches(loader)), len(keys))
         if sampler is None or set(again) != set(keys) or len(set(keys)) + (loaders.batch_size_of(loader) or 0) > length:

@@ -142,7 +142,8 @@ class BatchSource:
         for keys in _with_short_one_filled(loader, self.size):
             scores: dict[object, float] = dict.fromkeys(champions.intersection(keys), float(len(keys)))
             if by_index and isinstance(keys[0], int):
-                scores |= {"packed": float(weights[keys].sum()), "padded": float(weights[keys].max()) * len(keys)}
+                own = [weights[key] for key in keys]
+                scores |= {"packed": sum(own), "padded": max(own) * len(keys)}
             best |= {name: (score, keys) for name, score in scores.items() if score > best.get(name, (-1.0,))[0]}
         return list({id(keys): keys for _, keys in best.values()}.values())
 

@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from batchfit.core.errors import InputError
 from batchfit.data.batches import MOST_FIELDS, attributes, leaves, map_children
+from batchfit.data.numpy_if_present import NumpyArray
 
-_ARRAYS = (torch.Tensor, np.ndarray)
+_ARRAYS = (torch.Tensor, NumpyArray)
 
 
 def count_samples(batch: object) -> int:
@@ -33,7 +33,7 @@ def filled(batch: object, count: int, size: int, axis: int) -> object:
     """With its samples repeated up to that size. Unchanged if some array has no row for each, as when packed."""
     rows = [row % count for row in range(size)]
 
-    def axis_of(array: torch.Tensor | np.ndarray) -> int | None:
+    def axis_of(array: Any) -> int | None:
         return next((one for one in (axis, 0) if array.shape[one : one + 1] == (count,)), None)
 
     def repeat(field: Any) -> object:

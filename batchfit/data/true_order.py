@@ -7,7 +7,7 @@ run of consecutive samples counts as a batch, and the short last batch shelters 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +27,13 @@ class OrderedLengths:
     weights: np.ndarray
     drops_last: bool
     _starts_by_size: dict[int, list[int] | None] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(
+        cls, columns: list[tuple[int, ...]], shape_numbers: Sequence[int], weights: Sequence[float], drops_last: bool
+    ) -> OrderedLengths:
+        """``columns`` has each field's lengths, by the number of a sample's shape."""
+        return cls(np.array(columns, dtype=np.int64).T[np.asarray(shape_numbers)], np.asarray(weights), drops_last)
 
     def shifted(self, size: int, fills_last: bool, chance: random.Random) -> OrderedLengths:
         """The data after a small edit: rows added or dropped at its front, and perhaps a batch's worth at its end."""

@@ -11,7 +11,6 @@ from batchfit.memory.trace import NotTracedError
 
 # A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
 LARGEST_CONTEXT_BYTES = 640 * MIB
-_BLOCK_BYTES = 512
 
 
 class CachingDevice(Device):
@@ -22,7 +21,7 @@ class CachingDevice(Device):
         super().__init__(spec)
         self.index = self.torch_device.index or 0
         self.api.set_device(self.index)
-        self.total_bytes = self.api.mem_get_info(self.index)[1]
+        self.total_bytes = self.free_and_total(self.index)[1]
         self._first_fraction = self._fraction(self.index)  # the allocator's settings can hold one
         room = self.free_bytes() + self.reserved_bytes()
         # The real run has one context. While the caller holds one too, the worker's is an extra that it will not pay.
@@ -46,14 +45,19 @@ class CachingDevice(Device):
         if not cls.has_context(index):
             return CallerState(memory_fraction=cls._fraction(index))
         cls.empty_cache()
-        return CallerState(cls.api.mem_get_info(index)[0], cls.api.memory_reserved(index), cls._fraction(index))
+        return CallerState(cls.free_and_total(index)[0], cls.api.memory_reserved(index), cls._fraction(index))
 
     @classmethod
     def empty_cache(cls) -> None:
         cls.api.empty_cache()
 
+    @classmethod
+    def free_and_total(cls, index: int) -> tuple[int, int]:
+        free, total = cls.api.mem_get_info(index)
+        return int(free), int(total)
+
     def free_bytes(self) -> int:
-        return int(self.api.mem_get_info(self.index)[0])
+        return self.free_and_total(self.index)[0]
 
     def own_fraction(self) -> float:
         """The real run's."""
@@ -83,10 +87,6 @@ class CachingDevice(Device):
 
     def tensor_bytes(self) -> int:
         return self._tensor_stat(self.api.memory_stats_as_nested_dict(self.index), "current")
-
-    def kept_bytes(self) -> int:
-        stats = self.api.memory_stats_as_nested_dict(self.index)
-        return self._tensor_stat(stats, "current") + _BLOCK_BYTES * int(stats["allocation"]["small_pool"]["current"])
 
     def take_peak(self) -> Peak:
         stats = self.api.memory_stats_as_nested_dict(self.index)

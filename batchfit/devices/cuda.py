@@ -15,7 +15,7 @@ from batchfit.devices.cuda_settings import TEXT, without_garbage_collection
 from batchfit.devices.cuda_trace import CudaTrace
 from batchfit.memory.trace import NotTracedError
 
-_EXPANDABLE_PAGE_BYTES = 20 * MIB
+_BLOCK_BYTES, _EXPANDABLE_PAGE_BYTES = 512, 20 * MIB  # the allocator's own
 
 
 class CudaDevice(CachingDevice):
@@ -63,6 +63,10 @@ class CudaDevice(CachingDevice):
             if settings[TEXT] == without_garbage_collection(self._own_settings):
                 cuda.set_allocator_settings(self._own_settings)
             self._own_settings = ""
+
+    def kept_bytes(self) -> int:
+        stats = torch.cuda.memory_stats_as_nested_dict(self.index)
+        return self._tensor_stat(stats, "current") + _BLOCK_BYTES * int(stats["allocation"]["small_pool"]["current"])
 
     def overshoot_bytes(self) -> int:
         return _EXPANDABLE_PAGE_BYTES * cuda.allocator_settings()["expandable_segments"]

@@ -1,8 +1,12 @@
 """Apple GPUs."""
 
+import os
+
 import torch
 
 from batchfit.devices.base import Device, Peak
+
+_DEFAULT_WATERMARK = 1.7  # PyTorch's own
 
 
 class MpsDevice(Device):
@@ -10,15 +14,23 @@ class MpsDevice(Device):
     def count(cls) -> int:
         return int(torch.backends.mps.is_available())
 
+    def own_fraction(self) -> float:
+        """The real run's limit, as a share of Metal's recommended working set. 0 stands for none."""
+        if self.spec.caller.memory_fraction is not None:
+            return self.spec.caller.memory_fraction
+        return float(os.environ.get("PYTORCH_MPS_HIGH_WATERMARK_RATIO") or _DEFAULT_WATERMARK)
+
     def budget_bytes(self) -> int:
-        # Past Metal's recommended working set the system swaps rather than fails.
-        recommended = int(torch.mps.recommended_max_memory())
-        return min(recommended, self.spec.memory_limit or recommended)
+        # Past the recommended working set the system swaps rather than fails.
+        most = int(min(1.0, self.own_fraction() or 1.0) * torch.mps.recommended_max_memory())
+        return min(most, self.spec.memory_limit or most)
 
     def cap(self, limit_bytes: int | None) -> None:
-        default_watermark = 1.7  # PyTorch's own
-        fraction = default_watermark if limit_bytes is None else limit_bytes / torch.mps.recommended_max_memory()
-        torch.mps.set_per_process_memory_fraction(float(max(fraction, 1e-9)))  # 0 would mean no limit
+        if limit_bytes is None:
+            fraction = self.own_fraction()
+        else:
+            fraction = max(limit_bytes / torch.mps.recommended_max_memory(), 1e-9)
+        torch.mps.set_per_process_memory_fraction(float(fraction))
 
     def reserved_bytes(self) -> int:
         return int(torch.mps.driver_allocated_memory())

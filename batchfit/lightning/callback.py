@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from typing import TYPE_CHECKING
-
-import lightning.pytorch.callbacks
-import pytorch_lightning.callbacks
 
 from batchfit._compat.lightning import data_source, has_built_loaders, rebuild_loaders
 from batchfit.core.schema import PLAN
 from batchfit.lightning.options import TunerOptions, package_of, skips_search
+from batchfit.lightning.packages import classes_named
 from batchfit.report.result import Result
 from batchfit.workloads.lightning.data import resized_loaders
 from batchfit.workloads.lightning.trainer_options import check_strategy
@@ -26,7 +25,7 @@ _START_HOOKS = {
 }
 
 
-class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_lightning.callbacks.BatchSizeFinder):
+class BatchSizeFinder(*classes_named("callbacks", "BatchSizeFinder")):  # type: ignore[misc]
     """Finds the batch size before a run starts, and runs with it. Works with either Lightning package.
 
     Args:
@@ -44,7 +43,7 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
         objective: ``"throughput"`` returns the smallest size within 3% of the most samples a second.
     """
 
-    SUPPORTED_MODES = ("power", "binsearch", "auto")  # type: ignore[assignment]
+    SUPPORTED_MODES = ("power", "binsearch", "auto")
 
     def __init__(
         self,
@@ -63,7 +62,8 @@ class BatchSizeFinder(lightning.pytorch.callbacks.BatchSizeFinder, pytorch_light
     ) -> None:
         shared = (mode, steps_per_trial, init_val, max_trials, batch_arg_name, margin, max_val)
         self._options = TunerOptions(*shared, target_batch_size, memory_limit, include_frozen, allow_writes, objective)
-        super().__init__(*shared)
+        # Before Lightning 2.6 it has neither margin nor max_val.
+        super().__init__(*shared[: len(inspect.signature(super().__init__).parameters)])
         self.result: Result | None = None
         self._stored: dict[str, int] = {}
         self._resuming = self._searched_early = False

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, cast
 
-import lightning.pytorch.tuner
-
 from batchfit._compat.dynamo import uncompiled
 from batchfit._compat.lightning import SCRIPT_LAUNCHER, data_connector, tuner_arguments_check
 from batchfit.core.errors import InputError
 from batchfit.data.loaders import lightning_instance
 from batchfit.lightning.options import TunerOptions, package_of, skips_search
+from batchfit.lightning.packages import classes_named
 from batchfit.lightning.tuned_loaders import TunedLoaders
 from batchfit.report.result import Result
 from batchfit.workloads.lightning.data import LoaderTree, resized_loaders
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 
-class Tuner(lightning.pytorch.tuner.Tuner):
+class Tuner(*classes_named("tuner", "Tuner")):  # type: ignore[misc]
     """Lightning's Tuner, with batchfit's search behind ``scale_batch_size``."""
 
     def __init__(self, trainer: Trainer) -> None:

@@ -17,7 +17,7 @@ from batchfit.programs.command import Command
 from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Order, Report
 from batchfit.protection.locations import native
-from batchfit.protection.spec import BOOT, GuardSpec
+from batchfit.protection.spec import BOOT, LAUNCHING_VARIABLE, GuardSpec
 from batchfit.report import programs as prose
 from batchfit.runners.process.child import write_message
 from batchfit.runners.process.interpreter import Child, end_family, family_of, start_interpreter
@@ -91,7 +91,8 @@ class Launch:
         )
 
     def _start_message(self) -> object:
-        variables = self._guard.booting("batchfit.programs.inside.start", os.environ | {"PYTHONFAULTHANDLER": "1"})
+        added = {"PYTHONFAULTHANDLER": "1", LAUNCHING_VARIABLE: "1"}
+        variables = self._guard.booting("batchfit.programs.inside.start", os.environ | added)
         words = list(self._words)
         if os.path.basename(words[0]) == "env":
             words = [w.replace("=", f"={BOOT}{os.pathsep}", 1) if w.startswith("PYTHONPATH=") else w for w in words]

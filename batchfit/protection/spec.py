@@ -12,6 +12,7 @@ from batchfit.core.records import Protection
 from batchfit.protection.locations import Changes
 
 BOOT = str(Path(__file__).absolute().with_name("boot"))
+LAUNCHING_VARIABLE = "BATCHFIT_LAUNCHING"  # set from the start of a program's command until it imports torch
 _FOLDER_VARIABLE = "BATCHFIT_SCRATCH"
 
 

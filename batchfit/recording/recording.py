@@ -85,7 +85,7 @@ class Recording:
     sample_seconds: list[float] = field(default_factory=list)  # for each ordinary step after the first
 
     peak_bytes: int | None = None
-    peak_step: int = 0  # the steps that had ended when the tensors reached their peak
+    peak_at: tuple[str, int] = ("", 0)  # the phase and the step, from 1, in which the tensors reached their peak
     phase_bytes: dict[str, int] = field(default_factory=dict)
     piled_bytes: int = 0  # as the turn in hand began
     unpiled_phase_bytes: dict[str, int] = field(default_factory=dict)

@@ -1,16 +1,11 @@
 """The sentences of advice, and the report that ``print(advice)`` gives."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
+from batchfit.core.answers import AdviceFields
 from batchfit.core.records import ChangeName, Limit, Option
 from batchfit.report.text import printable, table
-
-if TYPE_CHECKING:
-    from batchfit.report.advice import Advice
 
 # What a change costs, other than time
 SAME_RESULTS = "Results stay the same."
@@ -90,7 +85,7 @@ def describe_cost(names: Sequence[str], costs: Sequence[str], seconds: float | N
     return " ".join([*changes, time])
 
 
-def describe_advice(advice: Advice) -> str:
+def describe_advice(advice: AdviceFields) -> str:
     is_timed = advice.seconds_per_sample or any(option.seconds_per_sample for option in advice.options)
     today = (str(advice.batch_size or "-"), "", _time(advice, advice), _TODAY, _limit(advice))
     rows = [("size", "gain", "time a sample", "changes", ""), today, *(_row(one, advice) for one in advice.options)]
@@ -111,11 +106,11 @@ def _paragraph(note: str) -> str:
     return textwrap.indent(textwrap.fill(printable(note), _WIDTH, break_long_words=False, break_on_hyphens=False), "  ")
 
 
-def _is_worth_making(option: Option, advice: Advice) -> bool:
+def _is_worth_making(option: Option, advice: AdviceFields) -> bool:
     return option.note != NOTHING_FITS and (option.batch_size is None or option.batch_size > (advice.batch_size or 0))
 
 
-def _summary(advice: Advice) -> Iterator[str]:
+def _summary(advice: AdviceFields) -> Iterator[str]:
     best = max((option.batch_size or 0 for option in advice.options), default=0)
     today = f"Batch size {advice.batch_size} fits" if advice.batch_size else "Nothing fits"
     gain = f"up to {best} with the changes below" if best > (advice.batch_size or 0) else "no change gave a larger size"
@@ -133,20 +128,20 @@ def _summary(advice: Advice) -> Iterator[str]:
         yield f"Today's size is limited by {_OTHER_LIMITS[advice.limited_by]}, not by the device's memory."
 
 
-def _row(option: Option, advice: Advice) -> tuple[str, ...]:
+def _row(option: Option, advice: AdviceFields) -> tuple[str, ...]:
     size = option.batch_size
     gain = f"{size / advice.batch_size:.2f}x" if size and advice.batch_size else ""
     remark = _limit(option) if size else "does not fit" if option.note == NOTHING_FITS else "not checked"
     return str(size or "-"), gain, _time(option, advice), _joined(option.changes), remark
 
 
-def _limit(sized: Advice | Option) -> str:
+def _limit(sized: AdviceFields | Option) -> str:
     if sized.batch_size is None:
         return "does not fit"
     return f"limited by {_OTHER_LIMITS[sized.limited_by]}" if sized.limited_by in _OTHER_LIMITS else ""
 
 
-def _time(sized: Advice | Option, advice: Advice) -> str:
+def _time(sized: AdviceFields | Option, advice: AdviceFields) -> str:
     if not (seconds := sized.seconds_per_sample):
         return ""
     today = None if sized is advice else advice.seconds_per_sample

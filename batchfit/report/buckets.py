@@ -1,40 +1,13 @@
 """The answer of ``find_bucket_sizes``."""
 
-from collections import Counter
-from dataclasses import dataclass, field
-
 from batchfit.core import schema
+from batchfit.core.answers import BucketsFields
 from batchfit.core.bucket_sampler import BucketSampler
-from batchfit.core.mixture import LengthRange
-from batchfit.core.records import Limit, Protection, Trial
 from batchfit.report.buckets_text import describe_buckets
 
 
-@dataclass(frozen=True)
-class Buckets:
+class Buckets(BucketsFields):
     """A per-device size for each range of lengths. ``print(buckets)`` gives the report."""
-
-    fields: list[str]  # whose lengths vary
-    ranges: list[LengthRange]
-    range_of_sample: list[int] = field(repr=False)
-    token_budget: int  # samples times padded length, summed over the fields, that is within every range's size
-    val_batch_size: int
-    limited_by: Limit
-    validated: bool
-    trials: list[Trial] = field(repr=False)
-    warnings: list[str]
-    assumptions: list[str] = field(repr=False)
-    device: str
-    peak_bytes: int | None
-    budget_bytes: int | None
-    held_back_writes: list[str] = field(repr=False)
-    protection: Protection | None = field(default=None, repr=False)
-
-    def __post_init__(self) -> None:
-        if Counter(self.range_of_sample) != {number: one.samples for number, one in enumerate(self.ranges)}:
-            raise ValueError("range_of_sample does not agree with the ranges' samples")
-        if not all(type(one.batch_size) is int and one.batch_size > 0 for one in self.ranges):
-            raise ValueError("a batch_size is not a positive whole number")
 
     def batch_sampler(
         self, shuffle: bool = True, seed: int = 0, *, rank: int | None = None, world_size: int | None = None

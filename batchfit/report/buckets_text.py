@@ -2,12 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from batchfit.core.answers import BucketsFields
 from batchfit.report.text import LIMITS, describe_peak, printable, protection_rows, table
-
-if TYPE_CHECKING:
-    from batchfit.report.buckets import Buckets
 
 NEEDS_INDEXED_DATA = (
     "A size for each length needs a batch sampler, so data must be a plain DataLoader over a dataset with an index and "
@@ -43,13 +40,13 @@ def describe_lengths(lengths: Sequence[int]) -> str:
     return f"samples of length up to {' and '.join(map(str, lengths))}" if lengths else "samples of one shape"
 
 
-def headline(buckets: "Buckets") -> str:
+def headline(buckets: BucketsFields) -> str:
     check = "validated in a fresh process" if buckets.validated else "NOT validated in a fresh process"
     sizes = [one.batch_size for one in buckets.ranges]
     return f"{len(sizes)} range(s) with {min(sizes)} to {max(sizes)} samples per device on {buckets.device}, {check}."
 
 
-def describe_buckets(buckets: "Buckets") -> str:
+def describe_buckets(buckets: BucketsFields) -> str:
     steps = [math.ceil(one.samples / one.batch_size) for one in buckets.ranges]
     ranges = [(*(f"up to ({printable(name)})" for name in buckets.fields), "samples", "size", "batches")]
     for one, count in zip(buckets.ranges, steps, strict=True):

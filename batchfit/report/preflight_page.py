@@ -1,10 +1,8 @@
 """A pre-flight report as one HTML page, with no script and nothing to fetch."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING
 
+from batchfit.core.answers import PreflightFields
 from batchfit.core.schema import config_key
 from batchfit.core.sweep_records import Checked, value_of
 from batchfit.core.units import format_bytes
@@ -12,11 +10,8 @@ from batchfit.report.preflight_plot import plot_of
 from batchfit.report.preflight_text import headline, moving_effects, outcome_cells, show, summary_rows
 from batchfit.report.templates import template
 
-if TYPE_CHECKING:
-    from batchfit.report.preflight import Preflight
 
-
-def render_page(report: Preflight) -> str:
+def render_page(report: PreflightFields) -> str:
     plotted = [effect.parameter for effect in moving_effects(report)] or [""]
     # All that vary, since one that moves no memory may be why a configuration is invalid.
     ordered = sorted(report.effects, key=lambda effect: effect.direction == "none")

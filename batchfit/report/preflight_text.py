@@ -1,18 +1,13 @@
 """A pre-flight report in words and rows, for the terminal and the page."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from batchfit.core.answers import PreflightFields
 from batchfit.core.records import Protection
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict, value_of
 from batchfit.core.units import format_bytes
 from batchfit.report.text import printable, protection_rows, table
-
-if TYPE_CHECKING:
-    from batchfit.report.preflight import Preflight
 
 _HEADLINES = {
     Verdict.FITS: "Every valid configuration checked fits as written.",
@@ -24,7 +19,7 @@ _HEADLINES = {
 }
 
 
-def describe_preflight(report: Preflight) -> str:
+def describe_preflight(report: PreflightFields) -> str:
     # A crash matters more than a refusal, and only the first few reasons are shown.
     configs = sorted(report.configs, key=lambda checked: checked.verdict is not Verdict.FAILED)
     reasons = dict.fromkeys(
@@ -40,7 +35,7 @@ def describe_check(checked: Checked) -> str:
     return f"{checked.role}: {checked.verdict} ({detail})"
 
 
-def headline(report: Preflight) -> str:
+def headline(report: PreflightFields) -> str:
     return _HEADLINES[report.verdict]
 
 
@@ -64,11 +59,11 @@ def _values(checked: Checked, names: Sequence[str]) -> str:
     return printable(", ".join(f"{name}={value_of(checked.config, name)}" for name in names))
 
 
-def moving_effects(report: Preflight) -> list[Effect]:
+def moving_effects(report: PreflightFields) -> list[Effect]:
     return [effect for effect in report.effects if effect.direction in ("up", "down", "varies")]
 
 
-def config_rows(report: Preflight) -> list[list[str]]:
+def config_rows(report: PreflightFields) -> list[list[str]]:
     """A header, then each configuration by the parameters that matter, or by all that vary if none does."""
     shown = [effect.parameter for effect in report.effects if effect.direction != "none"]
     names = [name for name in shown or [effect.parameter for effect in report.effects] if name != report.batch_key]
@@ -84,7 +79,7 @@ def outcome_cells(checked: Checked) -> list[str]:
     return [str(checked.batch_size or ""), str(checked.verdict), _plan(checked), peak]
 
 
-def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
+def _role(checked: Checked, report: PreflightFields, columns: list[str]) -> str:
     """With what it changed, where no column shows that."""
     corner = next((entry for entry in report.configs if entry.plan), checked)
     hidden = [effect.parameter for effect in report.effects if effect.parameter not in columns]
@@ -94,7 +89,7 @@ def _role(checked: Checked, report: Preflight, columns: list[str]) -> str:
     return f"{checked.role}: {printable(changed[0])}={show(value_of(checked.config, changed[0]))}"
 
 
-def summary_rows(report: Preflight) -> list[tuple[str, str]]:
+def summary_rows(report: PreflightFields) -> list[tuple[str, str]]:
     safe = report.safe_micro_batch_size
     rows = [
         ("Safe micro-batch", f"{safe} per device; plan each run with plan_batches(batch, {safe})" if safe else "none")

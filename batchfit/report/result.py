@@ -1,33 +1,12 @@
 """The answer of a search."""
 
-from dataclasses import dataclass, field
-
 from batchfit.core import schema
-from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Protection, Timing, Trial
+from batchfit.core.answers import ResultFields
 from batchfit.report.text import describe_result
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(ResultFields):
     """What a search found. Sizes are per device; ``print(result)`` gives the report."""
-
-    batch_size: int
-    max_batch_size: int
-    limited_by: Limit
-    validated: bool
-    plan: Plan
-    trials: list[Trial] = field(repr=False)
-    warnings: list[str]
-    assumptions: list[str] = field(default_factory=list, repr=False)
-    device: str = ""
-    peak_bytes: int | None = None
-    budget_bytes: int | None = None
-    memory: MemoryUse = field(default_factory=MemoryUse, repr=False)
-    held_back_writes: list[str] = field(default_factory=list, repr=False)
-    coverage: Coverage | None = field(default=None, repr=False)  # of a whole program
-    estimated_for: str | None = field(default=None, repr=False)  # the GPU, if no trial ran on it
-    throughput: list[Timing] = field(default_factory=list, repr=False)  # by rising size, if speed was the objective
-    protection: Protection | None = field(default=None, repr=False)  # the weakest that any trial ran under
 
     def __str__(self) -> str:
         return describe_result(self)

@@ -1,10 +1,8 @@
 """A result as HTML, with no script and nothing to fetch: a whole page, or a part of a notebook's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from batchfit.core.answers import ResultFields
 from batchfit.core.records import Phase, StepMemory
 from batchfit.core.units import MIB, format_bytes
 from batchfit.report import throughput
@@ -12,9 +10,6 @@ from batchfit.report.module_rows import module_rows
 from batchfit.report.result_plots import LAYERS, describe_place, size_plot, step_plot
 from batchfit.report.templates import template
 from batchfit.report.text import final_trial, first_line, headline, printable, summary_rows
-
-if TYPE_CHECKING:
-    from batchfit.report.result import Result
 
 _NO_STEP = (
     "This result has no record of a step, so memory through it and by module cannot be shown. It was stored by an "
@@ -30,7 +25,7 @@ _RUNTIME = "Libraries and data take {runtime} besides."
 _NOTABLY = 1.05
 
 
-def render_page(result: Result, is_whole: bool = True) -> str:
+def render_page(result: ResultFields, is_whole: bool = True) -> str:
     step, runtime = result.memory.step, result.memory.runtime_bytes or 0
     runtime *= runtime >= MIB
     plot = step and step_plot(step, runtime)
@@ -52,7 +47,7 @@ def render_page(result: Result, is_whole: bool = True) -> str:
     return "\n".join(map(printable, page.split("\n")))
 
 
-def _step_notes(result: Result, step: StepMemory, runtime_bytes: int) -> Iterator[str]:
+def _step_notes(result: ResultFields, step: StepMemory, runtime_bytes: int) -> Iterator[str]:
     if all(moment.phase != Phase.FORWARD for moment in step.moments):
         yield _NO_FORWARD
     if runtime_bytes:

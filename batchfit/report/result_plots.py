@@ -1,20 +1,15 @@
 """Lay out a result's two plots. Positions are percentages of the plot: from its left, and from its top."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
+from batchfit.core.answers import ResultFields
 from batchfit.core.records import Moment, Phase, StepMemory, Trial
 from batchfit.core.units import GIB, KIB, MIB, format_bytes
 from batchfit.report.text import final_trial, first_line
 from batchfit.search.estimate import Estimate
-
-if TYPE_CHECKING:
-    from batchfit.report.result import Result
 
 Point = tuple[float, float]
 Ticks = list[tuple[str, float]]
@@ -37,7 +32,7 @@ class MemoryAxis:
     ticks: Ticks
 
     @classmethod
-    def up_to(cls, most_bytes: float) -> MemoryAxis:
+    def up_to(cls, most_bytes: float) -> "MemoryAxis":
         unit, unit_bytes = ("GiB", GIB) if most_bytes >= GIB else ("MiB", MIB) if most_bytes >= MIB else ("KiB", KIB)
         most = 1.04 * max(most_bytes, 1) / unit_bytes
         return cls(unit, most * unit_bytes, [(f"{tick:g}", _percent(1 - tick / most)) for tick in _round_values(most)])
@@ -69,7 +64,7 @@ class StepPlot:
     at_peak: dict[str, int]  # by the keys of LAYERS
 
 
-def size_plot(result: Result) -> SizePlot | None:
+def size_plot(result: ResultFields) -> SizePlot | None:
     """None where no trial measured its memory."""
     peaks = [trial.peak_bytes for trial in result.trials if trial.fits and trial.peak_bytes]
     if not peaks:

@@ -1,17 +1,12 @@
 """The short report that ``print(result)`` gives."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from batchfit.core.answers import ResultFields
 from batchfit.core.records import Coverage, Limit, MemoryUse, Plan, Protection, Trial
 from batchfit.core.units import MIB, format_bytes
 from batchfit.report import estimates, throughput
-
-if TYPE_CHECKING:
-    from batchfit.report.result import Result
 
 LIMITS = {
     Limit.MEMORY: "the device's memory",
@@ -33,7 +28,7 @@ _PROTECTIONS = {
 _MOST_HELD_BACK, _MOST_PLACES = 5, 6  # what fits on a line
 
 
-def describe_result(result: Result) -> str:
+def describe_result(result: ResultFields) -> str:
     last_trial = "with longer runs" if result.estimated_for else "validation"
     lines = [*table([_TRIAL_HEADER, *(_trial_row(trial, last_trial) for trial in result.trials)]), ""]
     if result.throughput:
@@ -42,7 +37,7 @@ def describe_result(result: Result) -> str:
     return "\n".join([*lines, *table(summary_rows(result)), *(f"Warning: {warning}" for warning in result.warnings)])
 
 
-def headline(result: Result) -> str:
+def headline(result: ResultFields) -> str:
     check = "validated in a fresh process" if result.validated else "NOT validated in a fresh process"
     if (coverage := result.coverage) and (coverage.unreached or not coverage.reached_end):
         check += " for PART of the program"
@@ -50,7 +45,7 @@ def headline(result: Result) -> str:
     return f"Batch size {result.batch_size} per device on {result.device}{verdict}"
 
 
-def summary_rows(result: Result) -> list[tuple[str, str]]:
+def summary_rows(result: ResultFields) -> list[tuple[str, str]]:
     rows = [
         ("Limited by", f"{LIMITS[result.limited_by]}; the largest size seen to fit is {result.max_batch_size}"),
         ("Plan", describe_plan(result.plan)),
@@ -67,11 +62,11 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     return rows + protection_rows(result.protection, result.held_back_writes)
 
 
-def final_trial(result: Result) -> Trial | None:
+def final_trial(result: ResultFields) -> Trial | None:
     return next((t for t in reversed(result.trials) if t.fits and t.batch_size == result.batch_size), None)
 
 
-def describe_estimates(answers: Mapping[str, Result | str]) -> str:
+def describe_estimates(answers: Mapping[str, ResultFields | str]) -> str:
     """A row for each GPU. In place of a result there may be the reason why nothing fits."""
     rows, notes = [("GPU", "batch size", "plan", "peak", "limited by")], dict[str, list[str]]()
     for name, answer in answers.items():

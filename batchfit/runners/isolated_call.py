@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import math
 import os
 import pickle
@@ -18,6 +19,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from batchfit.core.errors import CannotSendError, InputError, WorkloadError
+from batchfit.core.log import logger, logging_to
 from batchfit.core.records import Outcome, Protection
 from batchfit.core.settings import Paths
 from batchfit.protection.obstacles import BeyondOverlays
@@ -126,7 +128,9 @@ class IsolatedCall:
         raise error from RemoteTraceback(f"\n\n{remote_traceback}")
 
     def _answer(self, deadline: float = math.inf) -> tuple[str, Any]:
-        while (message := self._process.receive(0.05)) is None:
+        while (message := self._process.receive(0.05)) is None or message[0] == "log":
+            if message:
+                logger.info("%s", message[1])
             if (self._cancelled and self._cancelled.is_set()) or time.monotonic() > deadline:
                 raise KeyboardInterrupt
             if (code := self._process.exit_code()) is not None:
@@ -155,7 +159,18 @@ def _pack(function: object, args: object, kwargs: object, is_check: bool) -> obj
         state = TorchSettings.capture(stands_in=is_check)
         for warning in state.warnings:
             warnings.warn(f"batchfit: {warning}", stacklevel=2)
-    return pickler.module_files, state, stream.getvalue()
+    return pickler.module_files, state, stream.getvalue(), logger.isEnabledFor(logging.INFO)
+
+
+class _Forwarding(logging.Handler):
+    """To the caller's own logger."""
+
+    def __init__(self, parent: ParentConnection) -> None:
+        super().__init__()
+        self._parent = parent
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._parent.send("log", record.getMessage())
 
 
 def serve(parent: ParentConnection) -> None:
@@ -164,13 +179,14 @@ def serve(parent: ParentConnection) -> None:
             current.set(Template(socket.socket(fileno=descriptor)))
         else:
             os.dup2(descriptor, 1)
-    module_files, state, call = parent.receive()
+    module_files, state, call, is_logged = parent.receive()
     adopt_callers_code(module_files)
     try:
         if state:
             state.apply()
         function, args, kwargs = pickle.loads(call)
-        value = function(*args, **kwargs)
+        with logging_to(_Forwarding(parent)) if is_logged else contextlib.nullcontext():
+            value = function(*args, **kwargs)
         if not pickles(value, CodePickler):
             culprit = find_culprit({"The value": value}, CodePickler)
             raise CannotSendError(f"{culprit} cannot be sent back to the caller.")

@@ -92,7 +92,7 @@ class PhaseMeter:
             return
         if used > recording.phase_bytes.get(name, -1):
             if used > (recording.tensor_peak_bytes or 0):
-                recording.peak_step = len(recording.steps)
+                recording.peak_at = name, len(recording.steps) + 1
             recording.phase_bytes[name] = used
         if self._kind == Phase.LOADING:
             self._pauses[name] += 1

@@ -112,8 +112,9 @@ def _describe_peak(recording: Recording, projection: Projection) -> list[str]:
     phases = projection.phase_bytes
     if not phases:
         return []
-    # Of equal figures, the longest name says the most.
-    phase = max(phases, key=lambda name: (phases[name], len(name)))
-    step = f"in step {recording.peak_step + 1}" if phases[phase] == recording.tensor_peak_bytes else "as computed"
+    if projection.tensor_peak_bytes == recording.tensor_peak_bytes:
+        phase, when = recording.peak_at[0], f"in step {recording.peak_at[1]:,}"
+    else:
+        phase, when = max(phases, key=phases.__getitem__), "as computed for the real run"
     name = phase.replace(Phase.LOADING, "the time between steps", 1).replace(Phase.EVALUATION, "evaluation", 1)
-    return [f"the peak of {format_bytes(phases[phase])} in tensors was set by {name}, {step}"]
+    return [f"the peak of {format_bytes(projection.tensor_peak_bytes)} in tensors was set {when}, by {name}"]

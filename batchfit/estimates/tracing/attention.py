@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.nn import functional
 
 from batchfit._compat import operators
 from batchfit.estimates.gpus import Gpu
+from batchfit.estimates.tracing.tracing import Tracing
 from batchfit.report import estimates as prose
 from batchfit.search.predictive import GRID_LIMIT
-
-if TYPE_CHECKING:
-    from batchfit.estimates.tracing.tracer import Tracer
 
 Tensor = torch.Tensor
 _HALVES = (torch.float16, torch.bfloat16)
@@ -23,7 +21,7 @@ _WIDEST_FLASH_HEAD = 256
 
 
 def attend(
-    tracer: Tracer,
+    tracer: Tracing,
     query: Tensor,
     key: Tensor,
     value: Tensor,

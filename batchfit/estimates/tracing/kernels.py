@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,17 +13,15 @@ from batchfit._compat.dispatch import Operator
 from batchfit.estimates.tracing import attention, recurrent
 from batchfit.estimates.tracing.memory import block_of
 from batchfit.estimates.tracing.shapes import META
+from batchfit.estimates.tracing.tracing import Tracing
 from batchfit.report import estimates as prose
-
-if TYPE_CHECKING:
-    from batchfit.estimates.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 _COMPOSITE = "CompositeImplicitAutograd"
 
 
-def install(tracer: Tracer, library: torch.library.Library) -> None:
+def install(tracer: Tracing, library: torch.library.Library) -> None:
     """Above autograd, which must save what CUDA's kernels save."""
     for operator, composite in _COMPOSITES.items():
         library.impl(operator, partial(composite, tracer), "AutogradMeta")
@@ -34,27 +32,27 @@ def is_composite(operator: Operator) -> bool:
     return dispatch.has_kernel(operator.name(), _COMPOSITE) and not dispatch.has_kernel(operator.name(), "CPU")
 
 
-def run_composite(tracer: Tracer, operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def run_composite(tracer: Tracing, operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     if composite := _COMPOSITES.get(operator):
         return composite(tracer, *arguments, **named)
     return dispatch.run_kernel(operator, _COMPOSITE, *arguments, **named)
 
 
-def _dropout(_: Tracer, values: Tensor, share: float, trains: bool) -> Tensor:
+def _dropout(_: Tracing, values: Tensor, share: float, trains: bool) -> Tensor:
     """The fused kernel keeps a mask of bytes, where the others keep one of floats."""
     if trains and 0 < share < 1 and values.numel():
         return aten.native_dropout(values, share, True)[0]
     return dispatch.run_kernel(aten.dropout.default, _COMPOSITE, values, share, trains)
 
 
-def _linear(_: Tracer, values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _linear(_: Tracing, values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """PyTorch adds the bias in place, except under a dispatch mode."""
     if bias is not None and values.dim() > 2 and not values.is_contiguous():
         return (values @ weight.t()).add_(bias)
     return dispatch.run_kernel(aten.linear.default, _COMPOSITE, values, weight, bias)
 
 
-def _softmax(kernel: Operator, _: Tracer, values: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+def _softmax(kernel: Operator, _: Tracing, values: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     """From float16 to float32, it makes no copy of its input."""
     if values.dtype is torch.float16 and dtype is torch.float32:
         return kernel(values, dim, True)
@@ -78,7 +76,7 @@ class _FusedRmsNorm(torch.autograd.Function):
         return torch.empty_like(values) if of_values else None, None, torch.empty_like(weight) if of_weight else None
 
 
-def _rms_norm(_: Tracer, values: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
+def _rms_norm(_: Tracing, values: Tensor, shape: list[int], weight: Tensor | None = None, eps: Any = None) -> Tensor:
     if operators.fused_rms_norm is None or (weight is not None and weight.dtype is not values.dtype):
         return dispatch.run_kernel(aten.rms_norm.default, _COMPOSITE, values, shape, weight, eps)
     return _FusedRmsNorm.apply(values, len(shape), weight)
@@ -97,26 +95,26 @@ _COMPOSITES: dict[Operator, Callable[..., Any]] = {
 
 
 def _made_of(function: Callable[..., Any]) -> Callable[..., Any]:
-    def rule(tracer: Tracer, _: Operator, *arguments: Any) -> Any:
+    def rule(tracer: Tracing, _: Operator, *arguments: Any) -> Any:
         with tracer:
             return function(*arguments)
 
     return rule
 
 
-def _pack(tracer: Tracer, operator: Operator, *arguments: Any) -> Any:
+def _pack(tracer: Tracing, operator: Operator, *arguments: Any) -> Any:
     """It needs the lengths' values, which are on the host."""
     with tracer:
         return dispatch.run_kernel(operator, "CompositeExplicitAutograd", *arguments)
 
 
-def _grouped_mm(tracer: Tracer, _: Operator, left: Tensor, right: Tensor, ends: Any = None, *rest: Any) -> Tensor:
+def _grouped_mm(tracer: Tracing, _: Operator, left: Tensor, right: Tensor, ends: Any = None, *rest: Any) -> Tensor:
     """The meta kernel takes only bfloat16. CUDA's takes any dtype."""
     groups = {(2, 2): (0 if ends is None else len(ends),), (3, 3): left.shape[:1]}.get((left.dim(), right.dim()), ())
     return tracer.placed(torch.empty(*groups, left.shape[-2], right.shape[-1], dtype=left.dtype, device=META))
 
 
-def _ctc_loss(tracer: Tracer, _: Operator, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
+def _ctc_loss(tracer: Tracing, _: Operator, scores: Tensor, targets: Tensor, *rest: Any) -> Any:
     """It keeps a number for each frame and each place in the longest target."""
     frames, size = scores.shape[:2]
     if targets.dim() > 1:
@@ -128,7 +126,7 @@ def _ctc_loss(tracer: Tracer, _: Operator, scores: Tensor, targets: Tensor, *res
     return tracer.placed(tuple(torch.empty(shape, dtype=scores.dtype, device=META) for shape in made))
 
 
-def _ctc_loss_backward(tracer: Tracer, _: Operator, gradient: Tensor, scores: Tensor, *rest: Any) -> Tensor:
+def _ctc_loss_backward(tracer: Tracing, _: Operator, gradient: Tensor, scores: Tensor, *rest: Any) -> Tensor:
     table = rest[4]  # of the forward pass
     held = [tracer.memory.new_block(table.nbytes)]  # the same, backwards
     gradient = tracer.placed(torch.empty(scores.shape, dtype=scores.dtype, device=META))
@@ -137,7 +135,7 @@ def _ctc_loss_backward(tracer: Tracer, _: Operator, gradient: Tensor, scores: Te
     return gradient
 
 
-def _embedding(position: int, tracer: Tracer, operator: Operator, weight: Tensor, *arguments: Any) -> Any:
+def _embedding(position: int, tracer: Tracing, operator: Operator, weight: Tensor, *arguments: Any) -> Any:
     """``position`` is that of ``sparse``."""
     if weight.requires_grad and any(arguments[position : position + 1]):
         tracer.reads.refuse(prose.SPARSE_GRADIENT)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from batchfit._compat.dispatch import Operator
+from batchfit.estimates.tracing.tracing import Tracing
 from batchfit.report import estimates as prose
-
-if TYPE_CHECKING:
-    from batchfit.estimates.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -19,7 +17,7 @@ GATES = {aten.lstm: 4, aten.gru: 3, aten.rnn_tanh: 1, aten.rnn_relu: 1}
 _KEPT_BESIDE_GATES = 3  # the cell, the layer's output, and that after dropout
 
 
-def run_layers(operator: Operator, tracer: Tracer, values: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def run_layers(operator: Operator, tracer: Tracing, values: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     tracer.warnings[prose.RECURRENT] = None
     layer = operator.overloadpacket
     states, weights, _, _, _, _, is_bidirectional = arguments[operator is layer.data :][:7]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,9 +13,7 @@ from batchfit._compat import dispatch, operators
 from batchfit._compat.dispatch import Operator
 from batchfit.estimates.tracing.reductions import staging_bytes
 from batchfit.estimates.tracing.shapes import mapped
-
-if TYPE_CHECKING:
-    from batchfit.estimates.tracing.tracer import Tracer
+from batchfit.estimates.tracing.tracing import Tracing
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -29,7 +27,7 @@ class Scratch:
     after: Sequence[int] = ()
 
 
-def allocate(tracer: Tracer, operator: Operator, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
+def allocate(tracer: Tracing, operator: Operator, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
     memory, rule = tracer.memory, _RULES.get(operator)
     scratch = rule(*arguments) if rule else Scratch()
     held = [memory.new_block(count) for count in scratch.before if count]

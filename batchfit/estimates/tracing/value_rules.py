@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -13,23 +13,21 @@ from batchfit._compat.dispatch import Operator
 from batchfit.estimates.tracing import values
 from batchfit.estimates.tracing.memory import block_of
 from batchfit.estimates.tracing.shapes import META, mapped, tensors_in
+from batchfit.estimates.tracing.tracing import Tracing
 from batchfit.report import estimates as prose
 from batchfit.report.estimates import Read
-
-if TYPE_CHECKING:
-    from batchfit.estimates.tracing.tracer import Tracer
 
 aten = torch.ops.aten
 # Far apart, so that most thresholds lie between them.
 _STAND_INS = {True: (1e-6, 1e2), False: (1, 2)}
 
 
-def stand_in(tracer: Tracer, dtype: torch.dtype) -> float:
+def stand_in(tracer: Tracing, dtype: torch.dtype) -> float:
     """For a plain number, which cannot show how it is used. A second run with another must allocate the same."""
     return _STAND_INS[dtype.is_floating_point or dtype.is_complex][tracer.reads.note(Read.NUMBER)]
 
 
-def _read_scalar(tracer: Tracer, operator: Operator, tensor: torch.Tensor) -> object:
+def _read_scalar(tracer: Tracing, operator: Operator, tensor: torch.Tensor) -> object:
     if values.is_known(tensor):
         value = values.on_host(tensor).item()
         if values.is_data(tensor):
@@ -44,21 +42,21 @@ def _read_scalar(tracer: Tracer, operator: Operator, tensor: torch.Tensor) -> ob
     return stand_in(tracer, tensor.dtype)
 
 
-def _compare(tracer: Tracer, operator: Operator, *arguments: Any, **named: Any) -> bool:
+def _compare(tracer: Tracing, operator: Operator, *arguments: Any, **named: Any) -> bool:
     if not all(map(values.is_known, tensors := tensors_in(arguments))):
         return (operator is not aten.equal.default or tensors[0].shape == tensors[1].shape) and tracer.reads.branch()
     value = values.run_on_host(operator, arguments, named)
     return tracer.reads.branch(value) if any(map(values.is_data, tensors)) else value
 
 
-def _sum(tracer: Tracer, operator: Operator, tensor: torch.Tensor, *arguments: Any, **named: Any) -> torch.Tensor:
+def _sum(tracer: Tracing, operator: Operator, tensor: torch.Tensor, *arguments: Any, **named: Any) -> torch.Tensor:
     total = tracer.run(operator, (tensor, *arguments), named)
     if tensor.dtype is torch.bool and (block := block_of(total)):
         block.most = tensor.numel() // max(1, total.numel())
     return total
 
 
-def _exactly(tracer: Tracer, operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def _exactly(tracer: Tracing, operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
     from_data = any(map(values.is_data, tensors_in(arguments)))
 
     def placed(computed: torch.Tensor) -> torch.Tensor:
@@ -72,7 +70,7 @@ def _exactly(tracer: Tracer, operator: Operator, arguments: tuple[Any, ...], nam
 def _bounded(largest: Callable[..., Any]) -> Callable[..., Any]:
     """Another batch may select more than this one does, so only constants are selected from exactly."""
 
-    def rule(tracer: Tracer, operator: Operator, tensor: torch.Tensor, *arguments: Any, **named: Any) -> Any:
+    def rule(tracer: Tracing, operator: Operator, tensor: torch.Tensor, *arguments: Any, **named: Any) -> Any:
         if not values.is_known(tensor):
             tracer.reads.note(Read.MASK)
         elif not values.is_data(tensor) or tracer.reads.note(Read.DATA_MASK):
@@ -107,7 +105,7 @@ def _unique_runs(tensor: torch.Tensor, inverse: bool = False, counts: bool = Fal
     return _all_unique(tensor, inverse, counts, dim)
 
 
-def _positions(tracer: Tracer, indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
+def _positions(tracer: Tracing, indices: list[torch.Tensor | None]) -> list[torch.Tensor | None]:
     """As on CUDA, a mask becomes the positions that it selects."""
     found: list[torch.Tensor | None] = []
     for index in indices:
@@ -116,16 +114,16 @@ def _positions(tracer: Tracer, indices: list[torch.Tensor | None]) -> list[torch
     return found
 
 
-def _index(tracer: Tracer, operator: Operator, tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:
+def _index(tracer: Tracing, operator: Operator, tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:
     return tracer.run(operator, (tensor, _positions(tracer, indices)), {})
 
 
-def _masked_select(tracer: Tracer, operator: Operator, tensor: torch.Tensor, mask: torch.Tensor) -> Any:
+def _masked_select(tracer: Tracing, operator: Operator, tensor: torch.Tensor, mask: torch.Tensor) -> Any:
     shape = torch.broadcast_shapes(tensor.shape, mask.shape) or (1,)
     return _index(tracer, aten.index.Tensor, tensor.expand(shape), [mask.expand(shape)])
 
 
-def _needing_values(tracer: Tracer, operator: Operator, tensor: torch.Tensor, *arguments: Any, **named: Any) -> Any:
+def _needing_values(tracer: Tracing, operator: Operator, tensor: torch.Tensor, *arguments: Any, **named: Any) -> Any:
     if named.get("output_size") is not None:
         return tracer.run(operator, (tensor, *arguments), named)
     if not all(map(values.is_known, tensors_in((tensor, *arguments)))):
@@ -135,7 +133,7 @@ def _needing_values(tracer: Tracer, operator: Operator, tensor: torch.Tensor, *a
     return _exactly(tracer, operator, (tensor, *arguments), named)
 
 
-def _bincount(tracer: Tracer, operator: Operator, tensor: torch.Tensor, weights: Any = None, least: int = 0) -> Any:
+def _bincount(tracer: Tracing, operator: Operator, tensor: torch.Tensor, weights: Any = None, least: int = 0) -> Any:
     if not least or all(map(values.is_known, tensors_in((tensor, weights)))):
         return _needing_values(tracer, operator, tensor, weights, least)
     tracer.reads.note(Read.BINS)
@@ -145,7 +143,7 @@ def _bincount(tracer: Tracer, operator: Operator, tensor: torch.Tensor, weights:
 def _absorbing(answer: bool) -> Callable[..., Any]:
     """``x | True`` is known whatever x is, and so is ``x & False``. That is how a loop's greatest length ends it."""
 
-    def rule(tracer: Tracer, operator: Operator, *operands: torch.Tensor) -> Any:
+    def rule(tracer: Tracing, operator: Operator, *operands: torch.Tensor) -> Any:
         result = tracer.run(operator, operands, {})
         if not values.is_known(result) and (result.dtype is torch.bool or not answer):
             for operand in filter(values.is_known, operands):
@@ -156,7 +154,7 @@ def _absorbing(answer: bool) -> Callable[..., Any]:
     return rule
 
 
-def suppress_boxes(tracer: Tracer, _: Operator, boxes: torch.Tensor, *rest: Any) -> Any:
+def suppress_boxes(tracer: Tracing, _: Operator, boxes: torch.Tensor, *rest: Any) -> Any:
     """torchvision's ``nms``. It compares all pairs of boxes, at a bit for each."""
     tracer.reads.note(Read.MASK)
     pairs = tracer.memory.new_block(len(boxes) * math.ceil(len(boxes) / 64) * 8)
@@ -165,7 +163,7 @@ def suppress_boxes(tracer: Tracer, _: Operator, boxes: torch.Tensor, *rest: Any)
     return kept
 
 
-def _no_overflow(tracer: Tracer, operator: Operator, *arguments: Any) -> Any:
+def _no_overflow(tracer: Tracing, operator: Operator, *arguments: Any) -> Any:
     """``GradScaler`` then reads the zero that it put there, and skips no step."""
     return arguments[0] if operator is operators.update_scale else None
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -28,9 +28,14 @@ class DeviceChoice:
         self._halt = halt
         self._own_fraction: float | None = None
 
-    def keeping_own_limit(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def keeping_own_limit(self) -> Iterator[None]:
         """A limit that the program sets for itself is part of its budget, and does not replace the cap."""
-        return wrapped(torch.cuda, "set_per_process_memory_fraction", self._note_fraction, self._cap)
+        with contextlib.ExitStack() as patches:
+            for api in (torch.cuda, torch.xpu, torch.mps):
+                if hasattr(api, name := "set_per_process_memory_fraction"):
+                    patches.enter_context(wrapped(api, name, self._note_fraction, self._cap))
+            yield
 
     def see(self, device: torch.device, runs: bool) -> None:
         is_host = kind_of(device).is_host

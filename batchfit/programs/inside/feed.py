@@ -5,16 +5,17 @@ import itertools
 import pickle
 import random
 import zlib
+from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
 
 from batchfit._compat.training import attributes_without_workers
 from batchfit.data import batches, loaders
 from batchfit.data.last_batch import last_batch_size, short_batches
+from batchfit.data.numpy_if_present import numpy
 from batchfit.data.one_shot import left_whole
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.data.source import BatchSource
@@ -45,7 +46,8 @@ class Feed:
                 if self.scan is None or self._has_changed(plain):
                     self.scan = self._scanned(plain)
                     self._dataset_id, self._heaviest_weight = id(plain.dataset), self._reread_heaviest(plain)
-                return BatchSource(plain, self.scan, batch_size_of(loader) or 1, must_fill=False).worst
+                with contextlib.closing(BatchSource(plain, self.scan, batch_size_of(loader) or 1, False)) as source:
+                    return source.worst
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the program will meet it too, if it is its own
@@ -72,7 +74,7 @@ class Feed:
 
     def _scanned(self, loader: DataLoader) -> Scan:
         key, dataset = f"{self._name} {self._rescans}", loader.dataset
-        split = zlib.crc32(np.asarray(dataset.indices).tobytes()) if isinstance(dataset, Subset) else 0
+        split = zlib.crc32(array("q", _as_list(dataset.indices))) if isinstance(dataset, Subset) else 0
         if key in self._scans:
             scanned_split, scan = pickle.loads(self._scans[key])
             if scanned_split in (split, None) or not len(scan.weights):
@@ -123,6 +125,10 @@ def _plain(loader: DataLoader, **attributes: Any) -> DataLoader:
     return plain
 
 
+def _as_list(indices: Any) -> Any:
+    return indices.tolist() if hasattr(indices, "tolist") else indices
+
+
 def _weight(samples: list[object]) -> int:
     return batches.extents(samples[0])[1]
 
@@ -130,10 +136,9 @@ def _weight(samples: list[object]) -> int:
 @contextlib.contextmanager
 def _same_random_state() -> Iterator[None]:
     """Ranks that share a seed stay in step, however far each one's scan gets."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
+    with contextlib.ExitStack() as restore:
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        if numpy:
+            restore.callback(numpy.random.set_state, numpy.random.get_state())
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

@@ -22,7 +22,7 @@ from batchfit.programs.inside.preparation import Preparation
 from batchfit.programs.mailbox import Mailbox
 from batchfit.programs.records import Inputs, Order
 from batchfit.protection.guard import guard_process
-from batchfit.protection.spec import GuardSpec
+from batchfit.protection.spec import LAUNCHING_VARIABLE, GuardSpec
 from batchfit.report.text import place
 from batchfit.trial.failures import classify
 
@@ -91,6 +91,7 @@ class WatchedProcess:
 
             def execute_and_watch(module: ModuleType) -> None:
                 self._mailbox.post("torch")
+                os.environ.pop(LAUNCHING_VARIABLE, None)
                 self._tracer.stop()  # it would only slow the import
                 try:
                     execute(module)

@@ -22,7 +22,7 @@ from batchfit.programs.records import Inputs, Line, Order
 from batchfit.programs.source_lines import Reach, Source
 from batchfit.recording import piles
 from batchfit.recording.loop_book import LoopBook, Reading
-from batchfit.recording.loops import SMALL, Loop, Pass
+from batchfit.recording.loops import SMALL, SMALL_SIZE, Loop, Pass
 from batchfit.report.text import place
 from batchfit.trial.listener import Listener
 from batchfit.trial.model_sizes import held_parameters
@@ -101,7 +101,7 @@ class Steering(Listener):
         if cuts_pass:
             turns = f"{run.index + 2:,} of {run.length:,}" if run.length else f"{run.index + 2:,}"
             self._log(run.loop, "was cut", f"after {turns} turns of pass {run.number + 1}", choice.reason)
-        elif kind == SMALL:
+        elif kind == SMALL and not run.loop.was_lightened and self.recording.request.size > SMALL_SIZE:
             self._log(run.loop, "got small batches", f"from turn {run.loop.turns + 1:,}", choice.reason)
         self.book.serve_batch(run, kind, bool(cuts_pass), self.clock.seconds)
         self._name_phases(run.loop)
@@ -194,7 +194,7 @@ class Steering(Listener):
             how = (
                 f"built for {goal:,} turns" if goal else "computed, since it is small or this trial has no time for it"
             )
-            self.recording.note_decision(f"the pile of {loop.name} is {how}", (loop.name, "pile"))
+            self.recording.note_decision(f"the pile of {loop.where} is {how}", (loop.name, "pile"))
             self.book.set_pile_goal(loop.current, goal)
 
     def _end_turn(self, has_worked: bool) -> None:
@@ -230,4 +230,5 @@ class Steering(Listener):
             self.lines_by_place[where] = (source.file, line)
 
     def _log(self, loop: Loop, verb: str, details: str, reason: str) -> None:
-        self.recording.note_decision(f"{loop.name} {verb} {details}, since {reason}", (loop.name, verb, reason))
+        text = f"the loop at {loop.where} {verb} {details}, since {reason}"
+        self.recording.note_decision(text, (loop.where, verb, reason))

@@ -1,32 +1,74 @@
-"""Python imports this as it starts, in every interpreter of a trial."""
+"""Python imports this as it starts, in every interpreter of a trial.
 
-import importlib
-import importlib.machinery
-import importlib.util
+That includes launchers such as ``conda run``, in whatever Python they have, so any version must be able to parse it.
+"""
+
 import os
 import sys
 import traceback
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_CALLERS_PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+_OLDEST = (3, 10)
+_NOT_GUARDED = 70  # the exit status
 
 
-def _load(name: str, folders: list[str]) -> None:
-    if (spec := importlib.machinery.PathFinder.find_spec(name, folders)) and spec.loader:
+def _load(name, folders):  # type: (str, list[str]) -> None
+    import importlib.machinery
+    import importlib.util
+
+    spec = importlib.machinery.PathFinder.find_spec(name, folders)
+    if spec and spec.loader:
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
 
 
-def _boot() -> None:
-    try:
+def _refuse():  # type: () -> None
+    version = sys.version.split()[0]
+    sys.stderr.write("error: batchfit needs Python 3.10 or later, and " + sys.executable + " is " + version + ".\n")
+    sys.stderr.flush()
+    os._exit(_NOT_GUARDED)
+
+
+class _RefusingTorch:
+    """Lets a Python that is too old launch the program, but not be it."""
+
+    def find_spec(self, name, *_):  # type: (str, *object) -> None
+        if name == "torch":
+            _refuse()
+
+    find_module = find_spec
+
+
+def _start():  # type: () -> None
+    if sys.version_info >= _OLDEST:
         # The caller's batchfit, whatever version this environment has: the two exchange pickles.
-        _load("batchfit", [os.path.normpath(os.path.join(_HERE, *[os.pardir] * 3))])
-        importlib.import_module(os.environ["BATCHFIT_START"]).start()
-    except BaseException:
-        # Python would go on, and the program would run for real.
-        traceback.print_exc()
-        os._exit(70)
-    _load("sitecustomize", [folder for folder in sys.path if os.path.abspath(folder) != _HERE])
+        _load("batchfit", [_CALLERS_PACKAGES])
+        if sys.platform != "linux":  # there is no /proc, and one build of psutil serves every Python
+            _load("psutil", sys.path + [_CALLERS_PACKAGES])  # noqa: RUF005
+        __import__(os.environ["BATCHFIT_START"], fromlist=["start"]).start()
+    elif "BATCHFIT_LAUNCHING" in os.environ:
+        sys.meta_path.insert(0, _RefusingTorch())
+    else:
+        _refuse()
+
+
+def _run_environments_own():  # type: () -> None
+    ours = sys.modules.pop(__name__)
+    sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != _HERE]
+    try:
+        __import__(__name__)
+    except ImportError:
+        sys.modules[__name__] = ours
+    finally:
+        sys.path.insert(0, _HERE)
 
 
 if __name__ == "sitecustomize":
-    _boot()
+    try:
+        _start()
+    except BaseException:
+        # Python would go on, and the program would run for real.
+        traceback.print_exc()
+        os._exit(_NOT_GUARDED)
+    _run_environments_own()
