@@ -12,6 +12,8 @@ from torch.utils.data import TensorDataset
 import batchfit
 from tests.support.gpu import ROOT
 
+# Python's last collections take seconds with torch loaded.
+QUICK_EXIT = "import atexit, gc; atexit.register(gc.freeze)\n"
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 
@@ -55,7 +57,7 @@ def raising(error):
 
 
 def start_script(folder, source, *launcher, **environment):
-    (folder / "script.py").write_text(textwrap.dedent(source))
+    (folder / "script.py").write_text(QUICK_EXIT + textwrap.dedent(source))
     return subprocess.Popen(
         [sys.executable, *launcher, "script.py"],
         cwd=folder,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import gc
 import io
 import os
 import site
@@ -24,6 +25,7 @@ from batchfit.programs.records import Inputs, Order
 from batchfit.protection.guard import guard_process
 from batchfit.protection.spec import LAUNCHING_VARIABLE, GuardSpec
 from batchfit.report.text import place
+from batchfit.runners.process.child import without_collecting
 from batchfit.trial.failures import classify
 
 if TYPE_CHECKING:
@@ -94,8 +96,9 @@ class WatchedProcess:
                 os.environ.pop(LAUNCHING_VARIABLE, None)
                 self._tracer.stop()  # it would only slow the import
                 try:
-                    execute(module)
-                    self._trial = self._new_trial()
+                    with without_collecting():
+                        execute(module)
+                        self._trial = self._new_trial()
                 finally:
                     self._trace_lines()
 
@@ -178,6 +181,7 @@ class WatchedProcess:
     def _at_exit(self) -> None:
         if self._trial:
             self._trial.finish()
+        gc.freeze()  # Python's last collections would take seconds of every trial, with torch loaded
 
 
 class _NoInput(io.RawIOBase):
