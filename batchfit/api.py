@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from batchfit.core.errors import DoesNotFitError, InputError
 from batchfit.core.log import logger
 from batchfit.core.settings import Paths, Settings
-from batchfit.report import messages, programs
+from batchfit.report import messages
 from batchfit.report.result import Result
 from batchfit.search.space import Space
 
@@ -167,7 +167,10 @@ def size_program(
         with tempfile.TemporaryDirectory(prefix="bf-") as folder:
             return search_command(command_for(program, folder), settings, device, time_budget)[0]
     if not isinstance(program, (list, tuple)):
-        raise InputError(programs.NOT_A_PROGRAM.format(program=program))
+        raise InputError(
+            f"program must be a list of words or a function of batch_size, not {program!r}. It is never passed through "
+            "a shell; shlex.split turns a string into words."
+        )
     return search_command(Command.checked(program, repeat_script), settings, device, time_budget)[0]
 
 

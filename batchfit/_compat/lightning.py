@@ -38,7 +38,8 @@ def has_built_loaders(trainer: Trainer, stage: str) -> bool:
 
 def rebuild_loaders(trainer: Trainer, stage: str) -> None:
     """Drop the loaders that a loop has built. One that is under way needs new ones at once."""
-    loop, was_built = _loop(trainer, stage), has_built_loaders(trainer, stage)
+    loop = _loop(trainer, stage)
+    was_built = has_built_loaders(trainer, stage)
     loop._combined_loader = None
     if was_built and stage != "val" and loop._data_fetcher is not None:
         loop._data_fetcher.teardown()
@@ -108,5 +109,7 @@ def end_epoch_with_next_batch(frames: Iterable[FrameType]) -> Callable[[], None]
     if frame is None or (fetcher := frame.f_locals.get("data_fetcher")) is None or fetcher.length is None:
         return lambda: None
     trainer = frame.f_locals["self"].trainer
-    fetcher.length, interval, trainer.val_check_batch = fetcher.fetched + 1, trainer.val_check_batch, float("inf")
+    fetcher.length = fetcher.fetched + 1
+    interval = trainer.val_check_batch
+    trainer.val_check_batch = float("inf")
     return lambda: setattr(trainer, "val_check_batch", interval)

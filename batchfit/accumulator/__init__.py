@@ -24,7 +24,7 @@ from batchfit.trial.failures import classify
 from batchfit.workloads.plain import is_sharded
 
 _log = logging.getLogger("batchfit")
-_LONGEST_WAIT_BATCHES = 256
+_LONGEST_WAIT_BATCHES = 256  # before it tries larger parts again, as memory may have come free
 
 Step = Callable[[Any, Any], torch.Tensor]
 Weight = Callable[[Any], SupportsFloat]
@@ -42,7 +42,8 @@ class Accumulator:
     def __init__(self, model: nn.Module, micro_batch_size: int, *, scaler: torch.amp.GradScaler | None = None) -> None:
         if not isinstance(model, nn.Module):
             raise InputError(f"model must be an nn.Module, not a {type(model).__name__}.")
-        self.model, self.micro_batch_size = model, positive_int(micro_batch_size, "micro_batch_size")
+        self.model = model
+        self.micro_batch_size = positive_int(micro_batch_size, "micro_batch_size")
         self._scaler = scaler
         self._ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
         self._norms = [module for module in model.modules() if isinstance(module, NormWithStatistics)]
@@ -147,7 +148,8 @@ class Accumulator:
     def _note_outcome(self, was_planned: bool, reduced_to: int | None) -> None:
         """One long sample costs one batch. While memory stays short, the planned size is tried ever more seldom."""
         if reduced_to is not None:
-            self._reduced_size, self._batches_to_wait = reduced_to, self._next_wait
+            self._reduced_size = reduced_to
+            self._batches_to_wait = self._next_wait
             self._next_wait = min(max(1, 2 * self._next_wait), _LONGEST_WAIT_BATCHES)
         elif not was_planned:
             self._batches_to_wait -= 1

@@ -9,7 +9,8 @@ class Undo:
     """Sets aside the gradients that exist already, and remembers running statistics."""
 
     def __init__(self, parameters: Sequence[torch.Tensor], statistics: Sequence[torch.Tensor]) -> None:
-        self._parameters, self._statistics = parameters, statistics
+        self._parameters = parameters
+        self._statistics = statistics
         self._statistics_before = [buffer.clone() for buffer in statistics]
         earlier = [(parameter, parameter.grad) for parameter in parameters if parameter.grad is not None]
         # After zero_grad(set_to_none=False) there is nothing to keep, and a second set would double their memory.

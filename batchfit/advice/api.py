@@ -11,7 +11,6 @@ from batchfit.core.errors import InputError
 from batchfit.core.settings import Settings, one_of, taken_by
 from batchfit.estimates.api import estimate_batch_size
 from batchfit.estimates.gpus import find_gpu
-from batchfit.report import advice_text as prose
 from batchfit.report.advice import Advice
 
 if TYPE_CHECKING:
@@ -40,12 +39,12 @@ def advise(
     known = list(inspect.signature(estimate_batch_size if card else find_batch_size).parameters)
     for name in options:
         if name not in known and name in inspect.signature(estimate_batch_size).parameters:
-            raise InputError(prose.ONLY_WITH_GPU.format(name=name))
+            raise InputError(f"{name} is for estimates, so it needs gpu too.")
         one_of(name, known, "Each argument of advise")
     arguments = {"model": model, "data": data, **options} | ({"gpu": gpu} if card else {})
     settings = Settings(**taken_by(Settings, arguments))
     if settings.objective != "largest":
-        raise InputError(prose.ONLY_LARGEST)
+        raise InputError('Advice is about the largest size that fits. For objective="throughput", use find_batch_size.')
     from batchfit.advice.searches import Searches
     from batchfit.workloads.user import UserWorkload
 

@@ -85,7 +85,8 @@ def _optimizer(change: Change, arguments: dict[str, Any], undo: contextlib.ExitS
 
 def _new_optimizer(change: Change, make_old: Callable[..., object] | None, parameters: Iterator[object]) -> object:
     listed = list(parameters)
-    model, old = SimpleNamespace(parameters=listed.__iter__), make_old and make_old(iter(listed))
+    model = SimpleNamespace(parameters=listed.__iter__)
+    old = make_old and make_old(iter(listed))
     return change.execute(change.optimizer_code, model=model, self=model, optimizer=old)["optimizer"]
 
 

@@ -19,7 +19,7 @@ from batchfit.trial.model_parts import module_count
 _STACKS = (nn.Sequential, nn.ModuleList)
 _TRANSFORMERS_NAMES = ("activation_checkpointing", "gradient_checkpointing")  # the newer deprecates the older
 _SIGNS_OF_A_SWITCH = ("supports_gradient_checkpointing", "set_grad_checkpointing")
-_FEWEST_NAMED_BLOCKS = 3
+_FEWEST_NAMED_BLOCKS = 3  # checkpointing fewer saves little
 _FEWEST_LAYERS = 6  # of a flat Sequential that is worth cutting into segments
 _LONGEST_LIST = 80  # letters on one line
 
@@ -74,7 +74,8 @@ def _places(module: nn.Module, path: str) -> Iterator[tuple[str, str]]:
     elif can_index and any(is_block):
         for chosen, run in itertools.groupby(range(len(children)), is_block.__getitem__):
             first, *others = run
-            yield from [("blocks", f"*{path}[{first}:{others[-1] + 1}]" if others else f"{path}[{first}]")] * chosen
+            if chosen:
+                yield "blocks", f"*{path}[{first}:{others[-1] + 1}]" if others else f"{path}[{first}]"
     elif can_index and (segments := _segments(inner)):
         yield "line", f"{path}.forward = partial(checkpoint_sequential, {path}, {segments}, use_reentrant=False)"
         return

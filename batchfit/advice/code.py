@@ -26,7 +26,8 @@ def code_for(changes: Sequence[Change], workload: UserWorkload, found: Survey, a
         dtype = _AUTOCAST_TYPES.get(precision or str(workload.precision))
         loop = _Loop(found.device_kind, dtype, is_lean or workload.loop == "lean")
         parts += [loop.training(accumulation_steps) if workload.task == "train" else loop.evaluation("loader")]
-        parts += [loop.evaluation("val_loader") + "\nmodel.train()" * (workload.task == "train")] * found.evaluates
+        if found.evaluates:
+            parts.append(loop.evaluation("val_loader") + ("\nmodel.train()" if workload.task == "train" else ""))
         imports |= {"import torch"} if any("torch." in part for part in parts) else set()
     opening = [
         f'import os\n\nos.environ["{ALLOCATOR_VARIABLE}"] = "{change.allocator_settings}"  # {prose.BEFORE_TORCH}'
@@ -44,10 +45,13 @@ class _Loop:
     """The lines of ``workloads/plain.py``'s loop, as a user writes them."""
 
     def __init__(self, device_kind: str, autocast_type: str | None, is_lean: bool) -> None:
-        self._kind, self._autocast_type, self._is_lean = device_kind, autocast_type, is_lean
+        self._kind = device_kind
+        self._autocast_type = autocast_type
+        self._is_lean = is_lean
 
     def training(self, accumulation_steps: int) -> str:
-        scales, accumulates = self._autocast_type == "torch.float16", accumulation_steps > 1
+        scales = self._autocast_type == "torch.float16"
+        accumulates = accumulation_steps > 1
         clear = "optimizer.zero_grad()"
         update = "scaler.step(optimizer)\nscaler.update()" if scales else "optimizer.step()"
         loss = f"loss / {accumulation_steps}" if accumulates else "loss"
@@ -58,13 +62,15 @@ class _Loop:
         opening = [clear, self._forward()] if self._is_lean else [self._forward(), clear]
         header = "for index, batch in enumerate(loader):" if accumulates else "for batch in loader:"
         loop = _block(header, "\n".join([*opening, f"{backward}.backward()", update]))
-        return f'scaler = torch.amp.GradScaler("{self._kind}")\n' * scales + loop
+        return f'scaler = torch.amp.GradScaler("{self._kind}")\n{loop}' if scales else loop
 
     def evaluation(self, loader: str) -> str:
         return "model.eval()\n" + _block("with torch.no_grad():", _block(f"for batch in {loader}:", self._forward()))
 
     def _forward(self) -> str:
-        line = "loss = step(model, batch)" + f"  # {prose.KEEP_ONLY_THE_LOSS}" * self._is_lean
+        line = "loss = step(model, batch)"
+        if self._is_lean:
+            line += f"  # {prose.KEEP_ONLY_THE_LOSS}"
         return (
             _block(f'with torch.autocast("{self._kind}", {self._autocast_type}):', line)
             if self._autocast_type

@@ -65,7 +65,8 @@ def explore(changes: Sequence[Change], today: Answer, attempt: Attempt) -> Itera
             yield tuple(together)
         # While nothing fits, every change may be needed.
         if gains or not best.size or (change.name in _FREE and answer.size >= best.size):
-            kept, best = together, answer
+            kept = together
+            best = answer
 
 
 def gains_on(size: int, other: int) -> bool:

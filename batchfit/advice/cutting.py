@@ -15,8 +15,8 @@ from batchfit.core.records import ChangeName
 from batchfit.data import batches, loaders
 from batchfit.report import advice_text as prose
 
-_SHARE = 0.01
-_DEEPEST = 4
+_SHARE = 0.01  # of the samples, as the change's name says
+_DEEPEST = 4  # of a sample's nesting; it may refer to itself
 _REREAD = 32  # samples, to see whether their lengths are drawn at random
 _IMPORTS = ("from torch.utils.data import DataLoader, Subset",)
 _SELECTION = "kept = [index for index in range(len(loader.dataset)) if is_short(loader.dataset[index])]"
@@ -76,7 +76,8 @@ def _samples(dataset: Any) -> Iterator[object]:
 
 def _read(dataset: object, measure: Callable[[object], list[int]], seconds: float) -> tuple[np.ndarray, bool]:
     """A row of lengths for each sample, and whether there was time for all."""
-    deadline, rows = time.monotonic() + seconds, list[list[int]]()
+    deadline = time.monotonic() + seconds
+    rows = list[list[int]]()
     for sample in _samples(dataset):
         if time.monotonic() > deadline and len(rows) >= _REREAD:
             return np.array(rows), False
@@ -128,7 +129,8 @@ def _varying(fields: dict[str, bool], lengths: np.ndarray) -> dict[str, np.ndarr
 def _limits(columns: list[np.ndarray], most: int) -> list[int]:
     """The lowest, at the same rank in every field, that together leave out no more than ``most`` samples."""
     descending = [np.sort(column)[::-1] for column in columns]
-    low, high = 0, most
+    low = 0
+    high = most
     while low < high:
         middle = (low + high + 1) // 2
         left_out = (~_within(columns, [column[middle] for column in descending])).sum()
@@ -148,11 +150,12 @@ def _is_rebuildable(loader: DataLoader) -> bool:
 
 
 def _loader_code(loader: DataLoader) -> str:
-    options = ["shuffle=True"] * isinstance(loaders.sampler_of(loader), RandomSampler)
+    options = ["shuffle=True"] if isinstance(loaders.sampler_of(loader), RandomSampler) else []
     options += [
         f"{name}={value!r}" for name, usual in _LOADER_OPTIONS.items() if (value := getattr(loader, name)) != usual
     ]
-    options += [f"prefetch_factor={loader.prefetch_factor}"] * (loader.prefetch_factor not in (None, 2))
+    if loader.prefetch_factor not in (None, 2):
+        options.append(f"prefetch_factor={loader.prefetch_factor}")
     passed_on = ("collate_fn", "worker_init_fn", "multiprocessing_context", "generator")
     options += [f"{name}=loader.{name}" for name in passed_on if getattr(loader, name) is not None]
     arguments = ["Subset(loader.dataset, kept)", "loader.batch_size", *options]

@@ -20,12 +20,15 @@ def optimizer_changes(optimizer: optim.Optimizer, model: nn.Module, is_modules_o
     """``is_modules_own`` says that ``configure_optimizers`` made it, and so is where the new line goes."""
     trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
     held = set(held_parameters([optimizer]))
-    covers_model, groups = trained <= held <= set(model.parameters()), optimizer.param_groups
+    covers_model = trained <= held <= set(model.parameters())
+    groups = optimizer.param_groups
     if is_modules_own and not covers_model:
         return
     from_model = is_modules_own or (covers_model and len(groups) == 1)
     parameters = f"{'self' if is_modules_own else 'model'}.parameters()"
-    remark = prose.IN_CONFIGURE_OPTIMIZERS * is_modules_own + prose.KEEP_GROUPS * (is_modules_own and len(groups) > 1)
+    remark = prose.IN_CONFIGURE_OPTIMIZERS if is_modules_own else ""
+    if is_modules_own and len(groups) > 1:
+        remark += prose.KEEP_GROUPS
 
     def change(name: ChangeName, cost: str, kind: str, arguments: list[str]) -> Change:
         code = f"optimizer = torch.optim.{kind}({', '.join(arguments)})"

@@ -32,7 +32,9 @@ _TIMED_VALIDATION_STEPS = 6  # three of them are ordinary, and not the first
 
 class Searches:
     def __init__(self, arguments: dict[str, Any], workload: UserWorkload, settings: Settings, gpu: Gpu | None) -> None:
-        self._workload, self._settings, self._gpu = workload, settings, gpu
+        self._workload = workload
+        self._settings = settings
+        self._gpu = gpu
         self._progress = Progress(settings.progress and is_first_rank())
         # Left to itself, a search would turn to the lean loop, which is one of the changes.
         self._arguments = {**arguments, "progress": False, "loop": workload.loop or "ordinary"}
@@ -84,7 +86,8 @@ class Searches:
         )
 
     def _attempt(self, changes: Sequence[Change]) -> Answer | None:
-        names, answer = _names(changes), None
+        names = _names(changes)
+        answer = None
         outcome: Result | str = next((change.obstacle for change in changes if change.obstacle), "")
         try:
             if not outcome:
@@ -93,7 +96,8 @@ class Searches:
         except ModelLeftOnHostError:
             raise
         except DoesNotFitError:
-            outcome, answer = prose.NOTHING_FITS, Answer(0)
+            outcome = prose.NOTHING_FITS
+            answer = Answer(0)
         except BatchFitError as error:
             outcome = prose.IT_FAILED.format(error=first_line(str(error)))
         if isinstance(outcome, str):

@@ -46,7 +46,8 @@ class Survey(DataFacts):
 def survey(workload: UserWorkload, settings: Settings, device_name: str, gpu: Gpu | None) -> Survey:
     given = taken_by(UserWorkload, vars(workload))
     if gpu:
-        settings, device_name = replace(settings, world_size=1, memory_limit=None, isolation="auto"), "cpu"
+        settings = replace(settings, world_size=1, memory_limit=None, isolation="auto")
+        device_name = "cpu"
     try:
         with open_runner(_Surveyed(**given, gpu=gpu), settings, RealStation(DeviceSpec(device_name))) as (_, found):
             assert isinstance(found, Survey)
@@ -72,7 +73,9 @@ class _Surveyed(UserWorkload):
                 warnings.append(prose.NOT_CONSIDERED.format(what=what, error=said))
 
         model = call_without_weights(self._model) if self.gpu else self._model()
-        kind, in_trainer, data = "cuda" if self.gpu else device.type, self._runs_in_trainer(model), self._data()
+        kind = "cuda" if self.gpu else device.type
+        in_trainer = self._runs_in_trainer(model)
+        data = self._data()
         if self.loop != "lean" and not in_trainer:
             changes.append(Change(ChangeName.LEAN_LOOP, prose.SAME_RESULTS, loop="lean"))
         look(ChangeName.MIXED_PRECISION, lambda: [self._mixed_precision(model, kind)])
@@ -115,12 +118,15 @@ class _Surveyed(UserWorkload):
         others = [one for one in now.replace(" ", "").split(",") if one and one != "expandable_segments:False"]
         if {"expandable_segments:True", "backend:cudaMallocAsync"} & set(others):
             return None
-        obstacle = prose.NOT_TRACEABLE if self.gpu else prose.NEEDS_PROCESS * (settings.isolation == "none")
+        obstacle = prose.NEEDS_PROCESS if settings.isolation == "none" else ""
+        if self.gpu:
+            obstacle = prose.NOT_TRACEABLE
         wanted = ",".join([*others, "expandable_segments:True"])
         return Change(ChangeName.EXPANDABLE_SEGMENTS, prose.SAME_RESULTS, allocator_settings=wanted, obstacle=obstacle)
 
     def _optimizer_changes(self, model: nn.Module) -> Iterator[Change]:
-        source, own = self.optimizer, None
+        source = self.optimizer
+        own = None
         if loaders.lightning_instance(module := uncompiled(model), "LightningModule"):
             if not module.automatic_optimization:  # it may have several
                 return

@@ -96,7 +96,8 @@ def find_bucket_sizes(
 
 
 def _buckets(search: Search, lengths: np.ndarray, result: Result, mixture: Mixture, warnings: list[str]) -> Buckets:
-    scale, range_of_sample = result.batch_size, np.zeros(len(lengths), dtype=int)
+    scale = result.batch_size
+    range_of_sample = np.zeros(len(lengths), dtype=int)
     for number, keys in enumerate(members_of(lengths, mixture.bounds)):
         range_of_sample[keys] = number
     return Buckets(

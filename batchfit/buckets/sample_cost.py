@@ -19,7 +19,8 @@ class SampleCost:
     def fit(cls, largest_sizes: Mapping[Lengths, float]) -> "SampleCost":
         """Least squares in the relative error. No factor is negative, so a longer sample never costs less."""
         rows = _terms(np.array(list(largest_sizes))) * np.array(list(largest_sizes.values()))[:, None]
-        scales, is_used = rows.max(axis=0).clip(1e-30), np.ones(rows.shape[1], dtype=bool)
+        scales = rows.max(axis=0).clip(1e-30)
+        is_used = np.ones(rows.shape[1], dtype=bool)
         while True:
             factors = np.zeros(len(is_used))
             factors[is_used] = np.linalg.lstsq((rows / scales)[:, is_used], np.ones(len(rows)), rcond=1e-3)[0]

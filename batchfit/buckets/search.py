@@ -20,8 +20,8 @@ from batchfit.search.estimate import Estimate
 from batchfit.search.space import LARGEST_SIZE, Attempt, Space
 
 _EXPECTED_FILL = 0.82  # of the cap, with tensors, when shapes change at every step
-_CLOSE_ENOUGH = 1.15
-_FIRST_STEP_DOWN, _LARGEST_STEP_DOWN = 0.1, 0.5
+_CLOSE_ENOUGH = 1.15  # a smaller gain is not worth a validation of every range
+_FIRST_STEP_DOWN, _LARGEST_STEP_DOWN = 0.1, 0.5  # of the scale, where replays give no forecast
 
 
 class BucketSearch:
@@ -55,7 +55,7 @@ class BucketSearch:
             self._run(branch, Attempt(attempt.size, attempt.reason, with_margin=True), alone)
         trials = branch.trials
         if not (fits := [trial.batch_size for trial in trials if trial.fits]):
-            raise self._nothing_fits(prose.AT_LENGTHS.format(lengths=prose.describe_lengths(shape)), branch)
+            raise self._nothing_fits(f"For {prose.describe_lengths(shape)}:", branch)
         estimate = Estimate.of(trials)
         if not (estimate and estimate.anchor.cap_bytes):  # the device gives no figures, so the probes have bisected
             return max(fits)
@@ -101,7 +101,7 @@ class BucketSearch:
             why = f"it is a step down from {scale}, which failed"
             failed = mixture.sizes(scale)
             if failed == mixture.sizes(0):
-                raise self._nothing_fits(prose.AT_LEAST_SIZES, branch)
+                raise self._nothing_fits("With every range at its least size:", branch)
             scale = trial.forecast_size or int(scale * (1 - step_down))
             step_down = min(_LARGEST_STEP_DOWN, step_down * (1 if trial.forecast_size else 1.5))
             while mixture.sizes(scale) == failed:

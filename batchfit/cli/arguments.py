@@ -13,11 +13,13 @@ _EXAMPLE = "batchfit {} -- python train.py --batch-size {{batch_size}}"
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
     """All that follows ``--`` is a program's command, whatever flags it has."""
-    parser, words = build_parser(), list(words)
+    parser = build_parser()
+    words = list(words)
     own, command = (words[: words.index("--")], words[words.index("--") + 1 :]) if "--" in words else (words, [])
     names_factory = own[:1] == ["find"] and len(command) == 1 and re.fullmatch(r"[^{]+:[\w.]+", command[0])
     if own[:1] not in (["find"], ["run"]) or names_factory:
-        own, command = words, []
+        own = words
+        command = []
     arguments, unknown = parser.parse_known_args(own)
     hint = (
         " A program's command goes after --, as in: " + _EXAMPLE.format(own[0])

@@ -28,7 +28,11 @@ class BucketSampler:
         self._members: list[list[int]] = [[] for _ in sizes]
         for key, number in enumerate(range_of_sample):
             self._members[number].append(key)
-        self._sizes, self._seed, self._rank, self._world_size, self._epoch = sizes, seed, rank, world_size, 0
+        self._sizes = sizes
+        self._seed = seed
+        self._rank = rank
+        self._world_size = world_size
+        self._epoch = 0
 
     @property
     def sampler(self) -> "BucketSampler":
@@ -45,7 +49,9 @@ class BucketSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a DataLoader with workers makes an iterator that it never reads.
-        (rank, world_size), epoch, self._epoch = self._place(), self._epoch, self._epoch + 1
+        (rank, world_size) = self._place()
+        epoch = self._epoch
+        self._epoch = self._epoch + 1
         chance = None if self._seed is None else random.Random(f"{self._seed} {epoch}")
         found = epoch_batches(self._members, self._sizes, chance)
         for extra in range(-len(found) % world_size):

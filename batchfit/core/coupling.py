@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 PRODUCT = "a matrix product of two activations"
 _MOST_VIEWS = 8  # of one sample. A longer axis holds tokens or pixels
-_MOST_VIEWS_AT_ONE_SIZE = 4
+_MOST_VIEWS_AT_ONE_SIZE = 4  # of a sample; with one size seen, a larger multiple may be chance
 
 
 class Place(NamedTuple):

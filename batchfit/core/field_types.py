@@ -23,7 +23,8 @@ def check_fields(record: Any) -> None:
 
 
 def _is_of(value: Any, kind: Any) -> bool:
-    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    origin = typing.get_origin(kind)
+    parts = typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return any(_is_of(value, part) for part in parts)
     if origin in (list, tuple):

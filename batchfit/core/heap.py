@@ -72,7 +72,8 @@ class HeapGrowth:
         return most * (_SIMILAR_SHAPES + variety * (_VARIED_SHAPES - _SIMILAR_SHAPES))
 
     def _short_batch(self, size: int) -> float:
-        full, short = size / self.measured_size, (self.data_length or 0) % size / self.measured_size
+        full = size / self.measured_size
+        short = (self.data_length or 0) % size / self.measured_size
         counts = self.blocks.mapped
         moved = [block for block in counts if block * short <= self.threshold < block * full]
         saved = sum(block * counts[block] for block in moved) + _TEMPORARIES * max(moved, default=0)

@@ -40,7 +40,9 @@ def held() -> Iterator[None]:
         try:
             signal.signal(signal.SIGINT, previous)
         finally:
-            was_waiting, _gate.deliver, _gate.is_open = _gate.deliver, None, True
+            was_waiting = _gate.deliver
+            _gate.deliver = None
+            _gate.is_open = True
         if was_waiting:
             previous(signal.SIGINT, None)
 
@@ -49,8 +51,10 @@ class allowed:
     """A class, as an interrupt in a generator's ``__exit__`` would leave its clean-up to the collector."""
 
     def __enter__(self) -> None:
-        self._was_open, _gate.is_open = _gate.is_open, True
-        deliver, _gate.deliver = _gate.deliver, None
+        self._was_open = _gate.is_open
+        _gate.is_open = True
+        deliver = _gate.deliver
+        _gate.deliver = None
         if deliver:
             deliver()
 

@@ -10,7 +10,8 @@ logger = logging.getLogger("batchfit")
 @contextlib.contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
     """The decisions go there alone, whatever a factory or a library sets up for the root logger."""
-    level, propagates = logger.level, logger.propagate
+    level = logger.level
+    propagates = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

@@ -8,7 +8,7 @@ from batchfit.core.settings import positive_int
 
 # An exact split is wasteful when it needs more than this many times the steps of a near one.
 WASTEFUL_FACTOR = 2.5
-NEAR_SHARE = 0.01
+NEAR_SHARE = 0.01  # by which a plan may miss its target, as documented
 
 
 def plan_batches(target: int, max_size: int, world_size: int = 1) -> Plan:
@@ -17,7 +17,8 @@ def plan_batches(target: int, max_size: int, world_size: int = 1) -> Plan:
     Where the only exact split is wasteful, as for a prime, the plan is within 1% of the target instead:
     compare its ``effective_batch_size``.
     """
-    target, world_size = positive_int(target, "target"), positive_int(world_size, "world_size")
+    target = positive_int(target, "target")
+    world_size = positive_int(world_size, "world_size")
     plan = best_plan(target, positive_int(max_size, "max_size"), world_size)
     if plan is None:
         raise InputError(

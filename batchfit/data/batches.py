@@ -15,7 +15,7 @@ Shape = tuple[int, ...]
 Axis = tuple[str, int]  # a field's name, and one of its axes
 WHOLE = ("", -2)  # stands for all fields together, among the keys that ``extents`` gives
 
-_DEEPEST = 6
+_DEEPEST = 6  # of a sample's nesting; it may refer to itself
 # Items of a longer sequence are instances of one field, not fields of their own.
 MOST_FIELDS = 8
 _SCALARS = (int, float, bool, type(None), NumpyScalar)

@@ -37,7 +37,8 @@ def choose_bounds(lengths: np.ndarray, sizes_at: SizesAt) -> list[Lengths]:
 
 def members_of(lengths: np.ndarray, bounds: Sequence[Lengths]) -> list[np.ndarray]:
     """A sample goes to the first range that holds it."""
-    left, found = np.arange(len(lengths)), []
+    left = np.arange(len(lengths))
+    found = []
     for bound in bounds:
         is_held = (lengths[left] <= np.array(bound)).all(axis=1)
         found.append(left[is_held])
@@ -48,14 +49,17 @@ def members_of(lengths: np.ndarray, bounds: Sequence[Lengths]) -> list[np.ndarra
 def _box(rows: np.ndarray, counts: np.ndarray, sizes_at: SizesAt) -> _Box:
     total = counts.sum()
     whole = float(total / sizes_at(rows.max(axis=0, keepdims=True))[0])
-    least, lower = math.inf, None
+    least = math.inf
+    lower = None
     for column in rows.T:
         order = np.argsort(column, kind="stable")
         if not len(cuts := np.flatnonzero(np.diff(column[order]))):
             continue
-        below, count = np.maximum.accumulate(rows[order])[cuts], np.cumsum(counts[order])[cuts]
+        below = np.maximum.accumulate(rows[order])[cuts]
+        count = np.cumsum(counts[order])[cuts]
         above = np.maximum.accumulate(rows[order][::-1])[::-1][cuts + 1]
         steps = count / sizes_at(below) + (total - count) / sizes_at(above)
         if steps.min() < least:
-            least, lower = float(steps.min()), column <= column[order][cuts[steps.argmin()]]
+            least = float(steps.min())
+            lower = column <= column[order][cuts[steps.argmin()]]
     return _Box(rows, counts, whole, whole - least, lower)

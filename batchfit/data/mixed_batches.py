@@ -61,7 +61,8 @@ class MixedOrder:
         odds = [own + sum(steps) / len(steps) for own in steps]
         found = []
         for number in chance.choices(range(len(sizes)), odds, k=count):
-            keys, own = self.members[number], sizes[number]
+            keys = self.members[number]
+            own = sizes[number]
             is_last = chance.random() * steps[number] < 0.5
             found.append(self._shape(keys[chance.sample(range(len(keys)), (is_last and len(keys) % own) or own)]))
         return found

@@ -57,7 +57,10 @@ class _CallersData:
                 source.not_empty.notify()
 
     def lend_queue(self, source: queue.Queue) -> None:
-        get, task_done, thread, pid = source.get, source.task_done, threading.get_ident(), os.getpid()
+        get = source.get
+        task_done = source.task_done
+        thread = threading.get_ident()
+        pid = os.getpid()
 
         def get_and_keep(*arguments: Any, **named: Any) -> object:
             if os.getpid() != pid and source.empty():

@@ -18,6 +18,7 @@ from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import messages
 from batchfit.report.lightning import IGNORED_SIZE
 
+# Budgets up to two million times the first; batches that give a mean.
 _BUDGET_SHIFTS, _BUDGET_BATCHES = range(0, 24, 3), 1000
 LoadersAt = Callable[[int], Sequence[Loader]]
 
@@ -48,7 +49,8 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
     if not pairs[main] or any(scan.length == 0 for scan in scans[main]):
         raise InputError(f"{main} is empty.")
     searched = longest(scans[main])
-    loader, scan = pairs[main][searched][0], scans[main][searched]
+    loader = pairs[main][searched][0]
+    scan = scans[main][searched]
     if len(pairs[main]) == 1 and scan.size_axis is None:
         scan.whole_size = _whole_budget(data[main], pairs[main][0][1], large)
     if not scan.whole_size:
@@ -89,7 +91,8 @@ def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds
         scan_samples(loader, seconds, trusts_order) if loaders.collates_samples(loader) else Scan(seconds=seconds / 4)
     )
     if scan.length != 0 and not loaders.is_plain(loader):
-        first, larger = _first_extents(loader), _first_extents(larger_loader)
+        first = _first_extents(loader)
+        larger = _first_extents(larger_loader)
         if first is None or larger is None:
             scan.length = 0 if first is None else scan.length
         else:
@@ -109,7 +112,8 @@ def _whole_budget(loaders_at: LoadersAt, loader: Loader, size: int) -> int | Non
         counts = [len(list(keys)) for keys in itertools.islice(loaders.index_batches(larger), _BUDGET_BATCHES)]
         if not counts or max(counts) > budget / 2:
             return None
-        mean, samples = sum(counts) / len(counts), loaders.length_of(larger.dataset)
+        mean = sum(counts) / len(counts)
+        samples = loaders.length_of(larger.dataset)
         first_mean = first_mean or mean
         if samples and mean > 2 * first_mean:  # else it may ignore the size, or make a batch of each sample so far
             return int(budget * samples / mean)

@@ -16,7 +16,7 @@ from batchfit.core.users_code import is_users_file
 from batchfit.data.loaders import lightning_instance
 from batchfit.data.numpy_if_present import NumpyArray
 
-_MOST_OBJECTS = 100_000
+_MOST_OBJECTS = 100_000  # a dataset can lead to millions
 _MOST_ITEMS = 100  # of one container; more are samples
 _ENDS = (str, bytes, int, float, type(None), torch.Tensor, NumpyArray, ModuleType, CodeType, logging.Logger)
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))

@@ -26,10 +26,10 @@ if TYPE_CHECKING:
     from batchfit.data.true_order import OrderedLengths
 
 _Extents = tuple[tuple[Axis, int], ...]
-_BLOCK = 256
+_BLOCK = 256  # samples that are read in a row, as storage is quicker at that
 _MOST_FIELDS = 3  # whose lengths replays tell apart
-_PILOT_SAMPLES = 32
-_MOST_KNOWN_SHAPES = 10_000
+_PILOT_SAMPLES = 32  # enough to time the collate function
+_MOST_KNOWN_SHAPES = 10_000  # it only saves time, and must not grow with the data
 # Randomly augmented data is read again and again, up to this many draws.
 _AUGMENTED_DRAWS = 20_000
 # A length before collation, such as characters before tokenizing, only approximates the length after.
@@ -59,7 +59,8 @@ class Scan:
 
 def scan_samples(loader: DataLoader, seconds: float, trusts_order: bool = False) -> Scan:
     """``trusts_order`` says that the run reads the loader as it is, and does not share it out among ranks."""
-    dataset, sampler = loader.dataset, loaders.sampler_of(loader)
+    dataset = loader.dataset
+    sampler = loaders.sampler_of(loader)
     is_stream = isinstance(dataset, IterableDataset)
     length = None if is_stream else loaders.length_of(dataset if sampler is None else sampler)
     if type(dataset) is TensorDataset and loader.collate_fn is default_collate:
@@ -77,7 +78,8 @@ def scan_samples(loader: DataLoader, seconds: float, trusts_order: bool = False)
     del pilot
 
     weights, complete = reader.read(deadline)
-    read, augmented = len(weights), False
+    read = len(weights)
+    augmented = False
     if complete and reader.differs_when_reread(weights, deadline):
         augmented = True
         while len(weights) < _AUGMENTED_DRAWS and time.monotonic() < deadline and len(more := reader.read(deadline)[0]):
@@ -124,7 +126,8 @@ class _Measure:
     def __call__(
         self, samples: list[object]
     ) -> tuple[list[int], list[tuple[dict[Axis, int], SavedSample]], list[_Extents]]:
-        weights, records = [], []
+        weights = []
+        records = []
         extents: list[_Extents] = []
         for position, sample in enumerate(samples):
             measured = self.collate_one(sample) if self.collate_one else sample
@@ -175,8 +178,12 @@ class _Reader:
         """The weights of the samples in the data's order, and whether that was all of them."""
         self.heaviest.per_field = self.measure.seen.per_field
         pending: deque[list[int]] = deque()
-        positions, weights, shape_numbers, shapes = array("q"), array("f"), array("i"), self._shapes
-        complete, started = True, time.monotonic()
+        positions = array("q")
+        weights = array("f")
+        shape_numbers = array("i")
+        shapes = self._shapes
+        complete = True
+        started = time.monotonic()
         for chunk_weights, records, extents in self._read_through(self.measure, self._chunks(pending, most)):
             chunk = range(len(weights), len(weights) + len(chunk_weights)) if self.is_stream else pending.popleft()
             positions.extend(chunk[: len(chunk_weights)])
@@ -258,7 +265,8 @@ def _pickled(samples: list[object]) -> list[tuple[bytes | None, object]]:
 
 def _keys(loader: DataLoader) -> Sequence[object]:
     """What the dataset will be asked for over the epochs."""
-    sampler, length = loaders.sampler_of(loader), loaders.length_of(loader.dataset)
+    sampler = loaders.sampler_of(loader)
+    length = loaders.length_of(loader.dataset)
     if isinstance(sampler, torch_data.SubsetRandomSampler):
         return sampler.indices
     if type(sampler) in _WHOLE_DATASET_SAMPLERS and length is not None:
@@ -299,7 +307,8 @@ def _measuring_collate(
         return None
 
     def timed(copies: int) -> tuple[Callable[[object], object], float]:
-        collate_one, started = partial(_collate_copies, loader.collate_fn, copies), time.monotonic()
+        collate_one = partial(_collate_copies, loader.collate_fn, copies)
+        started = time.monotonic()
         for sample in pilot:
             collate_one(sample)
         return collate_one, (time.monotonic() - started) / len(pilot) * (count or 0)

@@ -16,10 +16,10 @@ from batchfit.data.one_shot import batches_of, has_kept_enough
 from batchfit.data.scan import Scan
 from batchfit.data.splitting import filled
 
-_RANDOM_COLLATE_DRAWS = 64
-_RANDOM_COLLATE_SECONDS = 5.0
+_RANDOM_COLLATE_DRAWS = 64  # of a collate function that picks a size; it seldom has more than a dozen
+_RANDOM_COLLATE_SECONDS = 5.0  # for a slow one
 _MOST_INDEX_BATCHES = 1_000_000  # a sampler may be endless
-_SAMPLER_DRAWS, _SAMPLER_SECONDS = 20_000, 1.0
+_SAMPLER_DRAWS, _SAMPLER_SECONDS = 20_000, 1.0  # about a run's worth of batches, unless that holds up the trial
 
 
 class ShortBatchError(Exception):
@@ -36,7 +36,9 @@ class BatchSource:
     sizes_vary = False
 
     def __init__(self, loader: Loader, scan: Scan, size: int, must_fill: bool = True) -> None:
-        self.loader, self.scan, self.must_fill = loader, scan, must_fill
+        self.loader = loader
+        self.scan = scan
+        self.must_fill = must_fill
         self.size = size if must_fill and scan.size_axis is not None else loaders.batch_size_of(loader) or size
         self.scan_was_partial = False
         self.last_samples = 0  # in the batch that was served last
@@ -65,11 +67,13 @@ class BatchSource:
 
     def _full_batches(self) -> Generator[object, None, None]:
         while True:
-            largest, served = 0, False
+            largest = 0
+            served = False
             for count, batch in self._counted():
                 largest = max(largest, count)
                 if count >= self._least_samples or not self.must_fill:
-                    served, self.last_samples = True, count
+                    served = True
+                    self.last_samples = count
                     yield batch
             if not served:
                 if not self.must_fill:
@@ -95,7 +99,8 @@ class BatchSource:
         scan = self.scan
         if scan.heaviest is None:
             return [partial(_same, batch) for batch in self._heaviest_batches()]
-        size, loader = self.size, self.loader
+        size = self.size
+        loader = self.loader
         assert isinstance(loader, DataLoader)  # only those have their samples scanned
         if loaders.batch_sampler_of(loader) is None:
             found = self._heaviest_index_batches(loader) if len(scan.weights) else _fullest_index_batch(loader)
@@ -169,20 +174,24 @@ def _with_short_one_filled(loader: DataLoader, size: int) -> Iterator[list[Any]]
 
     Where several are short, the sampler makes them so by a rule of its own, such as a budget of tokens.
     """
-    full, short, short_count = list[object](), list[object](), 0
+    full = list[object]()
+    short = list[object]()
+    short_count = 0
     for keys in map(list, itertools.islice(loaders.index_batches(loader), _MOST_INDEX_BATCHES)):
         yield keys
         if len(keys) == size:
             full = keys
         else:
-            short, short_count = keys, short_count + 1
+            short = keys
+            short_count = short_count + 1
     if full and short_count == 1:
         yield short + full[len(short) :]
 
 
 def _with_last_filled(served: Iterator[object], size_axis: batches.Axis | None) -> Iterator[object]:
     """A loader's batches, and then its short last one again, as large as the first."""
-    counts, batch = [], None
+    counts = []
+    batch = None
     for batch in served:
         yield batch
         counts.append(batches.extents(batch)[0].get(size_axis, 0) if size_axis else 0)
@@ -192,7 +201,9 @@ def _with_last_filled(served: Iterator[object], size_axis: batches.Axis | None) 
 
 def _fullest_index_batch(loader: DataLoader) -> list[list[object]]:
     """Of samples that are all alike, under a sampler whose batches vary in size, as Poisson sampling's do."""
-    deadline, fullest, counts = time.monotonic() + _SAMPLER_SECONDS, list[object](), list[int]()
+    deadline = time.monotonic() + _SAMPLER_SECONDS
+    fullest = list[object]()
+    counts = list[int]()
     while True:
         drawn = len(counts)
         for keys in itertools.islice(loaders.index_batches(loader), _SAMPLER_DRAWS):
@@ -202,7 +213,7 @@ def _fullest_index_batch(loader: DataLoader) -> list[list[object]]:
                 break
         varies = len(set(counts[:-1])) > 1  # a short last batch is no variation
         if not varies or not drawn < len(counts) < _SAMPLER_DRAWS or time.monotonic() > deadline:
-            return [fullest] * varies
+            return [fullest] if varies else []
 
 
 def _collate_keys(loader: DataLoader, keys: list[object]) -> object:

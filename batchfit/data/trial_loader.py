@@ -9,7 +9,8 @@ class TrialLoader:
     """Stands where the user's loader would, and answers for it. Its length is the real one where that is enough."""
 
     def __init__(self, batches: Callable[[], Iterator[object]], loader: loaders.Loader, least_length: int) -> None:
-        self._batches, self._loader = batches, loader
+        self._batches = batches
+        self._loader = loader
         self._length = max(loaders.length_of(loader) or 0, least_length)
 
     def __iter__(self) -> Iterator[object]:

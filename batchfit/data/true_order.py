@@ -101,7 +101,8 @@ def _sliding_maxima(rows: np.ndarray, width: int) -> np.ndarray:
 
 def _unsurpassed(rows: np.ndarray, most: int) -> list[int]:
     """The positions of the rows that no other equals or outdoes in every column. Of equal rows, the first."""
-    left, found = np.arange(len(rows)), list[int]()
+    left = np.arange(len(rows))
+    found = list[int]()
     while len(left) and len(found) < most:
         found.append(int(left[rows[left].sum(axis=1).argmax()]))
         left = left[(rows[left] > rows[found[-1]]).any(axis=1)]

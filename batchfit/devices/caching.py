@@ -64,12 +64,14 @@ class CachingDevice(Device):
         return self.spec.caller.memory_fraction or self._first_fraction
 
     def budget_bytes(self) -> int:
-        caller, room = self.spec.caller, self.free_bytes() + self.reserved_bytes()
+        caller = self.spec.caller
+        room = self.free_bytes() + self.reserved_bytes()
         self._most_room = max(self._most_room, room)
         if caller.free_bytes is not None:  # what has come free since was another process's, and no context
             self.extra_context_bytes = min(self.extra_context_bytes, max(0, caller.free_bytes - room))
+        for_absent_ranks = communicator_bytes(self.total_bytes) if self.spec.lacks_ranks else 0
         limits = [
-            room + self.extra_context_bytes - communicator_bytes(self.total_bytes) * self.spec.lacks_ranks,
+            room + self.extra_context_bytes - for_absent_ranks,
             int(self.own_fraction() * self.total_bytes) - caller.held_bytes,
         ]
         if self.spec.memory_limit is not None:
@@ -110,9 +112,12 @@ class CachingDevice(Device):
         raise NotTracedError(f"{self.spec.kind} keeps no history of them")
 
     def taken_bytes(self) -> tuple[int, int]:
-        held, total = self.spec.caller.held_bytes, self.total_bytes
+        held = self.spec.caller.held_bytes
+        total = self.total_bytes
         outside = total - self._most_room - self.extra_context_bytes - held
-        return held * (held > 0.02 * total), outside * (outside > LARGEST_CONTEXT_BYTES + 0.005 * total)
+        callers = held if held > 0.02 * total else 0
+        others = outside if outside > LARGEST_CONTEXT_BYTES + 0.005 * total else 0
+        return callers, others
 
     @classmethod
     def _fraction(cls, index: int) -> float:

@@ -52,7 +52,8 @@ class CpuDevice(Device):
 
     def set_baseline(self) -> None:
         super().set_baseline()
-        self._in_use_baseline, self._module_count = self.tensor_bytes(), len(sys.modules)
+        self._in_use_baseline = self.tensor_bytes()
+        self._module_count = len(sys.modules)
         self._live_baseline = _live_tensor_bytes()
         room = (host.available_bytes() - 2 * host.reserve_bytes()) // self.spec.sharers + self.reserved_bytes()
         self._budget_bytes = min(room, self.spec.memory_limit or room)
@@ -73,7 +74,8 @@ class CpuDevice(Device):
         return glibc.in_use_bytes() or self.reserved_bytes()
 
     def take_peak(self) -> Peak:
-        peak, self._peak_bytes = max(self._peak_bytes, self.reserved_bytes()), 0
+        peak = max(self._peak_bytes, self.reserved_bytes())
+        self._peak_bytes = 0
         return Peak(peak, peak)
 
     def bytes_beside_tensors(self) -> int:
@@ -97,7 +99,8 @@ class CpuDevice(Device):
             return tensors
         if len(sys.modules) > self._module_count:
             # Late imports stay, in the real run too.
-            self._in_use_baseline, self._module_count = self.tensor_bytes(), len(sys.modules)
+            self._in_use_baseline = self.tensor_bytes()
+            self._module_count = len(sys.modules)
             self.baseline_bytes = self.reserved_bytes()
             return 0
         return grown if grown > self._cache_allowance_bytes() else 0

@@ -55,7 +55,8 @@ class CudaDevice(CachingDevice):
     def cap(self, limit_bytes: int | None) -> None:
         super().cap(limit_bytes)
         # Garbage collection acts only under a fraction, so the cap would turn on what the real run lacks.
-        wants_it_off, settings = limit_bytes is not None and self.own_fraction() == 1, cuda.allocator_settings()
+        wants_it_off = limit_bytes is not None and self.own_fraction() == 1
+        settings = cuda.allocator_settings()
         if wants_it_off and settings["garbage_collection_threshold"]:
             self._own_settings = settings[TEXT]
             cuda.set_allocator_settings(without_garbage_collection(self._own_settings))
@@ -69,10 +70,12 @@ class CudaDevice(CachingDevice):
         return self._tensor_stat(stats, "current") + _BLOCK_BYTES * int(stats["allocation"]["small_pool"]["current"])
 
     def overshoot_bytes(self) -> int:
-        return _EXPANDABLE_PAGE_BYTES * cuda.allocator_settings()["expandable_segments"]
+        return _EXPANDABLE_PAGE_BYTES if cuda.allocator_settings()["expandable_segments"] else 0
 
     def take_peak(self) -> Peak:
-        peak, earlier, self._peak_taken_at = super().take_peak(), self._peak_taken_at, None
+        peak = super().take_peak()
+        earlier = self._peak_taken_at
+        self._peak_taken_at = None
         if not torch.backends.cudnn.benchmark or not (trace := self._open_trace()):
             return peak
         freed = torch.cuda.memory_stats_as_nested_dict(self.index)["reserved_bytes"]["all"]["freed"]
@@ -91,7 +94,8 @@ class CudaDevice(CachingDevice):
         if self.baseline_bytes is not None and self.leaked_bytes() and torch.cuda.get_allocator_backend() == "native":
             cudnn_rnn.set_dropout_state_aside(self.index, self._side_stream)
             self.empty_cache()
-            before, self._set_aside_bytes = self._set_aside_bytes, cudnn_rnn.reserved_on(self.index, self._side_stream)
+            before = self._set_aside_bytes
+            self._set_aside_bytes = cudnn_rnn.reserved_on(self.index, self._side_stream)
             self.baseline_bytes += self._set_aside_bytes - before
 
     def start_trace(self) -> CudaTrace:
@@ -107,7 +111,9 @@ class CudaDevice(CachingDevice):
         return self._trace
 
     def _close_trace(self) -> None:
-        trace, self._trace, self._peak_taken_at = self._trace, None, None
+        trace = self._trace
+        self._trace = None
+        self._peak_taken_at = None
         if trace:
             trace.close()
             self._refused_scratch += trace.refused_scratch

@@ -47,7 +47,8 @@ def without_garbage_collection(text: str) -> str:
 
 def _changed_allocator() -> str:
     settings = cuda.allocator_settings()
-    text, is_expandable = settings[TEXT], settings["expandable_segments"]
+    text = settings[TEXT]
+    is_expandable = settings["expandable_segments"]
     from_environment = next((os.environ[name] for name in _VARIABLES if name in os.environ), "")
     if text == from_environment and is_expandable == ("expandable_segments:true" in text.replace(" ", "").lower()):
         return ""

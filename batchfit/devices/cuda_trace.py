@@ -13,7 +13,7 @@ from batchfit.memory.trace import NotTracedError
 
 # PyTorch's own entries are bulky, so they are collected whenever its buffer is a fifth full.
 _BUFFER_EVENTS = 500_000
-_MOST_EVENTS = 4_000_000
+_MOST_EVENTS = 4_000_000  # about half a gigabyte of the host's memory
 _COUNTED = ("alloc", "free_completed", "oom")  # each becomes one event
 # The snapshot leaves these two out, so they are looked for in the text of the settings.
 _UNMODELLED_IN_TEXT = ("large_segment_size_mb", "max_non_split_rounding_mb")
@@ -27,8 +27,10 @@ class CudaTrace:
             raise NotTracedError(f"the allocator is {backend}")
         if cuda.is_recording_history():
             raise NotTracedError("this process is already recording memory history")
-        self._index, self.max_split_bytes = index, math.inf
-        self.is_open, self.refused_scratch = True, 0
+        self._index = index
+        self.max_split_bytes = math.inf
+        self.is_open = True
+        self.refused_scratch = 0
         self._events: list[Event] = []
         self._is_whole = True
         self._live: dict[int, int] = {}  # blocks by address
@@ -64,8 +66,10 @@ class CudaTrace:
             raise NotTracedError("there are too many to keep")
         settings = cuda.allocator_settings()  # only now, as the workload may have changed them
         unmodelled = [name for name in _UNMODELLED_IN_TEXT if name in settings[TEXT]]
-        unmodelled += ["expandable_segments"] * settings["expandable_segments"]
-        unmodelled += ["roundup_power2_divisions"] * any(settings["roundup_power2_divisions"].values())
+        if settings["expandable_segments"]:
+            unmodelled.append("expandable_segments")
+        if any(settings["roundup_power2_divisions"].values()):
+            unmodelled.append("roundup_power2_divisions")
         if unmodelled:
             raise NotTracedError(f"replays have no model of {unmodelled[0]}")
         if settings["max_split_size"] > 0:
@@ -73,7 +77,8 @@ class CudaTrace:
         return self._events
 
     def _collect(self) -> tuple[list[Entry], set[int]]:
-        entries, events = cuda.stop_history(self._index), self._events
+        entries = cuda.stop_history(self._index)
+        events = self._events
         self._collected_up_to = self._events_ever()
         if self.is_open:
             cuda.record_history(_BUFFER_EVENTS)

@@ -29,11 +29,14 @@ def scratch_entries(entries: Sequence[Entry]) -> set[int]:
 
 def peak_without(scratch: set[int], entries: Sequence[Entry], reserved_bytes: int, tensor_bytes: int) -> Peak:
     """Goes back through the entries, from the figures that hold after the last."""
-    most_reserved, most_tensors = reserved_bytes, tensor_bytes
+    most_reserved = reserved_bytes
+    most_tensors = tensor_bytes
     for index in reversed(range(len(entries))):
-        action, size = entries[index]["action"], entries[index]["size"]
+        action = entries[index]["action"]
+        size = entries[index]["size"]
         if action == "alloc" and index not in scratch:
-            most_reserved, most_tensors = max(most_reserved, reserved_bytes), max(most_tensors, tensor_bytes)
+            most_reserved = max(most_reserved, reserved_bytes)
+            most_tensors = max(most_tensors, tensor_bytes)
         reserved_bytes -= _RESERVED.get(action, 0) * size
         tensor_bytes -= _TENSORS.get(action, 0) * size
     return Peak(max(most_reserved, reserved_bytes), max(most_tensors, tensor_bytes))

@@ -16,14 +16,16 @@ class Gauge:
 
     def read(self) -> float:
         """In no unit: one kind of work is bound by arithmetic, and the other by the caches."""
-        (matrix, product), (row, powers) = self._matrices, self._rows
+        (matrix, product) = self._matrices
+        (row, powers) = self._rows
         works = (lambda: torch.mm(matrix, matrix, out=product), lambda: torch.exp(row, out=powers))
         return statistics.geometric_mean(map(_calls_a_second, works))
 
 
 def _calls_a_second(work: Callable[[], object]) -> float:
     work()  # what the last step left in the caches depends on its size
-    calls, started = 0, time.perf_counter()
+    calls = 0
+    started = time.perf_counter()
     while (spent := time.perf_counter() - started) < _SECONDS or not calls:
         work()
         calls += 1

@@ -13,7 +13,7 @@ from pathlib import Path
 Span = tuple[int, int]  # of addresses
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LEAST_THRESHOLD = 1 << 16
+_LEAST_THRESHOLD = 1 << 16  # below it, mapping each block wastes much of a page and makes steps slow
 _MOST_THRESHOLD = 32 << 20  # where the moving threshold stops
 _HEADER = struct.Struct("NN")  # of a block: 0 if it is mapped apart, and then its size with flags in the low bits
 _IS_MAPPED = 2

@@ -15,7 +15,8 @@ class XlaDevice(Device):
         import torch_xla.core.xla_model
 
         super().__init__(spec)
-        self._xla, self._xm = torch_xla, torch_xla.core.xla_model
+        self._xla = torch_xla
+        self._xm = torch_xla.core.xla_model
         self.torch_device = torch_xla.device(self.torch_device.index)
 
     @classmethod

@@ -75,7 +75,8 @@ def estimate_batch_size(
 
 def estimate_arguments(arguments: Mapping[str, Any], gpu: object, sharding: str | None = None) -> Result:
     """``arguments`` are those of ``find_batch_size``, as a factory gives them."""
-    settings, card = Settings(**taken_by(Settings, arguments)), find_gpu(gpu)
+    settings = Settings(**taken_by(Settings, arguments))
+    card = find_gpu(gpu)
     with shared_template():  # it imports while this process does
         from batchfit.workloads.user import UserWorkload
 
@@ -93,11 +94,13 @@ def estimate_user_workload(
     """As ``search_user_workload``, with a GPU's name in place of a device."""
     card = find_gpu(gpu)
     if settings.objective != "largest":
-        raise InputError(prose.NO_SPEED)
+        raise InputError(
+            'objective="throughput" needs the GPU itself: an estimate does no arithmetic that could be timed.'
+        )
     if sharding is not None:
         one_of(sharding, SHARDINGS, "sharding")
     if sharding == "fsdp" and settings.world_size == 1:
-        raise InputError(prose.NOTHING_TO_SHARD)
+        raise InputError('sharding="fsdp" needs several ranks: pass world_size.')
     space = replace(Space.of(settings), stored_size=stored_size, needs_slope=needs_slope)
     return ordinary_or_else_lean(workload, lambda one, warnings: _search(one, space, card, sharding, warnings))
 

@@ -38,14 +38,16 @@ class _Run:
 
 class Bounding:
     def __init__(self, tracer: Tracer, execute: Callable[[TrialRequest], TrialReply]) -> None:
-        self._tracer, self._execute = tracer, execute
+        self._tracer = tracer
+        self._execute = execute
         self._flipped: frozenset[Site] = frozenset()
         # Their other answer raises an error, as a check does, or changes nothing. Later trials need not try it.
         self._settled: set[Site] = set()
 
     def run(self, request: TrialRequest) -> TrialReply:
         heaviest = self._running(request)
-        seen, tried = dict.fromkeys(heaviest.seen), set(self._settled)
+        seen = dict.fromkeys(heaviest.seen)
+        tried = set(self._settled)
         while heaviest.reply.trial.fits and not heaviest.is_broken:
             if not (site := next((one for one in seen if one.read in _EXPLORED and one not in tried), None)):
                 break
@@ -77,21 +79,30 @@ class Bounding:
         return run
 
     def _attempt(self, request: TrialRequest, flipped: frozenset[Site]) -> _Run:
-        reads, memory = self._tracer.reads, self._tracer.memory
+        reads = self._tracer.reads
+        memory = self._tracer.memory
         reads.begin(flipped)
-        before, self._tracer.operator_count = memory.allocated_ever_bytes, 0
+        before = memory.allocated_ever_bytes
+        self._tracer.operator_count = 0
         reply = TracedReply(**vars(self._execute(request)), operator_count=self._tracer.operator_count)
         return _Run(flipped, reply, list(reads.seen), reads.refusal, memory.allocated_ever_bytes - before)
 
     def _explained(self, run: _Run, seen: list[Site]) -> TrialReply:
-        reply, failure = run.reply, run.reply.failure
+        reply = run.reply
+        failure = run.reply.failure
         # A mask that had to keep the batch's own values is no longer bounded.
         sites = [Site(Read.DATA, s.place) if s.read is Read.DATA_MASK and s in run.flipped else s for s in seen]
         notes = prose.describe_reads(sites)
         if run.refusal:
-            failure = Failure(Outcome.ERROR, run.refusal, remedy=prose.NO_BOUND_REMEDY)
+            failure = Failure(
+                Outcome.ERROR,
+                run.refusal,
+                remedy="An estimate has shapes and no values. Give that line a fixed size, or run find_batch_size on "
+                "the GPU.",
+            )
             reply = replace(reply, trial=replace(reply.trial, outcome=Outcome.ERROR, message=run.refusal))
         elif failure and failure.is_fatal and not failure.bad_input:
             failure = replace(failure, remedy="\n".join(filter(None, [failure.remedy, prose.MAY_BE_THE_TRACE, *notes])))
-        warnings, assumptions = (*reply.warnings, *notes, *self._tracer.warnings), self._tracer.assumptions
+        warnings = (*reply.warnings, *notes, *self._tracer.warnings)
+        assumptions = self._tracer.assumptions
         return replace(reply, failure=failure, warnings=warnings, assumptions=(*reply.assumptions, *assumptions))

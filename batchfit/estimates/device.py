@@ -12,7 +12,8 @@ from batchfit.memory.events import EARLIER_BLOCK, Event, stream_bits
 class TracedDevice(Device):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__(DeviceSpec("cuda:0"))
-        self._reads, self._memory = tracer.reads, tracer.memory
+        self._reads = tracer.reads
+        self._memory = tracer.memory
         self._budget_bytes = tracer.memory.allocator.capacity_bytes
 
     @classmethod
@@ -33,9 +34,12 @@ class TracedDevice(Device):
         return self._memory.tensor_bytes
 
     def take_peak(self) -> Peak:
-        memory, allocator, now = self._memory, self._memory.allocator, self.tensor_bytes()
+        memory = self._memory
+        allocator = self._memory.allocator
+        now = self.tensor_bytes()
         peak = Peak(allocator.peak_bytes, memory.peak_tensor_bytes)
-        allocator.peak_bytes, memory.peak_tensor_bytes = allocator.reserved_bytes, now
+        allocator.peak_bytes = allocator.reserved_bytes
+        memory.peak_tensor_bytes = now
         return peak
 
     def release(self) -> None:
@@ -61,7 +65,8 @@ class _Trace:
     max_split_bytes = math.inf
 
     def __init__(self, device: TracedDevice) -> None:
-        self._device, self._start = device, len(device.events())
+        self._device = device
+        self._start = len(device.events())
 
     def event_count(self) -> int:
         return len(self._device.events()) - self._start

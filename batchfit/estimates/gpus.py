@@ -84,7 +84,7 @@ _IGNORED = re.compile(
 )
 _SOLD_MEMORY = re.compile(r"(?<![a-z\d])(\d+)\s*g(?:i?b)?(?![a-z])")
 _AMOUNT = re.compile(r"[\d.]+\s*([kmgt](i?b|i)?|b|bytes)")
-_SMALL_CARD_BYTES = 16 * GIB
+_SMALL_CARD_BYTES = 16 * GIB  # larger cards have more processors, and so a larger context
 
 
 def known_gpus() -> list[Gpu]:
@@ -96,11 +96,14 @@ def find_gpu(given: object) -> Gpu:
     if isinstance(given, Gpu):
         return given
     if not isinstance(given, (str, int, float)) or isinstance(given, bool):
-        raise InputError(prose.NOT_A_GPU.format(given=given))
+        raise InputError(
+            f'gpu must be a name such as "A100-80GB", or an amount of memory such as "24GiB", not {given!r}.'
+        )
     text = str(given).strip().lower()
     if not isinstance(given, str) or _AMOUNT.fullmatch(text) or re.fullmatch(r"\d{7,}", text):
         return _of_amount(given)
-    model, sold = _key(_SOLD_MEMORY.sub("", text)), {int(amount) for amount in _SOLD_MEMORY.findall(text)}
+    model = _key(_SOLD_MEMORY.sub("", text))
+    sold = {int(amount) for amount in _SOLD_MEMORY.findall(text)}
     same_model = [(amount, gpu) for key, amount, gpu in _cards() if key == model]
     matches = [gpu for amount, gpu in same_model if sold <= {amount}]
     if len(matches) == 1:
@@ -108,23 +111,31 @@ def find_gpu(given: object) -> Gpu:
     close = difflib.get_close_matches(model, {key for key, _, _ in _cards()}, n=3, cutoff=0.4)
     nearest = [gpu for _, gpu in same_model] or [gpu for near in close for key, _, gpu in _cards() if key == near]
     names = ", ".join(repr(gpu.name) for gpu in nearest or known_gpus())
-    raise InputError((prose.AMBIGUOUS_GPU if matches else prose.UNKNOWN_GPU).format(given=given, names=names))
+    raise InputError(
+        ("gpu={given!r} is ambiguous: it could be any of {names}." if matches else prose.UNKNOWN_GPU).format(
+            given=given, names=names
+        )
+    )
 
 
 def _of_amount(given: str | float) -> Gpu:
     total = parse_bytes(given, "gpu")
     context = (_SMALL if total <= _SMALL_CARD_BYTES else _LARGE) * MIB
     if total <= context + 32 * MIB:
-        raise InputError(prose.NO_ROOM.format(given=given, context=format_bytes(context)))
+        raise InputError(
+            f"gpu={given!r} leaves no room beside a context of {format_bytes(context)}. For a small budget, use "
+            "memory_limit."
+        )
     return Gpu(given.strip() if isinstance(given, str) else format_bytes(total), total, context, (8, 0))
 
 
 def _cards() -> list[tuple[str, int, Gpu]]:
     models = [row[0] for row in _TABLE]
-    return [
-        (_key(model), sold, Gpu(model + f"-{sold}GB" * (models.count(model) > 1), total * MIB, context * MIB, level))
-        for model, sold, total, context, level in _TABLE
-    ]
+    cards = []
+    for model, sold, total, context, level in _TABLE:
+        name = f"{model}-{sold}GB" if models.count(model) > 1 else model
+        cards.append((_key(model), sold, Gpu(name, total * MIB, context * MIB, level)))
+    return cards
 
 
 def _key(name: str) -> str:

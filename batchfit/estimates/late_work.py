@@ -18,11 +18,14 @@ _MOST_OPERATORS = 60_000  # in a trial
 
 def trace_late_work(search: Search, workload: Workload, short: Result) -> Result:
     """``short`` is the result of the short trials. More steps can only lower its size."""
-    space, final, code = search.space, search.latest_fit(short.batch_size), code_of(workload)
+    space = search.space
+    final = search.latest_fit(short.batch_size)
+    code = code_of(workload)
     if final.growth_warning or not (reason := reason_to_follow(workload, final, code)):
         return short
     assert isinstance(final, TracedReply)
-    result, steps = short, final.trial.steps
+    result = short
+    steps = final.trial.steps
     affordable = min(code.steps_to_see(), _MOST_OPERATORS // (1 + final.operator_count // steps))
     if affordable > steps:
         search.progress.say(prose.TRACING_ON.format(steps=affordable, reason=reason))
@@ -37,7 +40,8 @@ def trace_late_work(search: Search, workload: Workload, short: Result) -> Result
         except WorkloadError:  # as from a schedule that is over; the warning says how far the trace went
             pass
         else:
-            result, steps = late if late.batch_size < short.batch_size else short, affordable
+            result = late if late.batch_size < short.batch_size else short
+            steps = affordable
             warnings = list(dict.fromkeys([*result.warnings, *late.warnings]))
             result = replace(result, trials=[*short.trials, *late.trials], warnings=warnings)
     return replace(result, warnings=[*result.warnings, prose.MAY_CHANGE.format(reason=reason, steps=steps)])

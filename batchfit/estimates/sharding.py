@@ -11,7 +11,8 @@ def shard(model: nn.Module) -> int:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh, blocks = init_device_mesh("cuda", (torch.distributed.get_world_size(),)), list(_blocks(model))
+    mesh = init_device_mesh("cuda", (torch.distributed.get_world_size(),))
+    blocks = list(_blocks(model))
     for unit in (*blocks, model):
         fully_shard(unit, mesh=mesh)
     return len(blocks)

@@ -19,7 +19,7 @@ from batchfit.core.units import MIB
 
 Value = TypeVar("Value")
 _CONSTRUCTORS = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
-_LARGE_BYTES = 64 * MIB
+_LARGE_BYTES = 64 * MIB  # a smaller weight costs the host little
 
 
 @contextlib.contextmanager
@@ -90,7 +90,8 @@ class _OnHost(TorchFunctionMode):
         if function is torch.Tensor.cuda or (function is torch.Tensor.cpu and arguments[0].is_meta):
             return arguments[0]
         if function is torch.Tensor.to:
-            tensor, copies = arguments[0], named.pop("copy", False)
+            tensor = arguments[0]
+            copies = named.pop("copy", False)
             device, dtype, memory_format = parse_to(*arguments[1:], **named)
             stays = device is None or device.type == "cuda" or tensor.is_meta
             layout = memory_format or torch.preserve_format

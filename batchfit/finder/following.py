@@ -25,7 +25,9 @@ def follow(search: Search, workload: Workload, short: Result) -> Result:
     """``short`` is the result of the short trials. The whole run can only lower its size."""
     if not workload.may_be_followed:
         return short
-    runner, final, code = search.runner, search.latest_fit(short.batch_size), code_of(workload)
+    runner = search.runner
+    final = search.latest_fit(short.batch_size)
+    code = code_of(workload)
     if not (reason := reason_to_follow(workload, final, code)):
         logger.info("the run is not followed, since nothing shows that it changes as it goes")
         return short

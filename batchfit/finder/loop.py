@@ -68,7 +68,10 @@ def run_attempt(search: Search, attempt: Attempt, is_last_hope: bool, mixture: M
 
 def conclude(search: Search, space: Space, fatal: Failure | None = None) -> Result:
     """``space`` is the search's, as its trials have narrowed it."""
-    runner, facts, replies, trials = search.runner, search.facts, search.replies, search.trials
+    runner = search.runner
+    facts = search.facts
+    replies = search.replies
+    trials = search.trials
     validated = best_validation(trials)
     if validated is None:
         raise error_for(fatal, trials) if fatal else nothing_fits(replies, runner.device_name, space.settings.margin)

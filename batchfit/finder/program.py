@@ -49,7 +49,8 @@ def search_command(
 def scout(search: Search, runner: ProgramRunner) -> int:
     """Gives the search that runner, and runs a tiny size until that works. Returns the least size to try from then."""
     search.runner = runner
-    space, floor = search.space, 1
+    space = search.space
+    floor = 1
     attempt: Attempt | None = Attempt(space.clip(space.first), "a scout goes through the program at a tiny size")
     while attempt and not runner.scouted:
         scouting = Attempt(attempt.size, attempt.reason, with_margin=True)

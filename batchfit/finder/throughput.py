@@ -20,7 +20,8 @@ _STEPS = 10  # a trainer is allowed a thousand times as many
 
 def choose_by_objective(search: Search, largest: Result) -> Result:
     """``largest`` is what the trials add up to. A resumed run keeps its size, whatever is fastest today."""
-    space, facts = search.space, search.facts
+    space = search.space
+    facts = search.facts
     if space.settings.objective == "largest" or largest.batch_size == space.stored_size:
         return largest
     space = narrowed(space.up_to(largest.batch_size, Limit.THROUGHPUT), largest.trials)
@@ -30,7 +31,8 @@ def choose_by_objective(search: Search, largest: Result) -> Result:
     runs, reasons = _time_sizes(search, largest.batch_size, timed_space)
     if not (curve := curve_of(runs)):
         raise WorkloadError(prose.nothing_timed(largest.batch_size, reasons), largest.trials)
-    result, size = largest, chosen_from(curve).batch_size
+    result = largest
+    size = chosen_from(curve).batch_size
     if size < largest.batch_size:
         result = _validate(search, size, space, largest)
     notes = [*prose.not_timed(reasons), *prose.about_curve(curve, result.batch_size)]
@@ -47,7 +49,8 @@ def _time_sizes(search: Search, largest: int, space: Space) -> tuple[dict[int, l
             runs.setdefault(size, []).append(reply.timed)
             search.progress.say(prose.describe_run(timing_of(size, [reply.timed])))
         else:
-            runs[size], reasons[size] = [], first_line(reply.trial.message) or prose.TOO_FEW_STEPS
+            runs[size] = []
+            reasons[size] = first_line(reply.trial.message) or prose.TOO_FEW_STEPS
             search.progress.say(f"timing at {size}: {reasons[size]}", "dim")
     return runs, reasons
 

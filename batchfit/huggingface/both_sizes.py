@@ -20,7 +20,8 @@ _LOWERED_SHARE = 0.9
 
 def search_both_sizes(trainer: Trainer, space: Space, device_name: str, warnings: list[str]) -> Result:
     """Training's result. ``trainer`` is the copy for workers, and its evaluation size is lowered in place."""
-    args, asked = trainer.args, trainer.args.per_device_eval_batch_size
+    args = trainer.args
+    asked = trainer.args.per_device_eval_batch_size
     evaluates_in_training = args.eval_strategy != "no" or bool(args.eval_on_start)
     if trainer.eval_dataset is None:  # a subclass may evaluate without one
         return search_workload(HuggingFaceWorkload(trainer, evaluates_in_training), space, device_name)

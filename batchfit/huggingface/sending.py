@@ -45,8 +45,10 @@ def _pruned(trainer: Trainer) -> Trainer:
     args.accelerator_config = config = copy.deepcopy(args.accelerator_config)
     config.use_configured_state = False
     (config.gradient_accumulation_kwargs or {}).pop("num_steps", None)
-    duplicate.accelerator, duplicate.gather_function = object.__new__(type(trainer.accelerator)), None
-    duplicate.model_wrapped, duplicate.lr_scheduler = trainer.model, None
+    duplicate.accelerator = object.__new__(type(trainer.accelerator))
+    duplicate.gather_function = None
+    duplicate.model_wrapped = trainer.model
+    duplicate.lr_scheduler = None
     while isinstance(duplicate.optimizer, AcceleratedOptimizer):
         duplicate.optimizer = duplicate.optimizer.optimizer
     duplicate.callback_handler = handler = copy.copy(trainer.callback_handler)

@@ -93,7 +93,8 @@ class BatchSizeFinder(*classes_named("callbacks", "BatchSizeFinder")):  # type: 
         if skips_search(trainer):
             self.optimal_batch_size = None
             return
-        stage, datamodule = _stage(trainer), vars(trainer).get("datamodule")
+        stage = _stage(trainer)
+        datamodule = vars(trainer).get("datamodule")
         arguments = {"train_dataloaders": "fit", "val_dataloaders": "val"} if stage == "fit" else {"dataloaders": stage}
         sources = {argument: data_source(trainer, name) for argument, name in arguments.items()}
         passed = {
@@ -104,7 +105,8 @@ class BatchSizeFinder(*classes_named("callbacks", "BatchSizeFinder")):  # type: 
         stored_size = self._stored.get("micro_batch_size") if self._resuming and stage == "fit" else None
         accumulation = trainer.accumulate_grad_batches
         self.result = self._options.search(trainer, pl_module, datamodule, passed, stage, True, stored_size)
-        self.optimal_batch_size, self._resuming = self.result.batch_size, False
+        self.optimal_batch_size = self.result.batch_size
+        self._resuming = False
         if stage == "fit":
             self._stored = PLAN.write(self.result.plan)
         has_begun = has_built_loaders(trainer, "fit")
@@ -135,7 +137,8 @@ class BatchSizeFinder(*classes_named("callbacks", "BatchSizeFinder")):  # type: 
         return dict(self._stored)
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
-        self._stored, self._resuming = dict(state_dict), True
+        self._stored = dict(state_dict)
+        self._resuming = True
 
     def _search_unless_done(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._searched_early:

@@ -76,7 +76,8 @@ class TunerOptions:
     ) -> None:
         """Fail before any process starts."""
         check_strategy(trainer)
-        package, name = package_of(trainer), self.batch_arg_name
+        package = package_of(trainer)
+        name = self.batch_arg_name
         main = passed.get("train_dataloaders", passed.get("dataloaders"))
         if main is not None:
             given = LoaderTree.of(main, package, training=False).loaders

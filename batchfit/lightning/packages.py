@@ -21,6 +21,9 @@ def _supported() -> list[ModuleType]:
     return list(map(importlib.import_module, recent))
 
 
+_PACKAGES = _supported()
+
+
 def classes_named(module: str, name: str) -> list[type]:
     """One from each package, so that either package's Trainer takes a subclass for its own."""
-    return [getattr(importlib.import_module(f"{package.__name__}.{module}"), name) for package in _supported()]
+    return [getattr(importlib.import_module(f"{package.__name__}.{module}"), name) for package in _PACKAGES]

@@ -34,11 +34,14 @@ class TunedLoaders:
         if self.datamodule is not None:
             vars(self.trainer)["datamodule"] = self.datamodule
         has_val = "val_dataloaders" in self.passed or defines(self._owner, "val_dataloader")
-        stages = [self.method, *["val"] * (self.method == "fit" and has_val and self.trainer.limit_val_batches != 0)]
+        stages = [self.method]
+        if self.method == "fit" and has_val and self.trainer.limit_val_batches != 0:
+            stages.append("val")
         show_loaders(self.trainer, {stage: _OnFirstUse(self, stage) for stage in stages})
 
     def build(self, stage: str) -> CombinedLoader:
-        package, hook = package_of(self.trainer), f"{_PREFIXES.get(stage, stage)}_dataloader"
+        package = package_of(self.trainer)
+        hook = f"{_PREFIXES.get(stage, stage)}_dataloader"
         given = self.passed.get(f"{hook}s", self.passed.get("dataloaders"))
         given = getattr(self._set_up(), hook)() if given is None else resized_loaders(given, package, self.size)
         return LoaderTree.of(given, package, training=stage == "fit").combined

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from batchfit.core.units import MIB
 from batchfit.memory.events import FLUSH, LAST_POSITION, STREAM_SHIFT, Event
 
+# PyTorch's own constants.
 _ROUNDING = 512
 _LARGEST_SMALL_BLOCK = MIB
 _SMALL_SEGMENT, _SHARED_SEGMENT, _SEGMENT_ROUNDING = 2 * MIB, 20 * MIB, 2 * MIB
@@ -37,8 +38,11 @@ class CachingAllocator:
 
     def run(self, events: Iterable[Event]) -> bool:
         """False at the first request that cannot be served. One flat loop, as it runs millions of times."""
-        live, free_from, free_until = self._live, self._free_from, self._free_until
-        (small, large), max_split = self._pools[0], self.max_split_bytes
+        live = self._live
+        free_from = self._free_from
+        free_until = self._free_until
+        (small, large) = self._pools[0]
+        max_split = self.max_split_bytes
         for block, count in events:
             if count:
                 self.requests += 1
@@ -59,7 +63,8 @@ class CachingAllocator:
                     return False
                 rest = end - start - size
                 if rest and (is_small or (rest > _LARGEST_SMALL_BLOCK and size < max_split)):
-                    free_from[end - rest], free_until[end] = end, end - rest
+                    free_from[end - rest] = end
+                    free_until[end] = end - rest
                     end -= rest
                     insort(pool, rest << _ADDRESS_BITS | end)
                 live[block] = start, end, pool
@@ -73,7 +78,8 @@ class CachingAllocator:
                     after = free_from.pop(end)
                     del pool[bisect_left(pool, after - end << _ADDRESS_BITS | end)]
                     end = after
-                free_from[start], free_until[end] = end, start
+                free_from[start] = end
+                free_until[end] = start
                 insort(pool, end - start << _ADDRESS_BITS | start)
             elif block == FLUSH:
                 self._flush()

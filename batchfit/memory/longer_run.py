@@ -9,12 +9,12 @@ from batchfit.memory.events import Event
 from batchfit.memory.trace import Scaled, Trace, TracedStep
 
 SANITY_BATCHES = 2  # that a sanity check takes from the front of the data; Lightning's default
-_EPOCHS, _TRUE_EPOCHS, _EQUAL_EPOCHS = 8, 3, 4
-_TRUE_RUNS = 4
+_EPOCHS, _TRUE_EPOCHS, _EQUAL_EPOCHS = 8, 3, 4  # random orders need the most, as each epoch is a new draw
+_TRUE_RUNS = 4  # one for each form of the loop, before neighbours are swapped
 # How runs take a fixed order, in turn. A long sample in a short last batch cuts up the cache in a way of its own.
 # Their number is odd, so that each meets every form of the loop.
 _ORDERS = ("filled", "as given", "shifted", "filled", "shifted")
-_MOST_EQUAL_STEPS = 12
+_MOST_EQUAL_STEPS = 12  # in a row, for the batch to wander through the cache
 _EVENTS_IN_EPOCH, _LEAST_BATCHES = 40_000, 12  # of data in its true order; a longer epoch is sampled
 # Lengths suggest lighter batches than there are when samples are packed, or padded to a fixed length. So a batch is
 # never drawn lighter than this share of the lightest one that ran.
@@ -51,13 +51,16 @@ class LongerRun:
 
     def as_validated(self) -> Iterator[Event]:
         """The steps that a validation at this size would run, where some of the data has a true order."""
-        self._chance, trace = random.Random(self.seed), self.trace
+        self._chance = random.Random(self.seed)
+        trace = self.trace
         order = self._openings()
         training = [*trace.later("worst"), *trace.later("ordinary")]
         for shapes, steps in ((self.training, training), (self.evaluation, trace.later("evaluation"))):
             if steps and (true_order := self._true_order(shapes)):
                 first, second = true_order.first(self.size, 2, self._chance)
-                batches = [first] * (shapes is self.evaluation) + [*true_order.heaviest(self.size), second]
+                batches = [*true_order.heaviest(self.size), second]
+                if shapes is self.evaluation:
+                    batches.insert(0, first)
                 earlier = [first] * (len(steps[0].parts) - 1)
                 order += [self._nearest(shapes, [*earlier, batch]) for batch in batches]
             else:
@@ -81,7 +84,8 @@ class LongerRun:
                 shapes, true_order=shapes.true_order.shifted(self.size, self._order == "filled", self._chance)
             )
 
-        self.training, self.evaluation = shifted(self.training), shifted(self.evaluation)
+        self.training = shifted(self.training)
+        self.evaluation = shifted(self.evaluation)
 
     def _true_order(self, shapes: BatchShapes) -> TrueOrder | None:
         return shapes.true_order if self._is_scaled(shapes) else None
@@ -112,7 +116,8 @@ class LongerRun:
 
     def _true_epoch(self, true_order: TrueOrder, shapes: BatchShapes, usual: TracedStep) -> list[Scaled]:
         """Under accumulation a trace leaves micro-batches out, so the seed decides which of them open a step."""
-        parts, events = len(usual.parts), max(map(len, usual.parts))
+        parts = len(usual.parts)
+        events = max(map(len, usual.parts))
         batches = true_order.epoch(self.size, max(_LEAST_BATCHES, _EVENTS_IN_EPOCH // max(1, events)), self._chance)
         if self.seed >= _TRUE_RUNS:
             # Kernels' scratch space is not scaled exactly, and a small change can decide what is pinned.
@@ -141,7 +146,8 @@ class LongerRun:
             return self._true_epoch(true_order, shapes, steps[0])
         if not shapes.shapes_vary:
             return self._equal_epoch(steps, shapes)
-        chance, heaviest = self._chance, max(steps, key=self.trace.bulk)
+        chance = self._chance
+        heaviest = max(steps, key=self.trace.bulk)
 
         def some() -> list[Scaled]:
             return [self._drawn(heaviest) for _ in range(chance.choice((0, 0, 1, 2)))]
@@ -156,10 +162,11 @@ class LongerRun:
 
     def _equal_epoch(self, steps: list[TracedStep], shapes: BatchShapes) -> list[Scaled]:
         """Equal steps need not repeat the cache: each batch is placed while the last lives, and can wander for long."""
-        chance, trace = self._chance, self.trace
+        chance = self._chance
+        trace = self.trace
         if shapes is self.evaluation:
             usual = max(steps, key=lambda step: (step.is_repeatable, trace.bulk(step)))
-            order = [*steps, *[usual] * chance.randint(0, _MOST_EQUAL_STEPS * usual.is_repeatable)]
+            order = [*steps, *[usual] * chance.randint(0, _MOST_EQUAL_STEPS if usual.is_repeatable else 0)]
         else:
             usual = trace.later("ordinary")[-1]
             order = [*[usual] * chance.choice((0, 0, 1, 2)), *chance.sample(steps, len(steps))]

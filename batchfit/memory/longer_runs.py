@@ -62,9 +62,11 @@ class LongerRuns:
         elif self._has_rare_step:
             count, less_room = _VARYING_RUNS, LESS_ROOM  # the cache is only roughly known
         elif self._varies:
-            count, less_room = _VARYING_RUNS, 0.0
+            count = _VARYING_RUNS
+            less_room = 0.0
         else:
-            count, less_room = _EQUAL_RUNS, _LESS_ROOM_FOR_EQUAL_STEPS
+            count = _EQUAL_RUNS
+            less_room = _LESS_ROOM_FOR_EQUAL_STEPS
         return Runs(
             lambda size, seed: self._longer_run(size, seed).events(),
             list(range(count)),

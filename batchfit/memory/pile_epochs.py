@@ -24,10 +24,13 @@ class PileEpochs:
         ``step_ends`` bound steps in a row that may stand in for each other.
         """
         first, last = (step_ends[0], step_ends[-1]) if step_ends else (start, start)
-        self._before, self._head, self._tail = events[:start], events[start:first], events[last:]
+        self._before = events[:start]
+        self._head = events[start:first]
+        self._tail = events[last:]
         self._steps = [Step(events[a:b]) for a, b in itertools.pairwise(step_ends)]
         self._kinds = sorted({step.counts: step for step in self._steps}.values(), key=lambda step: sum(step.counts))
-        self._length, self._epochs = len(events) - start, _EPOCHS if following else 1
+        self._length = len(events) - start
+        self._epochs = _EPOCHS if following else 1
         self._born = {block for block, count in events[start:] if count}
         alive = self._born - {block for block, count in events[start:] if not count}
         self._freed_later = {
@@ -41,7 +44,10 @@ class PileEpochs:
         return Runs(lambda _, seed: self.events(seed), list(range(count)), less_room=LESS_ROOM)
 
     def events(self, seed: int) -> Iterator[Event]:
-        chance, born, made_once, freed_later = random.Random(seed), self._born, self._made_once, self._freed_later
+        chance = random.Random(seed)
+        born = self._born
+        made_once = self._made_once
+        freed_later = self._freed_later
         yield from itertools.chain(self._before, self._drawn(seed, chance, 0))
         for epoch in range(1, self._epochs):
             own, previous = (_OTHER_NAME, 0) if epoch % 2 else (0, _OTHER_NAME)
@@ -63,7 +69,8 @@ class PileEpochs:
 
 class Step:
     def __init__(self, events: list[Event]) -> None:
-        self.events, self.counts = events, tuple(count for _, count in events)
+        self.events = events
+        self.counts = tuple(count for _, count in events)
         crossing = reaching_outside(events)
         self.names = [block for block, count in crossing if count], [block for block, count in crossing if not count]
         self.form = tuple(map(len, self.names))

@@ -36,8 +36,11 @@ class PileRun:
             (block, a, c - b if c - b == b - a > 0 else 0)
             for (block, a), (_, b), (_, c) in zip(first, second, third, strict=True)
         ]
-        self._opening, self._length, self._turns = events[: marks[1]], len(first), turns
-        self._size, self._shape = size, shape
+        self._opening = events[: marks[1]]
+        self._length = len(first)
+        self._turns = turns
+        self._size = size
+        self._shape = shape
         self._traced = next(n for n in itertools.count(3) if not self._is_repeat(events, marks[0], n))
         self._rest_start = marks[0] + self._traced * self._length
         self._rest = events[self._rest_start :]  # such as an evaluation, which meets the cache that the pile has cut up

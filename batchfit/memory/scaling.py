@@ -14,7 +14,7 @@ from batchfit.memory.events import Event
 
 Powers = tuple[int, ...]  # of the samples, and of each length
 _BEHIND = 60  # allocations
-_LEAST_MATCHED = 0.85
+_LEAST_MATCHED = 0.85  # of the allocations; with fewer, sizes follow something other than the shapes
 _TIE = 0.002  # in the logarithm of a size
 
 
@@ -92,7 +92,8 @@ def _aligned(events: list[Event], others: list[Event], factors: set[float]) -> l
     paths: dict[int, tuple[int, Any]] = {0: (0, None)}
     while True:
         for shift, (start, runs) in paths.items():
-            end, last = start, min(len(events), len(others) - shift)
+            end = start
+            last = min(len(events), len(others) - shift)
             while end < last and is_scaled(events[end][1], others[end + shift][1]):
                 end += 1
             paths[shift] = end, (runs := (start, end, shift, runs))
@@ -103,7 +104,8 @@ def _aligned(events: list[Event], others: list[Event], factors: set[float]) -> l
                     found[start:end] = range(start + shift, end + shift)
                 return found
         furthest = max(2 * end + shift for shift, (end, _) in paths.items())
-        kept, paths = [(shift, *path) for shift, path in paths.items() if 2 * path[0] + shift > furthest - _BEHIND], {}
+        kept = [(shift, *path) for shift, path in paths.items() if 2 * path[0] + shift > furthest - _BEHIND]
+        paths = {}
         for shift, end, runs in kept:
             for new_shift, start in ((shift - 1, end + 1), (shift + 1, end)):
                 if start > paths.get(new_shift, (-1,))[0]:
@@ -120,7 +122,8 @@ def _factor(powers: Powers, traced: Batch, batch: Batch) -> float:
 
 
 def _explanations(counts: Sequence[int], batches: Sequence[Batch], fixed_counts: Container[int]) -> list[Powers]:
-    seen, none = list(zip(counts, batches, strict=True)), (0,) * (len(batches[0].lengths) + 1)
+    seen = list(zip(counts, batches, strict=True))
+    none = (0,) * (len(batches[0].lengths) + 1)
     if all(count in fixed_counts for count in counts) and len(set(counts)) == 1:
         return [none]
     per_sample = int(all(count % batch.samples == 0 for count, batch in seen))

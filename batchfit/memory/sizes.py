@@ -7,15 +7,18 @@ _FIRST_STEP, _STEP_GROWTH = 0.005, 1.06  # some forty sizes in all, the nearest 
 
 def descending(most: int) -> Iterator[int]:
     """Down to a third, finely at first. Bisection would miss the sizes that fit above sizes that do not."""
-    size, step = most, _FIRST_STEP
+    size = most
+    step = _FIRST_STEP
     while size > most // 3:
         yield size
-        size, step = size - max(1, int(most * step)), step * _STEP_GROWTH
+        size = size - max(1, int(most * step))
+        step = step * _STEP_GROWTH
 
 
 def tensor_limit(events: Iterable[tuple[int, int]], batch_counts: Container[int], size: int, cap_bytes: int) -> int:
     """The size at which the tensors alone would fill the cap. ``batch_counts`` are the byte counts that follow it."""
-    totals, limit = [0, 0], float(1 << 40)
+    totals = [0, 0]
+    limit = float(1 << 40)
     alive: dict[int, int] = {}
     for block, count in events:
         bytes_ = alive.setdefault(block, count) if count else alive.pop(block, 0)

@@ -64,7 +64,8 @@ class Trace:
 
     def learn_scaling(self, shapes: BatchShapes, extents: BatchExtents, evaluates: bool) -> None:
         """Nothing is learned unless every batch of that loop shows its lengths."""
-        positions, parts = sorted(extents), []
+        positions = sorted(extents)
+        parts = []
         for step in self._of_same_loop("evaluation" if evaluates else "worst") if extents else ():
             for part in step.parts:
                 first_block = next((position_of(block) for block, count in part if count), -1)
@@ -124,8 +125,11 @@ class Trace:
         # Which field an allocation follows is unknown, so the seed guesses.
         fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
         left: dict[_Role, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count)
-        new_block, training_steps, freed = 0, 0, self._freed
-        is_tuned, tuned_for = has_few_shapes and self._has_flushes, set[object]()
+        new_block = 0
+        training_steps = 0
+        freed = self._freed
+        is_tuned = has_few_shapes and self._has_flushes
+        tuned_for = set[object]()
         for position, (step, part_sizes) in enumerate(order):
             is_opening = position < len(self.opening)
             evaluates = step.kind == "evaluation"
@@ -136,7 +140,8 @@ class Trace:
             live: dict[int, int] = {}
             for part, sizes in zip(step.parts, part_sizes, strict=True):
                 if isinstance(sizes, Batch):
-                    part, scaled = self.scalings[evaluates].scaled(part, sizes, seed), {}
+                    part = self.scalings[evaluates].scaled(part, sizes, seed)
+                    scaled = {}
                 else:
                     scaled = {count: self._scaled(count, sizes[guess % len(sizes)]) for count, guess in fields.items()}
                 # cudnn.benchmark empties the cache at each convolution of a new shape, such as the short last batch's.
@@ -154,7 +159,8 @@ class Trace:
                     elif block in live:
                         yield live.pop(block), 0
                     elif block == FLUSH:  # cuDNN's, at the first sight of a shape
-                        yield from [(FLUSH, 0)] * is_opening
+                        if is_opening:
+                            yield FLUSH, 0
                     elif waiting := left[self._role(block)]:
                         yield waiting.popleft()[0], 0
             training_steps += step.kind != "evaluation"
@@ -184,7 +190,8 @@ class Trace:
     @cached_property
     def _held_across(self) -> Counter[_Role]:
         """What training still holds when evaluation begins, and the reverse. Lightning frees the gradients first."""
-        evaluations, found = self.later("evaluation"), Counter[_Role]()
+        evaluations = self.later("evaluation")
+        found = Counter[_Role]()
         held: set[int] = set()
         for position, step in enumerate(self._steps):
             if step is evaluations[0]:
@@ -206,7 +213,8 @@ class Trace:
         for steps in (self._of_same_loop("worst"), self._of_same_loop("evaluation")):
             counts = {s: [[n for _, n in part if n in self._batch_sizes] for part in s.parts] for s in steps}
             filled = [part for parts in counts.values() for part in parts if part]
-            total, largest = max(map(sum, filled), default=1), max(map(max, filled), default=1)
+            total = max(map(sum, filled), default=1)
+            largest = max(map(max, filled), default=1)
             for step, parts in counts.items():
                 weights[step] = [max(sum(part) / total, max(part) / largest) for part in parts] if all(parts) else []
         return weights

@@ -18,7 +18,9 @@ def extended_limit(recording: Recording, time: TimeSpent) -> float:
 
 
 def reason_to_stop(recording: Recording, time: TimeSpent) -> str:
-    request, earlier, awaited = recording.request, recording.earlier, recording.course.novelty.awaited
+    request = recording.request
+    earlier = recording.earlier
+    awaited = recording.course.novelty.awaited
     has_proved = _has_proved(recording)
     is_behind = not has_proved or any(mark.where for mark in awaited.values())
     if not time.is_before(_OVERTIME if is_behind else 1):

@@ -49,7 +49,9 @@ def next_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
 
 def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
     """Of a range, whose turns cannot be made smaller, but can be left out."""
-    loop, following, length = run.loop, run.index + 1, run.length or 0
+    loop = run.loop
+    following = run.index + 1
+    length = run.length or 0
     driven = driven_by(recording, loop)
     has_epochs = bool(loop.inner - set(driven)) and length <= _MOST_EPOCHS
     if not run.works or following - run.landed_at < (1 if has_epochs else 3):
@@ -176,7 +178,8 @@ def _builds_pile(recording: Recording, run: Pass) -> bool:
 
 def _reason_to_go_on(recording: Recording, run: Pass, time: TimeSpent) -> str:
     """Why a loader's pass is not cut with its next batch."""
-    loop, scouts = run.loop, recording.request.scouts
+    loop = run.loop
+    scouts = recording.request.scouts
     if _is_last(run) or not _ends_step(run):
         return "it is finishing a step"
     if loop.name in recording.earlier.never_cut:
@@ -202,7 +205,8 @@ def _reason_to_walk(
 ) -> str:
     if not time.is_before(_MARK_SHARE):
         return ""
-    request, loop = recording.request, run.loop
+    request = recording.request
+    loop = run.loop
     if request.scouts and loop.steps < _PILE_WALK:
         return "the scout looks for a pile"
     may_explore = is_cheap and (request.scouts or request.validation) and time.is_before(_WALK_SHARE)
@@ -229,7 +233,9 @@ def _reason_to_explore(recording: Recording, loop: Loop) -> str:
 
 def _stride(run: Pass, has_epochs: bool, time: TimeSpent) -> int:
     """How far apart the turns must be for the rest of the range to fit the time."""
-    loop, following, length = run.loop, run.index + 1, run.length or 0
+    loop = run.loop
+    following = run.index + 1
+    length = run.length or 0
     seconds_needed = (length - following) * min(loop.full_seconds, default=0.0)
     if has_epochs:
         return math.ceil(seconds_needed / max(_FILL_SHARE * time.left, 1e-9)) if following > 1 else 1

@@ -31,7 +31,8 @@ _OF_THE_JOB = re.compile(r"(SLURM|PBS|LSB|JOB|MASTER|TORCHELASTIC)_\w+|HOSTNAME|
 
 class RememberedAnswer:
     def __init__(self, command: Command, settings: Settings, *options: object) -> None:
-        self._command, self._settings = command, settings
+        self._command = command
+        self._settings = settings
         asked = [os.getcwd(), shutil.which(command.words[0]), command.words, *options]
         self._question = repr([*asked, replace(settings, progress=False)]).encode()
 
@@ -43,7 +44,8 @@ class RememberedAnswer:
             ):
                 return None
             result = Result.from_json(json.dumps(stored["result"]))
-            now, then = device_state(result.device, result.plan.world_size), stored["device"]
+            now = device_state(result.device, result.plan.world_size)
+            then = stored["device"]
             limit = self._settings.limit_bytes or then["free_bytes"]
             # Free memory is never the same twice, so half of the margin may be gone.
             needed = min(limit, then["free_bytes"]) - self._settings.margin / 2 * (result.budget_bytes or 0)

@@ -30,12 +30,15 @@ class Command:
     @classmethod
     def checked(cls, given: Sequence[object], repeat_script: bool) -> "Command":
         if not given:
-            raise InputError(prose.NO_COMMAND)
+            raise InputError("The command is empty. Give one such as: python train.py --batch-size {batch_size}")
         if wrong := [word for word in given if not isinstance(word, (str, os.PathLike)) or "\0" in str(word)]:
             raise InputError(f"Each word of the command must be a string or a path, not {wrong[0]!r}.")
         command = cls(tuple(map(str, given)))
         if not any(SIZE in word for word in command.words):
-            raise InputError(prose.NO_PLACEHOLDER)
+            raise InputError(
+                "The command has no {batch_size}, so no trial could change the size. Put it where the program takes "
+                "its size, as in: python train.py --batch-size {batch_size}"
+            )
         if starter := command.remote_starter:
             raise InputError(
                 f"{starter} starts the program beyond batchfit's reach, where it could neither watch it nor protect "
@@ -45,9 +48,13 @@ class Command:
             raise InputError(prose.command_not_found(command.words[0], os.path.isfile(command.words[0])))
         for index, word in enumerate(command.words):
             if is_python(word) and (flag := flag_against_loading(command.words[index:])):
-                raise InputError(prose.CANNOT_LOAD.format(cause=f"is started with {flag}"))
+                raise InputError(prose.cannot_load(flag))
         if (script := command.shell_script) and not repeat_script:
-            raise InputError(prose.SHELL_SCRIPT.format(script=script))
+            raise InputError(
+                f"{script} runs commands of its own, which every trial would repeat. batchfit cannot hold back their "
+                "uploads, nor on every system their writes. Give its Python command instead, or pass --repeat-script "
+                "(repeat_script=True) if repeating them does no harm."
+            )
         return command
 
     @property

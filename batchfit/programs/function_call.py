@@ -11,21 +11,26 @@ import cloudpickle
 from batchfit.core.errors import CannotSendError, InputError
 from batchfit.programs.command import ACCUMULATION, SIZE, Command
 from batchfit.programs.python_call import command_calling
-from batchfit.report import programs as prose
 
 
 def command_for(function: Callable[..., object], folder: str) -> Command:
     signature = inspect.signature(function)
     values = {name: word for word in (SIZE, ACCUMULATION) if (name := word.strip("{}")) in signature.parameters}
-    words = [f"{name}={word}" for name, word in values.items()] + [f"={SIZE}"] * ("batch_size" not in values)
+    words = [f"{name}={word}" for name, word in values.items()]
+    positional = [] if "batch_size" in values else [f"={SIZE}"]
+    words += positional
     try:
-        signature.bind(*[0] * ("batch_size" not in values), **values)
+        signature.bind(*positional, **values)
     except TypeError as error:
-        raise InputError(prose.WRONG_SIGNATURE.format(error=error)) from None
+        raise InputError(
+            f"The function must take batch_size, and need nothing else but accumulation_steps: {error}."
+        ) from None
     try:
         pickled = cloudpickle.dumps((_torch_settings(), function))
     except Exception as error:
-        raise CannotSendError(prose.FUNCTION_NOT_SENT.format(error=error)) from None
+        raise CannotSendError(
+            f"The function cannot be sent to another process ({error}). Create that object inside it."
+        ) from None
     return command_calling(partial(_call, pickled), words, folder)
 
 

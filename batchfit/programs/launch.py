@@ -71,7 +71,8 @@ class Launch:
             try:
                 with contextlib.suppress(BrokenPipeError):  # its exit code tells
                     write_message(lifeline, self._start_message())
-                failure, code = self._watch(child), child.poll()
+                failure = self._watch(child)
+                code = child.poll()
             finally:
                 is_clean = end_family(child)
             text = tail_of(output)
@@ -143,17 +144,18 @@ class Launch:
             with contextlib.suppress(psutil.Error):
                 if member.pid in booted or not is_python(member.exe()) or booted & {p.pid for p in member.parents()}:
                     continue
-                words, variables = member.cmdline(), member.environ()
+                words = member.cmdline()
+                variables = member.environ()
                 if any(become.__name__ in word for word in words):  # it has yet to become the program
                     continue
                 flag = flag_against_loading(words)
-                if not flag and BOOT in variables.get("PYTHONPATH", BOOT * (not variables)):
+                if not flag and (not variables or BOOT in variables.get("PYTHONPATH", "")):
                     continue
                 seconds = time.monotonic() - self._without_recorder.setdefault(member.pid, time.monotonic())
                 if not flag:
-                    return prose.CANNOT_LOAD.format(cause=prose.PATH_REPLACED)
+                    return prose.cannot_load("PYTHONPATH replaced")
                 if seconds >= _VERSION_QUERY_SECONDS:
-                    return prose.CANNOT_LOAD.format(cause=f"is started with {flag}")
+                    return prose.cannot_load(flag)
         return None
 
 

@@ -30,6 +30,7 @@ def command_calling(
 
 
 def _call(call: Callable[..., None], arguments: list[str], cells: dict[str, Any]) -> None:
-    words, sys.argv[:] = sys.argv[2:], arguments
+    words = sys.argv[2:]
+    sys.argv[:] = arguments
     linecache.cache.update(cells)
     call(*words)

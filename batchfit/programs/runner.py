@@ -25,7 +25,7 @@ from batchfit.search.bracket import best_validation
 from batchfit.search.estimate import Estimate
 from batchfit.trial.failures import classify, classify_death
 
-DEFAULT_SECONDS = 90.0
+DEFAULT_SECONDS = 90.0  # time_budget's, as documented
 _SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45  # of the time; most searches take one of each
 _LEAST_SILENCE_SECONDS = 120.0  # a program may prepare or save for minutes, which a scout's silences do not bound
 _MOST_SURPRISES = 2  # work that comes at random would be a surprise in every run
@@ -48,13 +48,16 @@ class ProgramRunner:
         own_lines: set[Line] | None = None,
     ) -> None:
         """``own_lines``: where the program is only a part of the user's files, the lines of that part."""
-        self._caller, self._own_lines = caller or CallerState(), own_lines
+        self._caller = caller or CallerState()
+        self._own_lines = own_lines
         self.device_name = device or ""
         self.warnings: list[str] = []
         self.repeated: list[tuple[int, Trial]] = []  # runs that said nothing of the size, and how many came before
         self.scouted: list[Report] = []
         self.inputs = Inputs()
-        self._command, self._settings, self._seconds = command, settings, seconds
+        self._command = command
+        self._settings = settings
+        self._seconds = seconds
         self._learned = Learned(device)
         self._timeouts = Timeouts(settings.timeout, _LEAST_SILENCE_SECONDS)
         self._protector = Protector(settings.allow_writes, command.words)
@@ -92,7 +95,12 @@ class ProgramRunner:
             if holders:
                 loops += f", in {holders}"
             pile = format_bytes(max(max(trial.piled_bytes.values(), default=0) for trial in self._trials if trial.fits))
-            raise DoesNotFitError(prose.PILE_LEAVES_NO_ROOM.format(loop=loops, peak=pile), self._trials)
+            raise DoesNotFitError(
+                f"What piles up would take {pile} in the real run, which leaves room for no batch size. Tensors are "
+                f"kept from every batch of {loops}. Move them off the device, with .detach().cpu() or .item(), or a "
+                "metric's compute_on_cpu=True.",
+                self._trials,
+            )
         return reply
 
     def _pile_leaves_no_room(self, latest: Trial) -> bool:
@@ -113,7 +121,8 @@ class ProgramRunner:
     def _run_once(self, request: TrialRequest) -> tuple[TrialReply, Ending]:
         scouts = not self.scouted
         share = _VALIDATION_SHARE if request.validation else _SCOUT_SHARE if scouts else _PROBE_SHARE
-        seconds, may_extend = share * (self._seconds or DEFAULT_SECONDS), request.validation and not self._seconds
+        seconds = share * (self._seconds or DEFAULT_SECONDS)
+        may_extend = request.validation and not self._seconds
         order = Order(replace(request, scouts=scouts), self._settings, seconds, may_extend, self._learned, self._caller)
         with contextlib.closing(self._protector) as protector:
             ending = Launch(self._command, order, protector.open(), self._timeouts).run()
@@ -144,7 +153,8 @@ class ProgramRunner:
             # Smaller sizes ran, so this one leaves no batch to run.
             return TrialReply(replace(trial, outcome=Outcome.ERROR, available_size=request.size // 2))
         if failure is None and not reports:
-            message = prose.NO_STEPS if ending.imported_torch else prose.NO_TORCH
+            lacking = "running a model or a backward pass" if ending.imported_torch else "importing torch"
+            message = f"The program ended without {lacking}, so there is nothing to size."
             failure = Failure(Outcome.ERROR, prose.with_output(message, ending.output), bad_input=True)
         reply = replace(reply, trial=trial)
         return reply.failed_by(failure) if failure else reply
@@ -195,7 +205,8 @@ class ProgramRunner:
         self.scouted = self.scouted or reports
         for report in ending.reports:
             self._learned.add(report.learned)
-            mine, theirs = self.inputs, report.inputs
+            mine = self.inputs
+            theirs = report.inputs
             self.inputs = Inputs(
                 mine.files | theirs.files, mine.folders | theirs.folders, mine.libraries | theirs.libraries
             )
@@ -225,7 +236,11 @@ class ProgramRunner:
         tolerance = kind_of(self.device_name).peak_noise or 0.0001
         if reports[0].shapes != self.scouted[0].shapes or abs(peaks[0] - peaks[1]) > tolerance * peaks[0]:
             return None
-        return Failure(Outcome.ERROR, prose.SIZE_IGNORED.format(scout.batch_size, trial.batch_size), bad_input=True)
+        message = (
+            f"The batch size changes nothing: at {scout.batch_size} and at {trial.batch_size}, the program ran the "
+            "same shapes in the same memory. Check that {batch_size} fills the argument that it really uses."
+        )
+        return Failure(Outcome.ERROR, message, bad_input=True)
 
 
 def _coverage(reports: list[Report], working: list[Report], own_lines: set[Line] | None) -> Coverage:

@@ -23,7 +23,8 @@ _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 
 class Source:
     def __init__(self, file: str) -> None:
-        self.file, self.text = file, "".join(linecache.getlines(file))
+        self.file = file
+        self.text = "".join(linecache.getlines(file))
         try:
             self.tree = ast.parse(self.text)
         except (SyntaxError, ValueError):  # a notebook's cell with magics
@@ -57,7 +58,8 @@ class Reach:
     """The lines that a trial ran, against the source."""
 
     def __init__(self, sources: Iterable[Source], lines: Iterable[Line], model_lines: Iterable[Line]) -> None:
-        self._sources, self._lines = list(sources), set(lines)
+        self._sources = list(sources)
+        self._lines = set(lines)
         calling = set(model_lines)
         # What was called on the lines where a model ran, and holds no other call's name by chance.
         self._models = {
@@ -130,7 +132,8 @@ class Reach:
         return min((call.lineno for call in calls if self._is_heavy(call, depth)), default=None)
 
     def _is_heavy(self, call: ast.Call, depth: int) -> bool:
-        name, callee = _name(call), _text(call.func)
+        name = _name(call)
+        callee = _text(call.func)
         if name in _MAKES_TENSORS or callee in self._models or _MODEL_NAME.fullmatch(name):
             return True
         if _TORCH_CALL.fullmatch(callee) or _TRAINER_CALL.fullmatch(callee):

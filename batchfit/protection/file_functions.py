@@ -151,7 +151,8 @@ class _Entry:
     """What ``os.DirEntry`` offers."""
 
     def __init__(self, folder: Place, given: Any, name: Any) -> None:
-        self.name, self._full = name, os.path.join(folder.path, os.fsdecode(name))
+        self.name = name
+        self._full = os.path.join(folder.path, os.fsdecode(name))
         self.path = name if isinstance(given, int) else os.path.join(os.curdir if given is None else given, name)
 
     def __fspath__(self) -> str:

@@ -20,7 +20,7 @@ from batchfit.protection.scratch import Scratch, view_of
 from batchfit.protection.spec import GuardSpec
 from batchfit.protection.view import MountedView, View
 
-_LONGEST_SOCKET_PATH = 107
+_LONGEST_SOCKET_PATH = 107  # Linux's own limit
 
 
 def _start_thread(view: View, original: Callable[..., None], thread: threading.Thread) -> None:
@@ -107,7 +107,8 @@ def guarded(allowed: Paths | None, open_files: list[Any] | None = None) -> Itera
 
     The kernel cannot confine a thread for a while, so this is Python's protection, within any that the process has.
     """
-    enclosing, outer = scope.this_thread, active_view()
+    enclosing = scope.this_thread
+    outer = active_view()
     with contextlib.closing(Scratch(allowed, Protection.PYTHON)) as scratch:
         view = Overlay(scratch.spec, outer.level if outer else Protection.PYTHON)
         with _ALWAYS.installed(), _IF_NOT_MOUNTED.installed(), sparing_open_files(open_files or [], view), view.at_end:
@@ -115,4 +116,5 @@ def guarded(allowed: Paths | None, open_files: list[Any] | None = None) -> Itera
             try:
                 yield view
             finally:
-                scope.this_thread, view.has_ended = enclosing, True
+                scope.this_thread = enclosing
+                view.has_ended = True

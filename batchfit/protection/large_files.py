@@ -20,7 +20,7 @@ from batchfit.protection.patching import Handlers
 from batchfit.protection.view import MountedView, View, status
 
 Function = Callable[..., Any]
-LARGE_BYTES = 16 * MIB
+LARGE_BYTES = 16 * MIB  # a smaller file is copied before anyone would notice
 _MAP_FIXED = 0x10
 
 
@@ -76,7 +76,8 @@ class _PrivateMap:
     """A whole file, mapped copy-on-write until something else wants to see what was written."""
 
     def __init__(self, view: View, place: Place) -> None:
-        self._view, self._path = view, place.path
+        self._view = view
+        self._path = place.path
         with _io.FileIO(place.existing()) as file:
             self.pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
@@ -86,7 +87,8 @@ class _PrivateMap:
             written = re.search(rb"(?ms)^%x-.*?^Anonymous: +(\d+)" % self._address, file.readall())
         if written and not int(written[1]):
             return
-        view, length = self._view, len(self.pages)
+        view = self._view
+        length = len(self.pages)
         del view.before_reading[self._path]
         with _io.open(view.for_writing(view.place(self._path), keep=False), "r+b") as copy:
             copy.write(self.pages)
@@ -114,7 +116,8 @@ def memmap(
         if is_large(view, place := view.place(filename)):
             view.before_reading[place.path] = _PrivateMap(view, place)
         if isinstance(private := view.before_reading.get(place.path), _PrivateMap):
-            item_bytes, room = numpy.dtype(dtype).itemsize, len(private.pages) - offset
+            item_bytes = numpy.dtype(dtype).itemsize
+            room = len(private.pages) - offset
             shape = room // item_bytes if shape is None else shape
             if numpy.prod(shape) * item_bytes <= room:
                 array = numpy.ndarray.__new__(kind, shape, dtype, private.pages, offset, order=order)
@@ -165,7 +168,8 @@ class _Connection(sqlite3.Connection):
 
 
 def connect(view: View, original: Function, database: Any, *rest: Any, **named: Any) -> sqlite3.Connection:
-    path, query = os.fsdecode(database), ""
+    path = os.fsdecode(database)
+    query = ""
     if named.get("uri") and path.startswith("file:"):
         path, query = unquote(urlsplit(path).path), urlsplit(path).query
     mode = parse_qs(query).get("mode", ["rwc"])[0]

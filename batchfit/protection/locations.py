@@ -14,7 +14,7 @@ native = importlib.import_module(os.name)
 Changes = dict[str, dict[str, str | None]]  # by folder and name: a location, or None for what was removed
 
 _KERNEL_FOLDERS = ("/proc/", "/sys/")  # their links do not lead where they say
-_MOST_LINKS = 40
+_MOST_LINKS = 40  # as the kernel follows
 
 
 class Place(NamedTuple):
@@ -37,7 +37,10 @@ class Locations:
         self.own: set[str] = set()  # temporary files and folders that the trial made
         self.open_folders: dict[int, str] = {}
         self.working_folder = Place("", "")
-        self._journal, self._read_bytes, self._lock, self._pid = journal, 0, threading.RLock(), os.getpid()
+        self._journal = journal
+        self._read_bytes = 0
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
         self._folders: dict[str, Place] = {}
         _io.FileIO(journal, "a").close()
 
@@ -45,7 +48,8 @@ class Locations:
         """Reads what any process has added to the journal."""
         if native.stat(self._journal).st_size > self._read_bytes:
             if self._pid != os.getpid():  # another thread may have held it at the fork
-                self._lock, self._pid = threading.RLock(), os.getpid()
+                self._lock = threading.RLock()
+                self._pid = os.getpid()
             with self._lock, _io.FileIO(self._journal) as file:
                 file.seek(self._read_bytes)
                 for line in file.readall().split(b"\n")[:-1]:

@@ -21,7 +21,8 @@ def enter_new_namespace() -> None:
     try:
         linux.unshare(linux.NEW_MOUNTS)
     except OSError:
-        user, group = os.geteuid(), os.getegid()
+        user = os.geteuid()
+        group = os.getegid()
         if user == 0:  # in a user namespace, root could no longer read other users' files
             raise
         linux.unshare(linux.NEW_USERS | linux.NEW_MOUNTS)
@@ -40,7 +41,8 @@ class MountTree:
 
     def __init__(self, spec: GuardSpec, written_folders: Iterable[str]) -> None:
         """``written_folders`` are those that the trial is likely to write in."""
-        self._spec, self._root = spec, os.path.join(spec.folder, "root")
+        self._spec = spec
+        self._root = os.path.join(spec.folder, "root")
         self._written_folders = [os.path.realpath(folder) for folder in written_folders if os.path.isdir(folder)]
         self._mount_points = _mount_points()
         self._layers: dict[str, str] = {}

@@ -60,10 +60,12 @@ class _SparedFile:
     """
 
     def __init__(self, layers: list[Any], view: View) -> None:
-        self._view, self._lock = view, threading.RLock()
+        self._view = view
+        self._lock = threading.RLock()
         self._texts = [one for one in layers if isinstance(one, io.TextIOWrapper) and not one.write_through]
         self._binary = next(one for one in layers if not isinstance(one, io.TextIOWrapper))
-        self._descriptor, self._real = self._binary.fileno(), -1
+        self._descriptor = self._binary.fileno()
+        self._real = -1
         self._layers = layers
         for text in self._texts:
             text.reconfigure(write_through=True)  # so that each write arrives in the thread that made it

@@ -50,7 +50,8 @@ _DOES_NOTHING = "import sys; sys.stdin.buffer.read() if sys.argv[1:] else None"
 
 
 def acts_elsewhere(words: Sequence[str]) -> bool:
-    name, plain = program_name(words[0]), _without_flags(words)
+    name = program_name(words[0])
+    plain = _without_flags(words)
     if name in ("curl", "wget"):
         return any(map(_SENDS_DATA.fullmatch, words[1:]))
     if name == "git":
@@ -75,7 +76,8 @@ def _is_source(plain: list[str], index: int) -> bool:
 
 
 def only_reads(words: Sequence[str]) -> bool:
-    name, plain = program_name(words[0]), _without_flags(words)
+    name = program_name(words[0])
+    plain = _without_flags(words)
     if name == "git":
         is_listing = len(plain) == 1 and plain[0] in _GIT_READS_WITHOUT_NAMES
         return is_listing or bool(_GIT_READS.intersection(words)) or {"config", "--get"} <= set(words)
@@ -156,7 +158,8 @@ def _replace_process(view: View, original: Function, path: Any, arguments: Seque
 
 def _spawn(view: View, original: Function, path: Any, arguments: Sequence[Any], variables: Any, **named: Any) -> object:
     if not _may_run(view, [os.fsdecode(path), *map(os.fsdecode, arguments[1:])], variables or os.environ):
-        path, arguments = sys.executable, [sys.executable, "-IS", "-c", _DOES_NOTHING]
+        path = sys.executable
+        arguments = [sys.executable, "-IS", "-c", _DOES_NOTHING]
     return original(path, arguments, variables, **named)
 
 

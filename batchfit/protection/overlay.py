@@ -37,7 +37,8 @@ class Overlay(View):
         return self.locations.resolve(path, follow)
 
     def is_allowed(self, place: Place) -> bool:
-        path, own = place.path, self.locations.own
+        path = place.path
+        own = self.locations.own
         if place.location == path and (path + os.sep).startswith(self._allowed):
             return True
         while own and path not in own and (parent := os.path.dirname(path)) != path:

@@ -43,7 +43,8 @@ def active_view() -> View | None:
 @contextlib.contextmanager
 def unguarded() -> Iterator[None]:
     """For batchfit's own calls. What the kernel has been told still holds."""
-    was_lifted, scope.is_lifted = scope.is_lifted, True
+    was_lifted = scope.is_lifted
+    scope.is_lifted = True
     try:
         yield
     finally:
@@ -55,7 +56,10 @@ class Patched:
 
     def __init__(self, original: Any, handler: Handler, kind: type, address: tuple[str, str]) -> None:
         functools.update_wrapper(self, original, updated=())
-        self._original, self._handler, self._kind, self._address = original, handler, kind, address
+        self._original = original
+        self._handler = handler
+        self._kind = kind
+        self._address = address
         self.binds: bool = original.binds if type(original) is Patched else isinstance(original, _BINDING)
 
     def __call__(self, /, *arguments: object, **named: object) -> object:
@@ -102,7 +106,9 @@ class Patches:
         self._handlers: Handlers = {}
         for table in tables:
             self._handlers |= {module: self._handlers.get(module, {}) | own for module, own in table.items()}
-        self._kind, self._users, self._lock = kind, 0, threading.Lock()
+        self._kind = kind
+        self._users = 0
+        self._lock = threading.Lock()
         self._replaced: list[tuple[object, str, object, object]] = []
         self._finding: set[str] = set()
 

@@ -13,7 +13,7 @@ _FREE_BYTES = 128 * MIB  # of a series, before any of it is touched
 _KEPT_LATEST = 2  # another thread or rank may still be writing those
 _SAME_SIZE_BYTES = 4096  # an archive holds its own name, whose length changes with the epoch
 _PAUSE_FACTOR = 50  # so that looking takes 2% of the time at most
-_LEAST_PAUSE_SECONDS = 0.1
+_LEAST_PAUSE_SECONDS = 0.1  # a step can take a millisecond
 
 
 class SavedSeries:
@@ -24,7 +24,9 @@ class SavedSeries:
     """
 
     def __init__(self, view: View) -> None:
-        self._view, self._began_at, self._due_at = view, time.time(), 0.0
+        self._view = view
+        self._began_at = time.time()
+        self._due_at = 0.0
 
     def merge_if_due(self) -> bool:
         """Whether any file has given way."""

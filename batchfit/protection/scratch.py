@@ -44,7 +44,8 @@ class Scratch:
     """
 
     def __init__(self, allowed: Paths | None, strongest: Protection) -> None:
-        enclosing, temporary = active_view(), os.path.realpath(tempfile.gettempdir())
+        enclosing = active_view()
+        temporary = os.path.realpath(tempfile.gettempdir())
         # An overlay cannot keep its changes on another overlay. The name is short, as sockets' paths have a limit.
         folder = os.path.join(enclosing.spec.folder if enclosing else temporary, f"bf-{secrets.token_hex(4)}")
         caches = prepare_caches(creates=strongest is not Protection.PYTHON)
@@ -63,7 +64,8 @@ class Scratch:
         os.mkdir(folder, 0o700)
         self._copies_out = bool(self.spec.awaited) and strongest is not Protection.PYTHON  # which writes them for real
         self._copied: dict[str, tuple[int, int]] = {}  # the time and size at which each file was last copied out
-        self._closing, self._copier = threading.Event(), threading.Thread(target=self._keep_copying, daemon=True)
+        self._closing = threading.Event()
+        self._copier = threading.Thread(target=self._keep_copying, daemon=True)
         try:
             self.spec.save()
         except OSError:
@@ -98,7 +100,8 @@ class Scratch:
     def _copy_out(self) -> None:
         if not self._copies_out:
             return
-        view, earlier = self.view(), self._copied
+        view = self.view()
+        earlier = self._copied
         present: set[str] = set()
         for path in self.spec.awaited:
             if view.copy_of(path):

@@ -124,7 +124,9 @@ def _write_parquet(
     file_system = rest[0] if rest else named.get("filesystem")
     if _is_remote_for_arrow(where, file_system):
         _hold_remote(view, getattr(file_system, "type_name", None) or str(where).partition(":")[0], 0, where)
-        where, rest, named = sys.modules["pyarrow"].MockOutputStream(), (), named | {"filesystem": None}
+        where = sys.modules["pyarrow"].MockOutputStream()
+        rest = ()
+        named = named | {"filesystem": None}
     original(writer, where, schema, *rest, **named)
 
 

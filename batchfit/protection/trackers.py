@@ -47,8 +47,11 @@ def _trackio_init(view: View, _: Function, *__: object, **named: Any) -> object:
 def _dvclive(view: View, _: Function, dir: str = "dvclive", *__: object, **___: object) -> object:
     """Programs count their steps with it, and save in its folder."""
     live = hold_back(view, "DVCLive: a new run")
-    live.step, live.summary, live.dir = 0, {}, dir
-    live.plots_dir, live.artifacts_dir = os.path.join(dir, "plots"), os.path.join(dir, "artifacts")
+    live.step = 0
+    live.summary = {}
+    live.dir = dir
+    live.plots_dir = os.path.join(dir, "plots")
+    live.artifacts_dir = os.path.join(dir, "artifacts")
     live.next_step.side_effect = lambda: setattr(live, "step", live.step + 1)
     return live
 

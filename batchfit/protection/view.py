@@ -18,7 +18,7 @@ from batchfit.protection.locations import Place, native
 from batchfit.protection.mounts import is_within
 from batchfit.protection.spec import GuardSpec
 
-_MOST_LISTED_IN_A_FOLDER = 10
+_MOST_LISTED_IN_A_FOLDER = 10  # a cache can hold thousands, which would drown the others
 _OF_TEMPORARY_FILES = (0o600, 0o700)  # the permissions that ``tempfile`` and ``mkstemp`` ask for
 
 
@@ -49,7 +49,8 @@ class View(ABC):
     """
 
     def __init__(self, spec: GuardSpec, level: Protection) -> None:
-        self.spec, self.level = spec, level
+        self.spec = spec
+        self.level = level
         self.before_reading: dict[str, Callable[[], None]] = {}  # by path
         self.at_end = contextlib.ExitStack()
         self.has_ended = False
@@ -116,7 +117,8 @@ class View(ABC):
 
     def _lasting_changes(self) -> Iterator[tuple[str, str | None]]:
         for path, copy in self.changes():
-            now, before = status(copy), status(self.real_root + path)
+            now = status(copy)
+            before = status(self.real_root + path)
             was_only_opened = (now and (now.st_mtime_ns, now.st_size)) == (
                 before and (before.st_mtime_ns, before.st_size)
             )
@@ -175,7 +177,8 @@ class MountedView(View):
             hidden = set(native.listdir(self.real_root + folder)).difference(names)
             yield from ((os.path.join(folder, name), None) for name in hidden)
         for name in names:
-            path, copy = os.path.join(folder, name), os.path.join(layer, name)
+            path = os.path.join(folder, name)
+            copy = os.path.join(layer, name)
             if (found := status(copy)) is None:
                 continue
             if stat.S_ISDIR(found.st_mode) and os.path.isdir(self.real_root + path):

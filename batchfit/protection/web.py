@@ -44,7 +44,8 @@ def is_allowed_host(view: View, url: str) -> bool:
 
 def may_leave(view: View, method: str, url: str, body: object = None) -> bool:
     """Notes a request that may not."""
-    method, address = method.upper(), urlsplit(url)
+    method = method.upper()
+    address = urlsplit(url)
     if method in _READING_METHODS or _EC2_SIGN_IN.fullmatch(url):
         return True
     if method == "POST" and (is_allowed_host(view, url) or _only_asks(url, body)):

@@ -46,7 +46,8 @@ class LoopBook:
         self._changes = 0  # lasting ones, after which all that recurs must be seen again
 
     def begin(self, loop: Loop, length: int | None, now: Reading) -> Pass:
-        recording, previous = self._recording, loop.current
+        recording = self._recording
+        previous = loop.current
         if previous and previous.index == 0 and previous.work != recording.work and not previous.was_exhausted:
             loop.works = True  # as with ``next(iter(loader))`` in every step
         levels = PassLevels(len(loop.passes), length, now.kept_bytes, is_whole=True)
@@ -129,7 +130,8 @@ class LoopBook:
         run.at_end |= cuts_pass
 
     def serve_index(self, run: Pass, index: int, seconds: float) -> None:
-        loop, loader = run.loop, self._course.loader
+        loop = run.loop
+        loader = self._course.loader
         if skipped := index - run.index - 1:
             loop.was_cut = True
             run.landed_at = index
@@ -170,7 +172,8 @@ class LoopBook:
 
     def note_input(self, site: str, where: str, shape: tuple[int, ...]) -> None:
         """A sample's share of the input compares between small batches and full ones."""
-        course, latest = self._course, self._latest
+        course = self._course
+        latest = self._latest
         run = course.loader if course.loader and course.loader.is_open else None
         kinds = run.latest(run.loop.lag + 1) if run else []
         size = (run and run.loop.batch_size) or self._recording.request.size
@@ -180,7 +183,8 @@ class LoopBook:
             return  # it may be working on a batch of either kind
         if size not in shape[:2]:
             return
-        key, width = WIDTH + site, math.prod(shape) / size
+        key = WIDTH + site
+        width = math.prod(shape) / size
         # The worst batch is meant to be larger than those before it.
         self._note(key, width, where, proves=all(kind < 0 for kind in kinds))
         if run is None:
@@ -253,7 +257,8 @@ class LoopBook:
 
     def _see_company(self, run: Pass) -> None:
         """Two loops that are asked in turn, with no work between, go in step."""
-        loop, other = run.loop, self._latest
+        loop = run.loop
+        other = self._latest
         if loop.is_range or run.index < 0 or other is None or other.loop is loop:
             return
         if not other.is_open or other.work != self._recording.work:
@@ -265,7 +270,8 @@ class LoopBook:
             loop.leader = other.loop
 
     def _keep_level(self, run: Pass, has_worked: bool, now: Reading) -> None:
-        loop, level = run.loop, now.kept_bytes
+        loop = run.loop
+        level = now.kept_bytes
         were_small = [kind == SMALL for kind in run.latest(loop.lag + 2)]
         is_steady = len(were_small) == loop.lag + 2 and len(set(were_small)) == 1
         if is_steady and run.level is not None and run.novelties == self._novelties_in_code():
@@ -300,7 +306,8 @@ class LoopBook:
                 run.loop.last_turn_end = position
 
     def _prove_higher_level(self, run: Pass, level: int, is_small: bool) -> None:
-        loop, budget = run.loop, self._recording.device.budget_bytes
+        loop = run.loop
+        budget = self._recording.device.budget_bytes
         if not budget:
             return
         proved = loop.proved_levels.setdefault(is_small, level)

@@ -54,7 +54,8 @@ def find_pile(passes: Sequence[PassLevels], noise_bytes: int) -> Pile | None:
         if not all(_grows(one.rises, noise_bytes) for one in witnesses):
             continue
         heights = list(itertools.accumulate(rises))
-        top, span = max(heights), None
+        top = max(heights)
+        span = None
         if len(rises) >= _LONG_PASS and max(heights[: 2 * len(heights) // 3]) > 0.9 * top:
             span = next(turn for turn, height in enumerate(heights) if height >= 0.98 * top) + 3
         return with_lifetime(Pile(levels.number, span, True, span is None), passes)
@@ -99,12 +100,15 @@ def missing_bytes(pile: Pile, passes: Sequence[PassLevels], real_turns: int | No
 def join_factor(pile: Pile, passes: Sequence[PassLevels]) -> float:
     """How many times the pile it takes to join it."""
     if pile.grows_over_run:
-        held, taken = sum(one.held_bytes for one in passes), passes[-1].join_bytes
+        held = sum(one.held_bytes for one in passes)
+        taken = passes[-1].join_bytes
     else:
         most, least = (choose(passes, key=lambda one: one.held_bytes) for choose in (max, min))
-        held, taken = most.held_bytes, most.join_bytes
+        held = most.held_bytes
+        taken = most.join_bytes
         if 0 < least.held_bytes < held / 2:  # what both took has nothing to do with the pile
-            held, taken = held - least.held_bytes, taken - least.join_bytes
+            held = held - least.held_bytes
+            taken = taken - least.join_bytes
     return min(_MOST_JOIN_FACTOR, max(0, taken) / held) if held else 0.0
 
 

@@ -46,8 +46,6 @@ SKIP_THE_OTHERS = "Where your data is read, skip the samples for which is_short 
 
 ANOTHER_OPTIMIZER = "another optimizer"
 NOT_CONSIDERED = "No advice on {what} could be worked out ({error})."
-ONLY_LARGEST = 'Advice is about the largest size that fits. For objective="throughput", use find_batch_size.'
-ONLY_WITH_GPU = "{name} is for estimates, so it needs gpu too."
 SURVEYING = "looking for changes that apply"
 INTERRUPTED = "Interrupted, with this much advice:"
 
@@ -118,7 +116,8 @@ def _summary(advice: AdviceFields) -> Iterator[str]:
     if advice.note:
         yield advice.note
     checks = [option.validated for option in advice.options if option.batch_size]
-    checks += [advice.validated] * bool(advice.batch_size)
+    if advice.batch_size:
+        checks.append(advice.validated)
     if advice.estimated_for and checks:
         yield "Each size is an ESTIMATE, traced with its changes made. None has run on that GPU."
     elif checks:

@@ -10,26 +10,12 @@ NEEDS_INDEXED_DATA = (
     "A size for each length needs a batch sampler, so data must be a plain DataLoader over a dataset with an index and "
     "a length. For a stream, pass find_batch_size a function of a token budget."
 )
-OWN_SAMPLER = (
-    "data has a {name}, and the buckets' sampler would replace it with one that yields every sample once. To train on "
-    "some of the samples, pass a loader over a Subset."
-)
-LENGTHS_CHANGE = (
-    "data gave a sample another shape when it was read or collated again, so no range can be sure to hold it. Crop and "
-    "resize at random after the batch is made, or use find_batch_size."
-)
-LENGTHS_NOT_SHOWN = (
-    "The samples' shapes vary, but not in one to three lengths of the collated batch. Pass a DataLoader with the "
-    "collate function that pads them: data=DataLoader(dataset, collate_fn=...)."
-)
 NOT_FOLLOWED = (
     "The run may change as it goes, since {reason}. Only its first steps were sized, and later work may need more "
     "memory: raise margin, or validation_steps."
 )
 PROBING = "measuring {lengths}"
 VALIDATING = "validating {count} range(s) together; a size now counts the padded tokens in a batch of the longest"
-AT_LENGTHS = "For {lengths}:"
-AT_LEAST_SIZES = "With every range at its least size:"
 
 
 def field_name(path: str, axis: int) -> str:

@@ -37,7 +37,8 @@ def nothing_fits(replies: Sequence[TrialReply], device_name: str, margin: float)
         kind = InputError if last.available_size is not None else WorkloadError
         return kind(f"No allowed batch size runs. At {last.batch_size}, {last.message}", trials)
     reply = min(reversed(failed), key=lambda reply: reply.trial.batch_size)
-    trial, failure = reply.trial, reply.failure
+    trial = reply.trial
+    failure = reply.failure
     assert failure is not None
     if failure.ambiguous or trial.outcome not in (Outcome.OUT_OF_MEMORY, Outcome.HOST_OUT_OF_MEMORY):
         message = f"Even batch size {trial.batch_size} fails, so the size is not the cause. {failure.message}"

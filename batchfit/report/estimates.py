@@ -22,18 +22,10 @@ class Read(Enum):
 
 IN_FRAMEWORK = "The framework's own code"
 OUT_OF_MEMORY = "The traced GPU is out of memory: {} was asked for, with {} of {} allocated."
-ATTENTION_LIMIT = "Efficient attention cannot produce valid seed and offset outputs above a batch size of 65535."
-WRONG_WIDTH = "The recurrent layer takes {expected} features, and got {given}."
 
 # Bad input
 _OR_AMOUNT = 'Or give its memory, as in "24GiB".'
-NOT_A_GPU = 'gpu must be a name such as "A100-80GB", or an amount of memory such as "24GiB", not {given!r}.'
 UNKNOWN_GPU = "gpu={given!r} is not a GPU that batchfit knows. The nearest are {names}. " + _OR_AMOUNT
-AMBIGUOUS_GPU = "gpu={given!r} is ambiguous: it could be any of {names}."
-NO_ROOM = "gpu={given!r} leaves no room beside a context of {context}. For a small budget, use memory_limit."
-DEVICE_AND_GPU = "Give either device, to run on it, or gpu, to estimate for one that is not there."
-NO_SPEED = 'objective="throughput" needs the GPU itself: an estimate does no arithmetic that could be timed.'
-NOTHING_TO_SHARD = 'sharding="fsdp" needs several ranks: pass world_size.'
 
 # What was assumed
 SHARDED = "sharding: fully_shard on each of {blocks} repeated block(s), and on the whole model"
@@ -41,16 +33,8 @@ NO_WORKERS = "host: enough memory for the batches that the loader's workers queu
 
 # Why there is no estimate
 NO_BOUND = "no bound on its memory: {place} {reason}."
-ENDLESS_LOOP = "loops until a computed value changes, and a trace cannot tell how often"
-NUMBER_AS_SIZE = "reads a computed number that is then used as a size or an index"
 NUMBER_MATTERS = "reads a computed number, and what runs afterwards depends on it"
 SHAPE_FROM_VALUES = "calls {operator}, whose result has a shape that depends on computed values"
-NO_SHAPE_RULE = "calls {operator}, which has no meta kernel to give the shapes of its results"
-SPARSE = "makes a sparse tensor, whose size depends on its values"
-SPARSE_GRADIENT = "calls an embedding with sparse=True, and a trace has no sparse tensors"
-NO_BOUND_REMEDY = (
-    "An estimate has shapes and no values. Give that line a fixed size, or run find_batch_size on the GPU."
-)
 MAY_BE_THE_TRACE = "If this code runs on a GPU, the cause is that an estimate traces it on tensors without values."
 
 # Warnings

@@ -21,8 +21,6 @@ TRUE_ORDER = (
 )
 WORST_BATCH = "worst batch: built around {sample}"
 
-# Why a trial failed
-
 # Remedies
 GO_FURTHER = "Raise time_budget (--time-budget) to go further."
 LESS_FRAGMENTATION = "Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad to fewer shapes."
@@ -63,10 +61,5 @@ HEAVIER_THAN_CORNERS = (
     "A random configuration was heavier than the corners, so a heavier one may exist. Raise max_configs."
 )
 NOT_ISOLATED = "Not measured on their own: {names}. Raising max_configs may cover them."
-LEFT_ON_HOST = (
-    "{device} could not take the model back after the search ({error}). Its weights, gradients and optimizer state are "
-    "whole, and are now on the CPU. Once there is room, move them with model.to(device) and "
-    "optimizer.load_state_dict(optimizer.state_dict())."
-)
 NOT_SAVED = "This report was not saved:"
 SAFE_SIZE_FAILED = "No size for the whole sweep could be validated: {error}"

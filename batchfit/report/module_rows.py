@@ -29,7 +29,8 @@ def module_rows(step: StepMemory, runtime_bytes: int) -> list[ModuleRow]:
     rows = [ModuleRow(*_label(group), _parts(group)) for group in groups[:_MOST_ROWS]]
     rows = [row for row in rows if row.total_bytes >= _SMALLEST_SHARE * rows[0].total_bytes]
     if others := [module for group in groups[len(rows) :] for module in group]:
-        rows.append(ModuleRow(f"{len(others)} smaller module{'s' * (len(others) > 1)}", "", _parts(others), False))
+        label = f"{len(others)} smaller modules" if len(others) > 1 else "1 smaller module"
+        rows.append(ModuleRow(label, "", _parts(others), False))
     if rest := _outside_bytes(step, runtime_bytes):
         rows.append(ModuleRow("outside the modules", "the batch, the loss, workspaces", {"activations": rest}, False))
     return rows

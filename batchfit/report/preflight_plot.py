@@ -56,7 +56,7 @@ def plot_of(name: str, configs: Sequence[Checked]) -> Plot | None:
         (at, needed / top if math.isfinite(needed) else _ABOVE_THE_SCALE, checked.verdict, _title(checked, needed))
         for at, (_, checked, needed) in zip(shares, drawn, strict=True)
     ]
-    label = (name or "configuration") + " (log scale)" * (is_numeric and _is_logarithmic(values))
+    label = (name or "configuration") + (" (log scale)" if is_numeric and _is_logarithmic(values) else "")
     levels = [(f"{index * step:g}", index / count) for index in range(count + 1)]
     return Plot(label, unit, levels, budget / top, ticks, is_slanted, points)
 
@@ -84,14 +84,16 @@ def _round_ticks(low: float, high: float) -> list[tuple[float, str]]:
 
 def _is_logarithmic(values: Sequence[float]) -> bool:
     """Where a linear axis would crowd most values into its first tenth."""
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     distinct = set(values)
     return 0 < low * _LOG_RATIO < high and sum(value < high / 10 for value in distinct) > len(distinct) / 2
 
 
 def _number_shares(values: Sequence[float]) -> list[float]:
     scaled = list(map(math.log, values)) if _is_logarithmic(values) else values
-    low, high = min(scaled), max(scaled)
+    low = min(scaled)
+    high = max(scaled)
     return [(value - low) / (high - low) if high > low else 0.5 for value in scaled]
 
 

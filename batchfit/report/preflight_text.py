@@ -124,13 +124,13 @@ def _coverage_lines(coverage: SafeSizeCoverage, tried: str) -> list[str]:
         possible = coverage.combinations - coverage.refused
         share = 100 * coverage.measured / possible
         percent = f"{share:.2g}%" if 0.001 <= share < 99 else f"{int(share)}%" if share > 1 else "under 0.001%"
-        refused = f", without {coverage.refused:,} found invalid" * bool(coverage.refused)
+        refused = f", without {coverage.refused:,} found invalid" if coverage.refused else ""
         names = printable(", ".join(coverage.parameters))
         lines.append(f"{coverage.measured:,} of {possible:,} combinations ({percent}{refused}) of {names}")
     if coverage.continuous:
         lines.append(f"only some values of {printable(', '.join(coverage.continuous))}")
     lines = lines or ["all that may move memory, which is only the batch size"]
-    count = f"{coverage.validated} " * (coverage.validated > 1)
+    count = f"{coverage.validated} " if coverage.validated > 1 else ""
     return [*lines, f"the size itself {tried} on the {count}heaviest of those checked"]
 
 
@@ -141,8 +141,7 @@ def show(value: object) -> str:
 
 def _plan(checked: Checked) -> str:
     plan = checked.plan
-    return (
-        f"{plan.micro_batch_size} x {plan.accumulation_steps}{f' x {plan.world_size} ranks' * (plan.world_size > 1)}"
-        if plan
-        else ""
-    )
+    if plan is None:
+        return ""
+    ranks = f" x {plan.world_size} ranks" if plan.world_size > 1 else ""
+    return f"{plan.micro_batch_size} x {plan.accumulation_steps}{ranks}"

@@ -6,49 +6,15 @@ from batchfit.core.records import Coverage, Plan, Protection
 from batchfit.report.messages import GO_FURTHER
 from batchfit.report.text import first_line, listed_places, printable
 
-# Bad input
-NO_COMMAND = "The command is empty. Give one such as: python train.py --batch-size {batch_size}"
-NO_PLACEHOLDER = (
-    "The command has no {batch_size}, so no trial could change the size. Put it where the program takes its size, "
-    "as in: python train.py --batch-size {batch_size}"
-)
-NOT_A_PROGRAM = (
-    "program must be a list of words or a function of batch_size, not {program!r}. It is never passed through a "
-    "shell; shlex.split turns a string into words."
-)
-WRONG_SIGNATURE = "The function must take batch_size, and need nothing else but accumulation_steps: {error}."
-FUNCTION_NOT_SENT = "The function cannot be sent to another process ({error}). Create that object inside it."
-SHELL_SCRIPT = (
-    "{script} runs commands of its own, which every trial would repeat. batchfit cannot hold back their uploads, nor "
-    "on every system their writes. Give its Python command instead, or pass --repeat-script (repeat_script=True) if "
-    "repeating them does no harm."
-)
-CANNOT_LOAD = (
-    "The program's Python {cause}, so batchfit could neither watch it nor protect your files. It is loaded through "
-    "PYTHONPATH: leave out -I, -E and -S, and extend the path as in PYTHONPATH=.:$PYTHONPATH."
-)
-PATH_REPLACED = "is started with PYTHONPATH replaced"
-NO_TORCH = "The command ended without importing torch, so there is nothing to size."
-NO_STEPS = "The program ended without running a model or a backward pass, so there is nothing to size."
-SIZE_IGNORED = (
-    "The batch size changes nothing: at {} and at {}, the program ran the same shapes in the same memory. Check that "
-    "{{batch_size}} fills the argument that it really uses."
-)
-ACCUMULATION_NOT_TAKEN = (
-    "The plan needs {steps} accumulation steps, but the command has no {{accumulation_steps}}, so the program's "
-    "effective batch would be {effective}. Add it to the command."
-)
-
-# Why a trial failed
-PILE_LEAVES_NO_ROOM = (
-    "What piles up would take {peak} in the real run, which leaves room for no batch size. Tensors are kept from "
-    "every batch of {loop}. Move them off the device, with .detach().cpu() or .item(), or a metric's "
-    "compute_on_cpu=True."
-)
-
-# Warnings
 NOT_REMEMBERED = "the answer could not be remembered ({reason}), so the next run will search again"
 REMEMBERED = "batch size {size}, remembered from an earlier search (--search-again makes a new one)"
+
+
+def cannot_load(how: str) -> str:
+    return (
+        f"The program's Python is started with {how}, so batchfit could neither watch it nor protect your files. It is "
+        "loaded through PYTHONPATH: leave out -I, -E and -S, and extend the path as in PYTHONPATH=.:$PYTHONPATH."
+    )
 
 
 def command_not_found(word: str, exists: bool) -> str:
@@ -99,6 +65,7 @@ def about_command(script: str | None, level: Protection | None, plan: Plan, take
 
 
 def accumulation_not_taken(plan: Plan) -> str:
-    return ACCUMULATION_NOT_TAKEN.format(
-        steps=plan.accumulation_steps, effective=plan.micro_batch_size * plan.world_size
+    return (
+        f"The plan needs {plan.accumulation_steps} accumulation steps, but the command has no {{accumulation_steps}}, "
+        f"so the program's effective batch would be {plan.micro_batch_size * plan.world_size}. Add it to the command."
     )

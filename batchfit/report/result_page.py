@@ -22,11 +22,12 @@ _LEFT_OUT = "The step has {count:,} more forward and backward passes, none of th
 _PEAK_ELSEWHERE = "The run's highest use, {used}, came outside this step ({phase})."
 _CACHE = "The peak of {peak} in the other plot is what the allocator reserved, which includes its cache."
 _RUNTIME = "Libraries and data take {runtime} besides."
-_NOTABLY = 1.05
+_NOTABLY = 1.05  # less is within what the two readings differ by anyway
 
 
 def render_page(result: ResultFields, is_whole: bool = True) -> str:
-    step, runtime = result.memory.step, result.memory.runtime_bytes or 0
+    step = result.memory.step
+    runtime = result.memory.runtime_bytes or 0
     runtime *= runtime >= MIB
     plot = step and step_plot(step, runtime)
     page = template("result.html", bytes=format_bytes, first_line=first_line, place=describe_place).render(
@@ -39,7 +40,7 @@ def render_page(result: ResultFields, is_whole: bool = True) -> str:
         step=plot,
         step_notes=list(_step_notes(result, step, runtime)) if step and plot else [_NO_STEP],
         modules=module_rows(step, runtime) if step else [],
-        module_note=_NO_CALLS * bool(step and not _shows_calls(step)),
+        module_note=_NO_CALLS if step and not _shows_calls(step) else "",
         layers=LAYERS,
         speeds=result.throughput and throughput.rows(result.throughput, result.batch_size),
     )

@@ -103,9 +103,11 @@ def step_plot(step: StepMemory, runtime_bytes: int) -> StepPlot | None:
     moments = [replace(moment, used_bytes=max(0, moment.used_bytes - runtime_bytes)) for moment in step.moments]
     if len(moments) < 2:
         return None
-    axis, edges = MemoryAxis.up_to(step.peak_bytes - runtime_bytes), _positions(moments)
+    axis = MemoryAxis.up_to(step.peak_bytes - runtime_bytes)
+    edges = _positions(moments)
     splits = [_split(moment, step) for moment in moments]
-    layers, below = {}, [0] * len(moments)
+    layers = {}
+    below = [0] * len(moments)
     for layer in LAYERS:
         above = [level + split[layer] for level, split in zip(below, splits, strict=True)]
         if above != below:
@@ -115,7 +117,7 @@ def step_plot(step: StepMemory, runtime_bytes: int) -> StepPlot | None:
     phases = []
     for phase, start, end in _stretches(moments):
         has_label = phase != Phase.LOADING and edges[end] - edges[start] >= _NARROWEST_LABEL
-        phases.append((phase * has_label, edges[start], edges[end]))
+        phases.append((phase if has_label else "", edges[start], edges[end]))
     middles = [0.0, *(round((left + right) / 2, 2) for left, right in itertools.pairwise(edges)), 100.0]
     readings = [
         (left, right, _describe_moment(moment, split))

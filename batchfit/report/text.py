@@ -68,7 +68,8 @@ def final_trial(result: ResultFields) -> Trial | None:
 
 def describe_estimates(answers: Mapping[str, ResultFields | str]) -> str:
     """A row for each GPU. In place of a result there may be the reason why nothing fits."""
-    rows, notes = [("GPU", "batch size", "plan", "peak", "limited by")], dict[str, list[str]]()
+    rows = [("GPU", "batch size", "plan", "peak", "limited by")]
+    notes = dict[str, list[str]]()
     for name, answer in answers.items():
         if isinstance(answer, str):
             rows.append((name, "does not fit", "", "", ""))
@@ -79,7 +80,7 @@ def describe_estimates(answers: Mapping[str, ResultFields | str]) -> str:
         for warning in answer.warnings:
             notes.setdefault(f"Warning: {warning}", []).append(name)
     lines = [*table(rows), "", estimates.VERDICT, f"Error: {estimates.MEASURED_ERROR}."]
-    lines += [note + f" ({', '.join(names)})" * (len(names) < len(answers)) for note, names in notes.items()]
+    lines += [f"{note} ({', '.join(names)})" if len(names) < len(answers) else note for note, names in notes.items()]
     return "\n".join(lines)
 
 
@@ -135,7 +136,9 @@ _TRIAL_HEADER = ("size", "outcome", "peak", "steps", "seconds", "")
 
 
 def _trial_row(trial: Trial, validation: str = "validation") -> tuple[str, ...]:
-    notes = [validation] * trial.validation + [f"leaked {format_bytes(trial.leaked_bytes)}"] * bool(trial.leaked_bytes)
+    notes = [validation] if trial.validation else []
+    if trial.leaked_bytes:
+        notes.append(f"leaked {format_bytes(trial.leaked_bytes)}")
     figures = (trial.batch_size, trial.outcome, format_bytes(trial.peak_bytes), trial.steps, f"{trial.seconds:.1f}")
     return (*map(str, figures), ", ".join(notes))
 

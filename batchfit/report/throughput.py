@@ -26,7 +26,7 @@ def rows(curve: Sequence[Timing], size: int) -> list[tuple[str, ...]]:
             "unknown" if timing.noise is None else f"{timing.noise:.1%}",
             f"{timing.samples_per_second / best:.0%}",
             f"{timing.loader_share:.0%}",
-            "chosen" * (timing.batch_size == size),
+            "chosen" if timing.batch_size == size else "",
         )
         for timing in curve
     ]

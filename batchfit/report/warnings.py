@@ -76,13 +76,16 @@ def search_warnings(
 
 def lean_loop_gain(trials: Sequence[Trial], final: TrialReply, limit: Limit) -> Iterator[str]:
     """From the measured lines, less what only an ordinary loop keeps."""
-    estimate, trial, output = Estimate.of(trials), final.trial, final.kept_output_bytes
+    estimate = Estimate.of(trials)
+    trial = final.trial
+    output = final.kept_output_bytes
     if not (estimate and output and final.memory and trial.cap_bytes and limit is Limit.MEMORY):
         return
-    anchor, per_sample = estimate.anchor, output / trial.batch_size
-    gradients = final.memory.gradients_bytes * (trial.accumulation_steps == 1)
+    anchor = estimate.anchor
+    per_sample = output / trial.batch_size
+    gradients = final.memory.gradients_bytes if trial.accumulation_steps == 1 else 0
     phases = {
-        phase: int(used - per_sample * anchor.batch_size) - gradients * (phase == Phase.FORWARD)
+        phase: int(used - per_sample * anchor.batch_size) - (gradients if phase.startswith(Phase.FORWARD) else 0)
         for phase, used in anchor.phase_bytes.items()
     }
     slopes = {phase: max(0.0, slope - per_sample) for phase, slope in estimate.bytes_per_sample.items()}

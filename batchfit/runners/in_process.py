@@ -37,7 +37,9 @@ class InProcessRunner:
     def __init__(self, workload: Workload, settings: Settings, device_name: str, exits: contextlib.ExitStack) -> None:
         if settings.world_size > 1:
             raise InputError(f'world_size={settings.world_size} needs worker processes, so isolation cannot be "none".')
-        self.device_name, self._workload, self._settings = device_name, workload, settings
+        self.device_name = device_name
+        self._workload = workload
+        self._settings = settings
         self.warnings: list[str] = []
         self._exits = exits
         exits.enter_context(torch.inference_mode(False))  # Lightning calls its evaluation hooks inside it

@@ -93,7 +93,8 @@ class IsolatedCall:
         cancelled: threading.Event | None = None,
         quiet: bool = False,
     ) -> None:
-        self._is_guarded, self._cancelled = guard is not None, cancelled
+        self._is_guarded = guard is not None
+        self._cancelled = cancelled
         self._forwards_interrupt = self._is_guarded and not quiet  # so that a search can show its trials so far
         with contextlib.ExitStack() as copies:
             files = [template.connection.fileno()] if template else []

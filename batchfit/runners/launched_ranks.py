@@ -16,7 +16,7 @@ from batchfit.core import interrupts
 from batchfit.core.errors import BatchFitError
 
 Value = TypeVar("Value")
-_SILENCE_SECONDS = 3600
+_SILENCE_SECONDS = 3600  # as long as a trial on another rank may compile
 
 
 class LaunchedRanks:
@@ -29,16 +29,16 @@ class LaunchedRanks:
         self.backend: str | None = None
         if dist.is_initialized():
             store = default_store()
-            self.rank, self.size, self.backend = dist.get_rank(), dist.get_world_size(), str(dist.get_backend())
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
+            self.backend = str(dist.get_backend())
             self.backend = None if self.backend == "undefined" else self.backend
         else:
             if LaunchedRanks._launcher_store is None:
                 LaunchedRanks._launcher_store = next(dist.rendezvous("env://"))[0]
-            store, self.rank, self.size = (
-                LaunchedRanks._launcher_store,
-                int(os.environ["RANK"]),
-                int(os.environ["WORLD_SIZE"]),
-            )
+            store = LaunchedRanks._launcher_store
+            self.rank = int(os.environ["RANK"])
+            self.size = int(os.environ["WORLD_SIZE"])
         LaunchedRanks._searches += 1
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store = dist.PrefixStore(f"batchfit/{restarts}/{LaunchedRanks._searches}", store)

@@ -24,7 +24,8 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
     failure = root_cause([reply.failure for reply in replies])
     short = [reply for reply in replies if reply.trial.available_size is not None]
     if short and (failure is None or failure.symptom):
-        decider, failure = min(short, key=lambda reply: reply.trial.available_size or 0), None
+        decider = min(short, key=lambda reply: reply.trial.available_size or 0)
+        failure = None
     elif failure:
         decider = next(r for r in replies if r.failure and failure.message.endswith(r.failure.message))
     else:

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from batchfit._compat.tensors import storage_id
 from batchfit.core.errors import ModelLeftOnHostError
 from batchfit.data import batches
-from batchfit.report import messages
 from batchfit.report.text import first_line
 
 
@@ -63,4 +62,8 @@ def _put_back(views: dict[int, list[torch.Tensor]], copies: dict[int, torch.Unty
                 tensor.data = host_view(tensor, copy)
         device = next(iter(storages.values())).device
         storages.clear()
-        raise ModelLeftOnHostError(messages.LEFT_ON_HOST.format(device=device, error=first_line(str(error)))) from None
+        raise ModelLeftOnHostError(
+            f"{device} could not take the model back after the search ({first_line(str(error))}). Its weights, "
+            "gradients and optimizer state are whole, and are now on the CPU. Once there is room, move them with "
+            "model.to(device) and optimizer.load_state_dict(optimizer.state_dict())."
+        ) from None

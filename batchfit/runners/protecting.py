@@ -25,7 +25,8 @@ class Protector:
     """Lives as long as its runner. It has one scratch copy open at a time, and remembers which level works."""
 
     def __init__(self, allowed: Paths | None, words: Sequence[str] = ()) -> None:
-        self._allowed, self._words = allowed, words
+        self._allowed = allowed
+        self._words = words
         self._strongest = strongest_level()
         self._scratch: Scratch | None = None
         self._spec: GuardSpec | None = None
@@ -42,7 +43,8 @@ class Protector:
         self._spec = spec
 
     def close(self) -> None:
-        scratch, self._scratch = self._scratch, None
+        scratch = self._scratch
+        self._scratch = None
         if scratch:
             scratch.close()
 

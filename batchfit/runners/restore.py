@@ -18,7 +18,7 @@ from batchfit.data.loaders import lightning_instance
 from batchfit.data.reachable import is_users, reachable
 from batchfit.runners.offload import host_view
 
-_MOST_ARRAY_BYTES = 16 * MIB
+_MOST_ARRAY_BYTES = 16 * MIB  # a larger array is data, and a copy would double it
 
 
 @contextlib.contextmanager

@@ -64,12 +64,15 @@ class TorchSettings:
     @classmethod
     def capture(cls, stands_in: bool = True) -> "TorchSettings":
         """Unless the other process ``stands_in`` for this one, the environment decides how it starts CUDA."""
-        values, compiler, lost = {}, {}, []
+        values = {}
+        compiler = {}
+        lost = []
         for name, read, _ in _accessors():
             try:
                 values[name] = read()
             except (RuntimeError, AttributeError):
-                lost += [name] * (name not in _REPLACED_BY_PRECISION or not _has_precision_settings())
+                if name not in _REPLACED_BY_PRECISION or not _has_precision_settings():
+                    lost.append(name)
         for key, value in dynamo.changed_settings().items():
             try:
                 compiler[key] = cloudpickle.dumps(value)
@@ -89,7 +92,9 @@ class TorchSettings:
 
 @contextlib.contextmanager
 def preserving_random_state() -> Iterator[None]:
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    host = torch.get_rng_state()
     devices = [(api, api.get_rng_state_all()) for api in (torch.cuda, torch.xpu) if api.is_initialized()]
     try:
         yield

@@ -37,7 +37,8 @@ class Timeouts:
         if size is None or not self._slowest:
             return _UNKNOWN_SECONDS
         # At worst, time grows in proportion to the size.
-        largest, slowest = max(self._slowest), max(self._slowest.values())
+        largest = max(self._slowest)
+        slowest = max(self._slowest.values())
         expected = max(slowest, self._slowest[largest] * size / largest)
         return max(self.least_seconds, min(_SLOWER_BY * expected, _SLOWER_BY * slowest + _UNKNOWN_SECONDS))
 

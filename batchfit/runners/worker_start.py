@@ -4,8 +4,8 @@ import contextlib
 import importlib
 
 from batchfit._compat import DYNAMO
+from batchfit.core.collecting import importing
 from batchfit.runners.pickling.code import ModuleFiles, adopt_callers_code
-from batchfit.runners.process.child import importing
 
 
 def import_callers_modules(files: ModuleFiles) -> None:

@@ -25,7 +25,8 @@ def next_attempt(trials: Sequence[Trial], space: Space) -> Attempt | None:
     if space.stored_size and (stored := space.usable(space.stored_size)):
         if not trials or trials[0].fits:
             return None if trials else Attempt.validating(stored, "this size is known from before")
-        trials, space = trials[1:], space.below(max(space.floor, stored - 1), Limit.MEMORY)
+        trials = trials[1:]
+        space = space.below(max(space.floor, stored - 1), Limit.MEMORY)
     if space.floor > space.ceiling:
         return None
     if space.settings.mode == "auto":
@@ -48,7 +49,8 @@ def next_attempt(trials: Sequence[Trial], space: Space) -> Attempt | None:
 def limited_by(trials: Sequence[Trial], space: Space) -> Limit:
     """What kept the validated size from being larger."""
     space = narrowed(space, trials)
-    bracket, validated = Bracket.of(trials), best_validation(trials)
+    bracket = Bracket.of(trials)
+    validated = best_validation(trials)
     if space.stored_size and trials[0].fits:
         return space.ceiling_reason if trials[0].batch_size == space.ceiling else Limit.MAX_SIZE
     if _cut_short(trials, space):

@@ -36,7 +36,8 @@ class Estimate:
 
     def size_for(self, limit_bytes: float) -> float:
         """Where the first phase that grows with the size reaches the limit; infinite if none grows."""
-        size, room = self.anchor.batch_size, math.inf
+        size = self.anchor.batch_size
+        room = math.inf
         for phase, slope in self.bytes_per_sample.items():
             left = limit_bytes - self.anchor.phase_bytes[phase]
             # No smaller size helps a flat phase that is over the limit, and its slope is only noise.

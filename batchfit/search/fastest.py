@@ -10,8 +10,8 @@ from batchfit.core.requests import Timed
 from batchfit.search.drift import Runs, steadied
 from batchfit.search.space import Space
 
-CLOSE_TO_BEST = 0.97
-_FAR_BELOW_BEST = 0.8
+CLOSE_TO_BEST = 0.97  # as documented; timings seldom tell less apart
+_FAR_BELOW_BEST = 0.8  # beyond a timing's noise, so sizes further off need none
 _STEEP = 0.9  # between neighbouring sizes
 _NARROW = 1.15  # a ratio of sizes
 _MOST_RUNS, _MOST_REPEATS = 4, 12  # at one size, and at all together; twice that while the best is very uncertain
@@ -26,7 +26,8 @@ def timing_of(size: int, runs: Sequence[Timed]) -> Timing:
     count = len(stretches)
     kept = stretches[count // 5 : count - count // 5]
     seconds = sum(stretch.seconds for stretch in kept)
-    speed, share = sum(one.samples for one in kept) / seconds, sum(one.loader_seconds for one in kept) / seconds
+    speed = sum(one.samples for one in kept) / seconds
+    share = sum(one.loader_seconds for one in kept) / seconds
     noise = statistics.stdev(one.speed for one in stretches) / math.sqrt(count) / speed if count > 1 else None
     return Timing(size, speed, noise, share, share >= _LOADER_BOUND_SHARE[runs[0].has_loader_workers])
 
@@ -55,14 +56,16 @@ def chosen_from(curve: Sequence[Timing]) -> Timing:
 
 def next_to_time(runs: Runs, largest: int, space: Space) -> int | None:
     """Down from the largest in long strides, then around the best, and then again wherever noise could decide."""
-    sizes, curve = _ladder(largest, space), curve_of(runs)
+    sizes = _ladder(largest, space)
+    curve = curve_of(runs)
 
     def untimed(*wanted: int) -> int | None:
         return next((size for size in wanted if size not in runs), None)
 
     if (size := untimed(*_strides(sizes, curve))) or not curve:
         return size
-    best, chosen = best_of(curve).batch_size, chosen_from(curve).batch_size
+    best = best_of(curve).batch_size
+    chosen = chosen_from(curve).batch_size
     return (
         untimed(*_below(best, sizes), *_above(best, sizes))
         or (best if len(curve) > 1 and len(runs[best]) == 1 else None)  # the best of several is often a lucky one
@@ -81,14 +84,16 @@ def _ladder(largest: int, space: Space) -> list[int]:
 
 def _strides(sizes: Sequence[int], curve: Sequence[Timing]) -> list[int]:
     """Every other size, until the speed is far below the best and still falling."""
-    speeds, found = {timing.batch_size: timing.samples_per_second for timing in curve}, []
+    speeds = {timing.batch_size: timing.samples_per_second for timing in curve}
+    found = []
     best = previous = 0.0
     for size in sizes[::-2]:
         found.append(size)
         if size in speeds:
             if speeds[size] < min(previous, _FAR_BELOW_BEST * best):
                 break
-            best, previous = max(best, speeds[size]), speeds[size]
+            best = max(best, speeds[size])
+            previous = speeds[size]
     return found
 
 
@@ -102,7 +107,8 @@ def _above(size: int, sizes: Sequence[int]) -> list[int]:
 
 def _halfway(curve: Sequence[Timing], sizes: Sequence[int], space: Space) -> list[int]:
     """Where the speed rises to the best size and falls steeply after it, its peak may lie on either side."""
-    best, speeds = best_of(curve), {timing.batch_size: timing.samples_per_second for timing in curve}
+    best = best_of(curve)
+    speeds = {timing.batch_size: timing.samples_per_second for timing in curve}
     above = _above(best.batch_size, sizes)
     if best.batch_size not in sizes or not above or speeds.get(above[0], 0) >= _STEEP * best.samples_per_second:
         return []
@@ -115,7 +121,8 @@ def _towards_drop(curve: Sequence[Timing], space: Space) -> list[int]:
     position = curve.index(best := best_of(curve))
     if not 0 < position < len(curve) - 1:
         return []
-    below, above = curve[position - 1], curve[position + 1]
+    below = curve[position - 1]
+    above = curve[position + 1]
     gap = above.batch_size / best.batch_size
     gain = (best.samples_per_second / below.samples_per_second) ** math.log(gap, best.batch_size / below.batch_size)
     if above.samples_per_second >= _STEEP * best.samples_per_second or gap < _NARROW or gain * CLOSE_TO_BEST <= 1:
@@ -127,7 +134,8 @@ def _in_doubt(runs: Runs, curve: Sequence[Timing]) -> int | None:
     def noise(timing: Timing) -> float:
         return max(timing.noise or 0, _NOISE_BETWEEN_RUNS / math.sqrt(len(runs[timing.batch_size])))
 
-    doubted, chosen = [], chosen_from(curve).batch_size
+    doubted = []
+    chosen = chosen_from(curve).batch_size
     for timing in curve if len(curve) > 1 else ():
         rival = best_of([other for other in curve if other is not timing])
         distance = abs(timing.samples_per_second / rival.samples_per_second - CLOSE_TO_BEST)

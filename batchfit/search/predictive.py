@@ -24,7 +24,8 @@ GRID_LIMIT = 65535  # CUDA's grid size in y and z, the usual kernel limit on a b
 
 
 def predict(trials: Sequence[Trial], space: Space) -> Attempt | None:
-    bracket, validated = Bracket.of(trials), best_validation(trials)
+    bracket = Bracket.of(trials)
+    validated = best_validation(trials)
     last_trial = len(trials) >= space.settings.trial_limit - 1
     if bracket.fit is None:
         return None if validated else _first_fit(trials, bracket, space, last_trial)

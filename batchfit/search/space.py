@@ -82,7 +82,8 @@ class Space:
 
     def up_to(self, size: int, reason: Limit) -> Space:
         """For a second search, which begins at that size. Whatever the mode was, predictions lead the way."""
-        settings, floor = self.settings, self.floor
+        settings = self.settings
+        floor = self.floor
         halves = settings.mode == "power" and settings.target_batch_size is None
         auto = replace(settings, mode="auto", max_trials=None)
         return Space(auto, floor, min(size, max(floor, 2)), size, reason, halvings_of=size * halves)

@@ -13,7 +13,7 @@ Entry = tuple[Point, Checked]
 
 # A smaller difference in memory is noise.
 _NOTICEABLE = 0.01
-_BATCH_DRAWS = 64
+_BATCH_DRAWS = 64  # quantiles that stand for the batch size's distribution
 _Z_90 = 1.645
 
 

@@ -31,7 +31,7 @@ from batchfit.sweeps.safe_size import safe_size
 from batchfit.sweeps.sources import Project
 
 _WORST_FIRST = (Verdict.FAILED, Verdict.DOES_NOT_FIT, Verdict.NEEDS_PLAN, Verdict.FITS)
-_MOST_ESTIMATES_AT_ONCE, _BYTES_FOR_AN_ESTIMATE = 8, 4 * GIB
+_MOST_ESTIMATES_AT_ONCE, _BYTES_FOR_AN_ESTIMATE = 8, 4 * GIB  # each is a process with its own copy of the data
 
 
 def preflight(
@@ -73,7 +73,7 @@ def preflight(
     settings = Settings(**given)  # type: ignore[arg-type]
     card = None if gpu is None else find_gpu(gpu)
     if card and device is not None:
-        raise InputError(estimates.DEVICE_AND_GPU)
+        raise InputError("Give either device, to run on it, or gpu, to estimate for one that is not there.")
     allowed = allowed_writes(allow_writes)
     most = positive_int(max_configs, "max_configs")
     if not isinstance(factory, str) and not callable(factory):
@@ -178,7 +178,9 @@ def _executor(checker: Checker, ray: bool | str) -> Executor:
 def _conclude(
     draft: Preflight, log: CheckLog, safe: int | None, validated: int, batch_index: int | None, margin: float
 ) -> Preflight:
-    valid, sweep, entries = log.valid, log.space, list(log.entries.values())
+    valid = log.valid
+    sweep = log.space
+    entries = list(log.entries.values())
     verdicts = {checked.verdict for _, checked in valid}
     share, share_range = analysis.failing_share(
         valid, None if batch_index is None else sweep.parameters[batch_index], margin

@@ -56,7 +56,8 @@ class Checker:
 
     def first_accepted(self, candidates: Sequence[Config], device: str | None) -> list[Answer]:
         """An answer for each candidate, up to the first that the factory does not refuse."""
-        factory, answers = self._loaded_factory(device), []
+        factory = self._loaded_factory(device)
+        answers = []
         for position, config in enumerate(candidates):
             answers.append(self._check(factory, Answer(position, Checked(config, Verdict.FAILED)), device))
             if answers[-1].checked.verdict is not Verdict.INVALID:
@@ -104,15 +105,18 @@ class Checker:
         return merged(arguments, self.options | {"progress": False})
 
     def _check(self, factory: Factory, answer: Answer, device: str | None) -> Answer:
-        checked, may_refuse = answer.checked, False
+        checked = answer.checked
+        may_refuse = False
         try:
             config, warnings = self._composed(checked.config)
-            checked, may_refuse = replace(checked, warnings=warnings), True
+            checked = replace(checked, warnings=warnings)
+            may_refuse = True
             if self.batch_key:
                 checked = replace(checked, batch_size=_whole(unquoted(config.get(self.batch_key)), self.batch_key))
             arguments = self._arguments(factory, config, device)
             # Now, since a search is long enough for someone to edit a file.
-            answer, may_refuse = replace(answer, sources=self._sources()), False
+            answer = replace(answer, sources=self._sources())
+            may_refuse = False
             checked = replace(checked, batch_size=checked.batch_size or self._size_without_key(arguments))
             result = _search(arguments | {"target_batch_size": checked.batch_size}, needs_slope=True)
         except NoBatchSizeError:
@@ -137,7 +141,8 @@ def _search(arguments: dict[str, Any], stored_size: int | None = None, needs_slo
     from batchfit.workloads.user import UserWorkload
 
     arguments = {**arguments, "objective": "largest"}  # the question is what fits
-    workload, settings = UserWorkload(**taken_by(UserWorkload, arguments)), Settings(**taken_by(Settings, arguments))
+    workload = UserWorkload(**taken_by(UserWorkload, arguments))
+    settings = Settings(**taken_by(Settings, arguments))
     if "gpu" in arguments:
         return estimate_user_workload(workload, settings, arguments["gpu"], None, stored_size, needs_slope)
     return search_user_workload(workload, settings, arguments.get("device"), stored_size, needs_slope)
@@ -166,7 +171,8 @@ def in_one_line(error: Exception) -> str:
     cause: BaseException = error
     while inner := cause.__cause__:
         cause = inner
-    outer, root = first_line(str(error)), " ".join(str(cause).split())[-300:]
+    outer = first_line(str(error))
+    root = " ".join(str(cause).split())[-300:]
     return outer if cause is error or root in outer else f"{outer} ({root})"
 
 
@@ -182,7 +188,8 @@ def _from_result(checked: Checked, result: Result) -> Checked:
     fits = result.plan.accumulation_steps == 1 or whole_data
     lines = []
     if estimate := Estimate.of(result.trials):
-        at_anchor, size = estimate.anchor.phase_bytes, estimate.anchor.batch_size
+        at_anchor = estimate.anchor.phase_bytes
+        size = estimate.anchor.batch_size
         lines = [[at_anchor[phase] - slope * size, slope] for phase, slope in estimate.bytes_per_sample.items()]
     elif peak := next((trial.tensor_peak_bytes for trial in result.trials if trial.fits), None):
         lines = [[peak, 0.0]]

@@ -57,7 +57,8 @@ class CheckLog:
         while pending and (room := self.remaining - keep) > 0:
             # A request with neighbours may add two entries.
             count = max(1, room // 2) if any(request[1:] for request in pending) else room
-            wave, pending = [request if room > 1 else request[:1] for request in pending[:count]], pending[count:]
+            wave = [request if room > 1 else request[:1] for request in pending[:count]]
+            pending = pending[count:]
             for answers in self._run(wave, role):
                 for point, checked in answers:
                     self.entries.setdefault(self._key(point), (point, checked))
@@ -71,7 +72,8 @@ class CheckLog:
         unknown = list(itertools.takewhile(lambda point: self._key(point) not in known, open_points))
         answers = self.side_by_side([partial(self._answers, unknown)], lambda _: None)[0] if unknown else []
         if answers and answers[-1].checked.verdict is not Verdict.INVALID:
-            point, checked = unknown[answers[-1].position], replace(answers[-1].checked, role=role)
+            point = unknown[answers[-1].position]
+            checked = replace(answers[-1].checked, role=role)
             self.on_checked(checked)
         elif open_points[len(unknown) :]:
             point = open_points[len(unknown)]

@@ -10,8 +10,8 @@ from charset_normalizer import from_bytes
 
 from batchfit.core.errors import InputError
 
-MOST_BYTES = 1 << 20
-MOST_DEPTH = 32
+MOST_BYTES = 1 << 20  # a larger file is not a sweep, and was named by mistake
+MOST_DEPTH = 32  # an alias can contain itself
 MOST_NODES = 100_000  # with aliases expanded
 _NUMBER = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
@@ -122,17 +122,20 @@ def _check_limits(text: str) -> None:
     open_nodes: list[list[Any]] = []  # anchor, nodes before it, deepest level inside
     nodes = 0
     for event in yaml.parse(text, _Loader):
-        line, depth = event.start_mark.line + 1 if event.start_mark else 0, len(open_nodes)
+        line = event.start_mark.line + 1 if event.start_mark else 0
+        depth = len(open_nodes)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchored:
                 raise InputError(f"line {line}: the alias *{event.anchor} is undefined, or refers to itself.")
-            nodes, depth = nodes + anchored[event.anchor][0], depth + anchored[event.anchor][1]
+            nodes = nodes + anchored[event.anchor][0]
+            depth = depth + anchored[event.anchor][1]
         elif isinstance(event, yaml.ScalarEvent):
             nodes += 1
             anchored[event.anchor or ""] = 1, 0
         elif isinstance(event, yaml.CollectionStartEvent):
             open_nodes.append([event.anchor, nodes, depth + 1])
-            nodes, depth = nodes + 1, depth + 1
+            nodes = nodes + 1
+            depth = depth + 1
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before, depth = open_nodes.pop()
             anchored[anchor or ""] = nodes - before, depth - len(open_nodes)

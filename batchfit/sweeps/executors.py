@@ -33,7 +33,8 @@ class Executor(Protocol):
 
 class LocalExecutor:
     def __init__(self, devices: list[str | None], allowed: list[str]) -> None:
-        self.width, self._allowed = len(devices), allowed
+        self.width = len(devices)
+        self._allowed = allowed
         self._cancelled = threading.Event()
         self._idle: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         for device in devices:

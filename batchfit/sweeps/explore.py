@@ -9,8 +9,8 @@ from batchfit.sweeps.check_log import CheckLog, Entry
 from batchfit.sweeps.memory_steps import Suspicion, suspicions
 from batchfit.sweeps.space import Parameter, Point, changed
 
-_MOST_NEIGHBOURS = 64
-_CORNER_RESERVE = 2
+_MOST_NEIGHBOURS = 64  # that stand by, in case the factory refuses a configuration
+_CORNER_RESERVE = 2  # checks that screening leaves for the corner
 _MOST_STARTS = 4  # after a corner that failed
 
 
@@ -21,7 +21,8 @@ class Explorer:
     seed: int
 
     def explore(self) -> None:
-        log, space = self.log, self.log.space
+        log = self.log
+        space = self.log.space
         if space.count <= log.most:
             log.check([[point] for point in space.every_point()], "grid")
             return
@@ -48,7 +49,8 @@ class Explorer:
         return found[0] if found else None
 
     def _screen(self, base: Entry, keep: int) -> list[Entry]:
-        log, parameters = self.log, self.log.space.parameters
+        log = self.log
+        parameters = self.log.space.parameters
 
         def for_steps(changes: list[Entry]) -> int:
             return min(max(1, log.most // 6), len(self._suspicions(self._combined(base, changes))))
@@ -66,7 +68,8 @@ class Explorer:
 
     def _look_for_steps(self, keep: int) -> None:
         """Always from the heaviest configuration so far, so that two steps add up."""
-        log, tried = self.log, set[object]()
+        log = self.log
+        tried = set[object]()
         size = reference_size(log.measured)
         corner: Entry | None = None
         while log.remaining > keep:
@@ -134,14 +137,16 @@ class Explorer:
 
     def _combined(self, base: Entry, changes: list[Entry]) -> Point:
         """Every parameter at the value that was heaviest on its own."""
-        size, corner = reference_size(self.log.measured), base[0]
+        size = reference_size(self.log.measured)
+        corner = base[0]
         best = dict.fromkeys(self._varied(), base[1])
         for point, checked in changes:
             # A change that needed a neighbour is taken whole or not at all.
             moved = differences(base[0], point)
             if moved and all(is_heavier(checked, best[index], size) for index in moved):
                 for index in moved:
-                    best[index], corner = checked, changed(corner, index, point[index])
+                    best[index] = checked
+                    corner = changed(corner, index, point[index])
         return corner
 
 

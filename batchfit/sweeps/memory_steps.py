@@ -17,8 +17,8 @@ from batchfit.sweeps.space import Parameter, Point, changed
 _LARGEST_COUNT = 8
 # Kernels ask for multiples of 16 bytes: 8 values in half precision, 4 in float32.
 _FULL_ALIGNMENT = 8
-_FLOAT32_ALIGNMENT = 4
-_MOST_NEARBY = 64
+_FLOAT32_ALIGNMENT = 4  # elements in the 16 bytes that attention's kernels need
+_MOST_NEARBY = 64  # values that stand by, in case the factory refuses one
 _DIVIDES = re.compile(r"head|group", re.IGNORECASE)
 
 
@@ -57,7 +57,8 @@ def suspicions(parameters: Sequence[Parameter], corner: Point, directions: Mappi
 
 def _larger_and_as_awkward(parameter: Parameter, index: int, corner: Point) -> Iterator[Suspicion]:
     """A smaller value that is heavier than the largest may lie on a step, whose top is then heavier still."""
-    own, largest = corner[index], _nearby(parameter, parameter.ends[1])
+    own = corner[index]
+    largest = _nearby(parameter, parameter.ends[1])
     for rank, limit in enumerate(sorted({_alignment(own), max(_alignment(own), _alignment(largest[0]) // 2)})):
         if values := [value for value in largest if value > own and _alignment(value) <= limit]:
             yield Suspicion((index, "larger", rank), [changed(corner, index, value) for value in values])

@@ -20,7 +20,9 @@ from batchfit.sweeps.space import SweepSpace
 
 def fingerprint_of(sweep: SweepSpace, checker: Checker, most: int, seed: int) -> str:
     """Changes with the space, the options, where the factory is, and the versions that decide its memory."""
-    factory, file, text = checker.factory, Project(checker.factory).file, ""
+    factory = checker.factory
+    file = Project(checker.factory).file
+    text = ""
     if not isinstance(factory, str) and not file:
         with contextlib.suppress(OSError, TypeError):
             text = inspect.getsource(factory)  # a notebook's cell

@@ -12,7 +12,7 @@ from batchfit.sweeps.check_log import CheckLog
 
 # Fragmentation can put a slightly lighter configuration over the limit, so those near the heaviest are validated too.
 _NEAR_SHARE = 0.9
-_MOST_VALIDATED = 3
+_MOST_VALIDATED = 3  # of the heaviest configurations; each costs a search
 
 
 def safe_size(log: CheckLog) -> tuple[int | None, int]:

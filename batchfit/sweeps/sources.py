@@ -91,7 +91,8 @@ def _location(factory: object) -> tuple[str, str]:
 
 def _find(module: str, search_first: list[str]) -> tuple[str, list[str]]:
     """A module's file, and a package's folders. ``importlib.util.find_spec`` would import the packages above it."""
-    file, folders = "", [*search_first, *sys.path]
+    file = ""
+    folders = [*search_first, *sys.path]
     for depth, part in enumerate(module.split(".") if module else ()):
         spec = PathFinder.find_spec(part, folders)
         if spec is None and depth == 0:

@@ -42,7 +42,9 @@ class Control:
 
     def scale_waste(self) -> None:
         """After the first step of a probe that a size will be predicted from."""
-        request, peak, cap = self._recording.request, self._recording.peak_bytes, self._figures.cap_bytes
+        request = self._recording.request
+        peak = self._recording.peak_bytes
+        cap = self._figures.cap_bytes
         level = self._device.reserved_bytes()
         if request.forecast_up_to and not request.validation and level and peak and cap:
             self._device.waste_in_proportion((peak - level) / max(1, cap - level))

@@ -15,12 +15,12 @@ from batchfit.core.coupling import PRODUCT, Meetings, Place
 Node = Any  # torch.autograd.graph.Node, whose subclasses each have attributes of their own
 
 _MOST_NODES = 300  # nearest to the loss, which is where samples are compared
-_FIRST_PASSES = 64
+_FIRST_PASSES = 64  # that are all read; reading every one would slow a long walk
 _THEN_EVERY = 17  # a prime, so that passes which take turns are all seen
 _PRODUCTS = ("MmBackward0", "AddmmBackward0")
 _ALONG_AN_AXIS = [f"{name}Backward0" for name in ("Softmax", "LogSoftmax", "Logsumexp", "Logcumsumexp", "Roll")]
 _LAYERS = ("Mm", "mm", "Convolution", "Embedding")
-_MOST_WEIGHT_NODES = 24
+_MOST_WEIGHT_NODES = 24  # enough for a normalised weight; more is an activation
 
 
 def note_meetings(meetings: Meetings, earlier_passes: int, losses: object = None, *_: object) -> None:
@@ -47,7 +47,8 @@ def _nearest(roots: list[Node]) -> Iterator[tuple[Node, str, int]]:
 
     Scalars add no depth, as a loss is not always scaled. Others take their reader's name, as kernels go by size.
     """
-    pending, seen = deque((root, "", 0) for root in roots), set(roots)
+    pending = deque((root, "", 0) for root in roots)
+    seen = set(roots)
     for _ in range(_MOST_NODES):
         if not pending:
             return
@@ -62,7 +63,8 @@ def _nearest(roots: list[Node]) -> Iterator[tuple[Node, str, int]]:
 
 def _meetings(node: Node, is_cached: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
     """Sets of axes. If all the lengths in one follow the batch size, samples meet there."""
-    name, shapes = node.name(), result_shapes(node)
+    name = node.name()
+    shapes = result_shapes(node)
     if name == "CompiledFunctionBackward":  # its graph is hidden
         shapes += saved_shapes(node)
     for index, shape in enumerate(shapes):

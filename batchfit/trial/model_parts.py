@@ -20,7 +20,8 @@ class Part:
 
     def tensors(self) -> list[torch.Tensor]:
         # Through the base class, since users override ``parameters`` and leave out its argument.
-        module, recurse = self.module, not self.is_split
+        module = self.module
+        recurse = not self.is_split
         return [*nn.Module.parameters(module, recurse), *nn.Module.buffers(module, recurse)]
 
 

@@ -24,7 +24,8 @@ def no_skipped_steps() -> Iterator[None]:
 @contextlib.contextmanager
 def endless_schedules() -> Iterator[None]:
     """At a large size the real run may have fewer steps than a trial. A schedule that is over stays where it ended."""
-    step, thread = LRScheduler.step, threading.get_ident()
+    step = LRScheduler.step
+    thread = threading.get_ident()
 
     @functools.wraps(step)
     def step_unless_over(scheduler: LRScheduler, *arguments: int | None, **named: int | None) -> None:

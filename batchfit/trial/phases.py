@@ -84,7 +84,8 @@ class PhaseMeter:
             self._name += f" in {self.loop_name}"
 
     def _close(self, device: Device) -> None:
-        recording, name = self._recording, self._name
+        recording = self._recording
+        name = self._name
         peak = device.take_peak()
         if peak.reserved_bytes is not None:
             recording.peak_bytes = max(recording.peak_bytes or 0, peak.reserved_bytes)

@@ -117,7 +117,8 @@ class Recorder:
 
     def stop_trace(self) -> None:
         """While the model is alive, so that what stays can be told from what is freed."""
-        allocations, trace = self.recording.allocations, self._trace
+        allocations = self.recording.allocations
+        trace = self._trace
         if trace is None:
             return
         self._trace = None
@@ -164,7 +165,8 @@ class Recorder:
             self._mark("micro-batch")
         if self._trace:
             # Batches that are taken ahead cannot be matched with their allocations.
-            extents, position = recording.allocations.batch_extents, self.position
+            extents = recording.allocations.batch_extents
+            position = self.position
             is_ahead = position in extents or self._waiting
             extents[position] = in_first, {} if is_ahead else batches.extents(batch[0])[0]
         self._batch_bytes = batches.bytes_of(batches.tensors(batch)) + (self._batch_bytes if self._waiting else 0)
@@ -188,7 +190,8 @@ class Recorder:
             self._enter(Phase.EVALUATION)
 
     def end_step(self) -> None:
-        device, recording = self._device, self.recording
+        device = self._device
+        recording = self.recording
         if device is None or self._step_watch is None:
             return
         device.finish_step()
@@ -217,7 +220,8 @@ class Recorder:
         self.phases.finish()
         self.stop_trace()
         recording.memory = max(recording.memory, self._sizes_now(), key=_fixed_bytes)
-        runtime, activations = self._device.baseline_bytes, None
+        runtime = self._device.baseline_bytes
+        activations = None
         if runtime and self._weights_in_baseline:
             runtime = max(0, runtime - recording.memory.weights_bytes)
         if recording.steps and recording.tensor_peak_bytes:
@@ -355,7 +359,8 @@ class Recorder:
             starts[self.position] = kind
 
     def _note_time(self) -> None:
-        recording, timed_from = self.recording, self._timed_from
+        recording = self.recording
+        timed_from = self._timed_from
         self._timed_from = None
         if timed_from and recording.steps[-1].compilations == recording.compilations:
             started, samples = timed_from

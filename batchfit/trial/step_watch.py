@@ -21,10 +21,10 @@ from batchfit.trial.model_parts import parts_of
 from batchfit.trial.model_sizes import ModelSizes, gradient_bytes
 
 _MOST_READINGS = 1000  # at modules, in one pass: a recurrent cell is called for every position
-_MOST_READINGS_IN_ALL = 20_000
+_MOST_READINGS_IN_ALL = 20_000  # so that the picture never slows a trial by much
 _MOST_MOMENTS = 160  # that are stored
 _MOST_PASSES = 3  # that are stored whole; of more, the fullest and the last
-_NOISE = 1.001
+_NOISE = 1.001  # two passes this close are the same pass
 
 Arguments = ParamSpec("Arguments")
 
@@ -80,7 +80,8 @@ class StepWatch:
         """Forgets the step in hand."""
         self._end_backward()
         self._is_on = False
-        self._passes, self._left_out = [_Pass()], 0
+        self._passes = [_Pass()]
+        self._left_out = 0
         self._names: dict[int, str] | None = None  # of the parts, by their modules' ids
         self._gradients_bytes = 0
         self._since_peak = 0  # where, among the moments of the pass, the recorder's latest peak ended
@@ -135,13 +136,16 @@ class StepWatch:
         self._end_backward()
         if self._passes[-1].has_backward and len(self._passes[-1].moments) >= _MOST_READINGS:
             self._next_pass()
-        self._passes[-1].has_backward, self._outermost, self._growing = True, None, None
+        self._passes[-1].has_backward = True
+        self._outermost = None
+        self._growing = None
         trained = self._sizes.trained_parameters()
         self._gradients_bytes = gradient_bytes(trained)
         self._read(Phase.BACKWARD)
         if not self._is_on:
             return
-        self._in_backward, self._awaited = True, [weakref.ref(one) for one in trained if _lacks_gradient(one)]
+        self._in_backward = True
+        self._awaited = [weakref.ref(one) for one in trained if _lacks_gradient(one)]
         parts = parts_of(self._sizes.models.values())
         for part in parts[:: len(parts) // _MOST_MOMENTS + 1]:  # each hook goes through all the parameters
             # A part's first parameter is about the last to get its gradient.
@@ -164,7 +168,8 @@ class StepWatch:
     def on_peak(self, used_bytes: int) -> None:
         """The recorder's peak since its last one. It is put between the two fullest readings of that time."""
         moments = self._passes[-1].moments
-        start, self._since_peak = max(0, self._since_peak - 1), len(moments)
+        start = max(0, self._since_peak - 1)
+        self._since_peak = len(moments)
         rivals = moments if self._device.peaks_include_freed else moments[start:]
         if not rivals or used_bytes <= max(moment.used_bytes for moment in rivals):
             return
@@ -189,7 +194,8 @@ class StepWatch:
         if (in_use := self._device.tensor_bytes()) is None or self._readings > _MOST_READINGS_IN_ALL:
             self.give_up()
             return
-        used, current = in_use + (self._offset_bytes or 0), self._passes[-1]
+        used = in_use + (self._offset_bytes or 0)
+        current = self._passes[-1]
         if self._growing and current.moments:
             current.activations[self._growing] += used - current.moments[-1].used_bytes
         self._growing = part
@@ -210,14 +216,17 @@ class StepWatch:
             self._hooks.pop().remove()
 
     def _step_memory(self) -> StepMemory:
-        first, last = self._passes[0], self._passes[-1]
+        first = self._passes[0]
+        last = self._passes[-1]
         if self._left_out and first.peak_bytes() <= _NOISE * last.peak_bytes():
-            self._passes, self._left_out = [last], self._left_out + 1
+            self._passes = [last]
+            self._left_out = self._left_out + 1
         activations: dict[int, int] = {}
         for one in self._passes:
             activations |= {part: max(count, activations.get(part, 0)) for part, count in one.activations.items()}
         trains = any(one.has_backward for one in self._passes)
-        modules, whole = self._sizes.measure_parts(activations, trains), self._sizes.measure(trains, has_stepped=True)
+        modules = self._sizes.measure_parts(activations, trains)
+        whole = self._sizes.measure(trains, has_stepped=True)
         moments = _thinned([moment for one in self._passes for moment in one.moments])
         return StepMemory(moments, modules, whole.weights_bytes, whole.optimizer_bytes or 0, self._left_out)
 

@@ -26,9 +26,9 @@ _LATE_HOOK = re.compile(r"on_(\w*epoch_\w+|(train|validation|test|predict|fit)_e
 _INDEX_POSITIONS = {"training_step": 2, "validation_step": 2, "test_step": 2, "predict_step": 2}
 _INDEX_HOOK = re.compile(r"on_\w+_batch_(start|end)")
 _SETS_UP = re.compile(r"__init__|configure_optimizers|.*state_dict|on_(save|load)_checkpoint")
-_MOST_OBJECTS = 20_000
-_USUAL_STEPS, _MOST_STEPS, _ROUND = 1000, 10_000, 50
-_STEPS_BEYOND = 30
+_MOST_OBJECTS = 20_000  # they are walked again for every batch of a validation
+_USUAL_STEPS, _MOST_STEPS, _ROUND = 1000, 10_000, 50  # the intervals that people choose: round, and seldom longer
+_STEPS_BEYOND = 30  # for a proof after the last interval
 
 
 class UserCode:

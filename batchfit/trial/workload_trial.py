@@ -77,7 +77,8 @@ class _WorkloadTrial:
         )
 
     def _run_workload(self) -> Failure | None:
-        setup, notes = self._setup, self._recording.notes
+        setup = self._setup
+        notes = self._recording.notes
         try:
             control = self._trial.attach(setup.device)
             with self._trial.watching(), dynamo.failing_at_recompile_limit(), torch.enable_grad(), endless_schedules():
@@ -102,7 +103,9 @@ class _WorkloadTrial:
         return None
 
     def _serve(self, workload: Workload) -> None:
-        setup, recording, schedule = self._setup, self._recording, self._schedule
+        setup = self._setup
+        recording = self._recording
+        schedule = self._schedule
         device = setup.device
         context = TrialContext(
             recording.request, device.torch_device, setup.world_size, setup.profile, schedule, recording.notes

@@ -14,7 +14,9 @@ def wrapped(
     owner: object, name: str, before: Callable[..., None], after: Callable[[], None] = lambda: None
 ) -> Iterator[None]:
     """``before`` gets the positional arguments. Other threads' calls, and calls within a call, pass unseen."""
-    original, thread, depth = getattr(owner, name), threading.get_ident(), 0
+    original = getattr(owner, name)
+    thread = threading.get_ident()
+    depth = 0
 
     @functools.wraps(original)
     def wrapper(*arguments: object, **named: object) -> object:

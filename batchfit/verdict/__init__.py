@@ -24,7 +24,8 @@ _PILE_FILL = 0.98  # of the cap: what is computed has none of the allocator's wa
 
 def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
     """``failure`` is what ended the run, if anything did."""
-    request, device = recording.request, recording.device
+    request = recording.request
+    device = recording.device
     trial = replace(request.blank_trial(pid=0), budget_bytes=device.budget_bytes, cap_bytes=device.cap_bytes)
     if request.is_timing:
         reply = TrialReply(trial, timed=timed_of(recording.stretches))
@@ -89,7 +90,8 @@ def _constant_retries(recording: Recording) -> Failure | None:
 
 def _over_cap(recording: Recording, projection: Projection) -> Failure | None:
     """For a cap that the backend does not enforce, or that came down after the cache had filled."""
-    peak, cap = projection.measured_peak_bytes, recording.device.cap_bytes
+    peak = projection.measured_peak_bytes
+    cap = recording.device.cap_bytes
     if not (peak and cap) or peak <= cap + recording.device.overshoot_bytes or fits_under_cap(recording, cap):
         return None
     return Failure(Outcome.OUT_OF_MEMORY, f"The peak of {format_bytes(peak)} is over the limit of {format_bytes(cap)}.")
@@ -97,7 +99,8 @@ def _over_cap(recording: Recording, projection: Projection) -> Failure | None:
 
 def _pile_over_cap(recording: Recording, projection: Projection) -> Failure | None:
     """A probe's piles follow its own, larger, number of steps, so only a validation fails by them."""
-    peak, cap = projection.tensor_peak_bytes, recording.device.cap_bytes
+    peak = projection.tensor_peak_bytes
+    cap = recording.device.cap_bytes
     if not (cap and recording.request.validation and projection.missing_bytes) or peak <= _PILE_FILL * cap:
         return None
     loop, pile = max(projection.missing_bytes.items(), key=lambda entry: entry[1])
@@ -113,8 +116,10 @@ def _describe_peak(recording: Recording, projection: Projection) -> list[str]:
     if not phases:
         return []
     if projection.tensor_peak_bytes == recording.tensor_peak_bytes:
-        phase, when = recording.peak_at[0], f"in step {recording.peak_at[1]:,}"
+        phase = recording.peak_at[0]
+        when = f"in step {recording.peak_at[1]:,}"
     else:
-        phase, when = max(phases, key=phases.__getitem__), "as computed for the real run"
+        phase = max(phases, key=phases.__getitem__)
+        when = "as computed for the real run"
     name = phase.replace(Phase.LOADING, "the time between steps", 1).replace(Phase.EVALUATION, "evaluation", 1)
     return [f"the peak of {format_bytes(projection.tensor_peak_bytes)} in tensors was set {when}, by {name}"]

@@ -66,7 +66,9 @@ def _of_allocator(recording: Recording, projection: Projection) -> Iterator[str]
             "At this size the allocator refused a request and the run went on. cuDNN does that when a plan's workspace "
             "does not fit, and then keeps a slower plan, so a smaller size may train faster."
         )
-    peak, tensors, budget = projection.peak_bytes, projection.tensor_peak_bytes, recording.device.budget_bytes
+    peak = projection.peak_bytes
+    tensors = projection.tensor_peak_bytes
+    budget = recording.device.budget_bytes
     if not (peak and tensors and budget):
         return
     if peak - tensors > max(_WASTED_SHARE * peak, _WASTED_BYTES) and peak > _NEARLY_FULL * budget:
@@ -101,7 +103,8 @@ def _of_piles(recording: Recording, projection: Projection) -> Iterator[str]:
 
 def _of_steps_passed_over(recording: Recording) -> Iterator[str]:
     """What the real run does by the count of its steps, and neither the scout nor this trial got to."""
-    course, loop = recording.course, recording.course.main_loop
+    course = recording.course
+    loop = recording.course.main_loop
     if loop is None or loop.current is None or loop.is_range or not loop.was_cut:
         return
     passes = len(loop.passes) if course.reached_end else recording.earlier.passes.get(loop.name, math.inf)

@@ -12,7 +12,9 @@ _DRAWS, _RARE_DRAWS = 200, 4  # a batch that is shorter than 98% of them comes t
 
 
 def heap_growth(recording: Recording) -> HeapGrowth | None:
-    heap, size, facts = recording.heap, recording.request.size, recording.notes.facts
+    heap = recording.heap
+    size = recording.request.size
+    facts = recording.notes.facts
     if not heap.blocks.total_bytes:
         return None
     sizes = {1, *(max(1, round(size * 2 ** (half / 2))) for half in range(-6, 11))}

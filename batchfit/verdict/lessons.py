@@ -11,7 +11,8 @@ from batchfit.recording.recording import Recording
 
 
 def lessons_of(recording: Recording) -> Learned:
-    course, main = recording.course, recording.course.main_loop
+    course = recording.course
+    main = recording.course.main_loop
     learned = Learned(
         device=recording.device.name.partition(":")[0] if recording.device.name and recording.work else None,
         reached_end=course.reached_end,

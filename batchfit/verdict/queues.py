@@ -42,7 +42,8 @@ def overflow(recording: Recording) -> Failure | None:
 
 def size_limit(recording: Recording) -> int | None:
     """None also where a loader has a size of its own. Then only ``overflow`` can tell."""
-    claim, request = claims(recording), recording.request
+    claim = claims(recording)
+    request = recording.request
     parts = {HOST: (claim.workers_bytes, claim.batches_bytes), SHARED_MEMORY: (0, claim.shared_bytes)}
     shares = []
     for place, room in recording.queues.room_bytes.items():

@@ -34,7 +34,8 @@ class Replayed:
 
 
 def replay(recording: Recording, projection: Projection) -> Replayed:
-    allocations, device = recording.allocations, recording.device
+    allocations = recording.allocations
+    device = recording.device
     if allocations.not_traced:
         return _not_replayed(allocations.not_traced)
     if not (allocations.events and device.cap_bytes and device.budget_bytes):
@@ -88,7 +89,8 @@ class _Replays:
         events, starts = opening_of(self._recording.allocations)
         if not starts:
             return Replayed()
-        size, extents = self._request.size, self._recording.allocations.batch_extents
+        size = self._request.size
+        extents = self._recording.allocations.batch_extents
         try:
             longer = LongerRuns(events, starts, size, self._recording.notes.shapes, extents)
         except NotTracedError as reason:
@@ -123,7 +125,9 @@ class _Replays:
         return replace(opening, forecast=self._largest_in(whole, opening.forecast or most))
 
     def beside_pile(self, projection: Projection) -> Replayed:
-        found, pile, size = self.of_opening(self._request.forecast_up_to), None, self._request.size
+        found = self.of_opening(self._request.forecast_up_to)
+        pile = None
+        size = self._request.size
         if projection.largest:
             loop, shape = projection.largest
             pile = pile_run_of(self._recording, loop, shape)
@@ -151,7 +155,8 @@ class _Replays:
             return None
 
     def _largest_size(self, longer: LongerRuns, most: int) -> int | None:
-        replayer, plan_within = self._replayer(), self._request.plan_within
+        replayer = self._replayer()
+        plan_within = self._request.plan_within
         sizes: Iterable[int] = descending(min(most, longer.trace.tensor_limit(self._validation_room)))
         if plan_within:
             sizes = dict.fromkeys(plan.micro_batch_size for plan in map(plan_within, sizes) if plan)

@@ -45,7 +45,8 @@ def pile_run_of(recording: Recording, loop: Loop, shape: PileShape) -> PileRun |
 
 def pile_epochs_of(recording: Recording, loop: Loop, shape: PileShape, computed: PileRun | None) -> PileEpochs:
     """``computed`` lengthens a pass that the trial cut short."""
-    allocations, until = recording.allocations, loop.traced_until
+    allocations = recording.allocations
+    until = loop.traced_until
     following = allocations.events[until:] if until and not shape.spans_run else []
     if computed and (lengthened := computed.events(recording.request.size)):
         return PileEpochs(list(lengthened), loop.traced_from, (), following)

@@ -25,11 +25,13 @@ class BucketedWorkload(UserWorkload):
         data = self._data()
         scan = scan_samples(_in_order(data["data"]), math.inf, trusts_order=True)
         _check_lengths_are_known(scan)
-        others, warnings = list[Scan](), tuple[str, ...]()
+        others = list[Scan]()
+        warnings = tuple[str, ...]()
         if data["val_data"](2):
             found = profile_data({"val_data": data["val_data"]}, settings)
             # Replays take a true order at the trial's size, which is not theirs.
-            others, warnings = [replace(one, true_order=None) for one in found.scans["val_data"]], found.facts.warnings
+            others = [replace(one, true_order=None) for one in found.scans["val_data"]]
+            warnings = found.facts.warnings
         columns = scan.true_order.lengths.T.tolist() if scan.true_order else []
         lengths = {prose.field_name(*axis): array("q", column) for axis, column in zip(scan.axes, columns, strict=True)}
         facts = DataFacts(scan.length, warnings=warnings, sample_lengths=lengths)
@@ -38,9 +40,12 @@ class BucketedWorkload(UserWorkload):
         )
 
     def _source(self, loaders_at: LoadersAt, trial: TrialContext) -> tuple[BatchSource, int | None]:
-        request, profile, scan = trial.request, trial.profile, trial.profile.scans["data"][0]
+        request = trial.request
+        profile = trial.profile
+        scan = trial.profile.scans["data"][0]
         assert request.mixture is not None
-        order, evaluation_size = MixedOrder.of(scan, request.mixture), request.mixture.evaluation_size(request.size)
+        order = MixedOrder.of(scan, request.mixture)
+        evaluation_size = request.mixture.evaluation_size(request.size)
         trial.notes.shapes = (
             replace(profile.training, true_order=order, is_mixture=True, fixed_order=False, shuffled=True),
             replace(profile.evaluation, size_share=evaluation_size / request.size),
@@ -54,11 +59,15 @@ def _in_order(loaders_at: LoadersAt) -> DataLoader:
     loader = loaders_at(2)[0]
     if not loaders.is_plain(loader) or isinstance(loader.dataset, torch.utils.data.IterableDataset):
         raise InputError(prose.NEEDS_INDEXED_DATA)
-    sampler, count = loaders.sampler_of(loader), loaders.length_of(loader.dataset)
+    sampler = loaders.sampler_of(loader)
+    count = loaders.length_of(loader.dataset)
     if count is None:
         raise InputError(prose.NEEDS_INDEXED_DATA)
     if type(sampler) not in (RandomSampler, SequentialSampler, DistributedSampler):
-        raise InputError(prose.OWN_SAMPLER.format(name=type(sampler).__name__))
+        raise InputError(
+            f"data has a {type(sampler).__name__}, and the buckets' sampler would replace it with one that yields "
+            "every sample once. To train on some of the samples, pass a loader over a Subset."
+        )
     return loaders.altered(loader, batch_size=2, batch_sampler=BatchSampler(SequentialSampler(range(count)), 2, False))
 
 
@@ -66,6 +75,12 @@ def _check_lengths_are_known(scan: Scan) -> None:
     if not scan.length:
         raise InputError("data is empty.")
     if len(scan.weights) and (scan.random_collate or scan.order != "fixed"):
-        raise InputError(prose.LENGTHS_CHANGE)
+        raise InputError(
+            "data gave a sample another shape when it was read or collated again, so no range can be sure to hold it. "
+            "Crop and resize at random after the batch is made, or use find_batch_size."
+        )
     if len(scan.weights) and not scan.true_order:
-        raise InputError(prose.LENGTHS_NOT_SHOWN)
+        raise InputError(
+            "The samples' shapes vary, but not in one to three lengths of the collated batch. Pass a DataLoader with "
+            "the collate function that pads them: data=DataLoader(dataset, collate_fn=...)."
+        )

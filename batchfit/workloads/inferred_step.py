@@ -31,7 +31,9 @@ class InferredStep:
     """Settles on the first way of calling the model that works, most likely first."""
 
     def __init__(self, notes: Notes, training: bool) -> None:
-        self._notes, self._training, notes.inferred_step = notes, training, True
+        self._notes = notes
+        self._training = training
+        notes.inferred_step = True
         self._call: _Call | None = None
 
     def __call__(self, model: nn.Module, batch: object) -> torch.Tensor | None:

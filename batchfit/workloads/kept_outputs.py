@@ -19,11 +19,13 @@ class KeptOutputs:
     """With ``upcasts``, the model's output becomes float32, as under Accelerate's and Fabric's mixed precision."""
 
     def __init__(self, model: nn.Module | None, upcasts: bool) -> None:
-        self._model, self._upcasts = model, upcasts
+        self._model = model
+        self._upcasts = upcasts
         self._parts = {id(part) for part in model.modules() if _has_parameters(part)} if model is not None else set()
         self._kept: dict[int, object] = {}  # by the call's number in its step
         self._running: nn.Module | None = None
-        self._calls, self._has_upcast = 0, False
+        self._calls = 0
+        self._has_upcast = False
 
     def bytes_kept(self) -> int:
         return batches.bytes_of(batches.tensors(list(self._kept.values())))
@@ -43,14 +45,16 @@ class KeptOutputs:
     @contextlib.contextmanager
     def in_own_variables(self) -> Iterator[None]:
         """As in a function that evaluates: training's outputs stay, and its own go when it returns."""
-        earlier, self._kept = self._kept, {}
+        earlier = self._kept
+        self._kept = {}
         try:
             yield
         finally:
             self._kept = earlier
 
     def run(self, step: Callable[[nn.Module, object], object], model: nn.Module, batch: object) -> object:
-        self._running, self._calls = None, 0
+        self._running = None
+        self._calls = 0
         try:
             return step(model, batch)
         except Exception as error:
@@ -73,7 +77,8 @@ class KeptOutputs:
     def _keep(self, module: nn.Module, output: object) -> object:
         is_whole = module is self._model or module is getattr(self._model, "module", None)  # DDP's, in evaluation
         if self._upcasts and is_whole and batches.bytes_of(batches.tensors(output)) >= _WORTH_UPCASTING:
-            output, self._has_upcast = _in_float32(output), True
+            output = _in_float32(output)
+            self._has_upcast = True
         self._calls += 1
         self._kept[min(self._calls, _MOST_CALLS)] = output
         return output

@@ -69,7 +69,8 @@ class PlainLoop:
         optimizer = self._optimizer()
         scaler = torch.amp.GradScaler(self.device.type, enabled=self.autocast_dtype is torch.float16)
         step = self.step_function or InferredStep(self.notes, training=True)
-        index, batch = 0, None
+        index = 0
+        batch = None
 
         for item in served:
             if isinstance(item, Evaluation):
@@ -78,7 +79,9 @@ class PlainLoop:
                 self._evaluate(step, outputs, item.batches)
                 model.train()
                 continue
-            is_first, is_last, index = index % accumulation_steps == 0, (index + 1) % accumulation_steps == 0, index + 1
+            is_first = index % accumulation_steps == 0
+            is_last = (index + 1) % accumulation_steps == 0
+            index = index + 1
             if self.is_lean:
                 batch = None
                 if is_first:

@@ -84,9 +84,11 @@ class UserWorkload(Workload):
         return [self.data, self.val_data]
 
     def run(self, trial: TrialContext) -> None:
-        model, schedule = self._model(), trial.schedule
+        model = self._model()
+        schedule = trial.schedule
         schedule.counts.include(model)
-        data, scans = self._data(), trial.profile.scans
+        data = self._data()
+        scans = trial.profile.scans
         source, size = self._source(data["data"], trial)
 
         def evaluation_sources() -> list[BatchSource]:
@@ -117,8 +119,10 @@ class UserWorkload(Workload):
             loop.evaluate(itertools.chain([_alone(schedule.steps([source], trains=False))], evaluations()))
 
     def run_whole(self, run: RealRun) -> None:
-        model, data = self._model(), self._data()
-        loader, others = data["data"](run.size)[0], list(data["val_data"](run.size))
+        model = self._model()
+        data = self._data()
+        loader = data["data"](run.size)[0]
+        others = list(data["val_data"](run.size))
         if self._runs_in_trainer(model):
             self._default_trainer(model, Notes()).run_whole(run, self.task, loader, others)
         elif self.task == "train":
@@ -148,14 +152,16 @@ class UserWorkload(Workload):
         return DefaultTrainer(model, self.optimizer, str(self.precision), self.data if is_datamodule else None, notes)
 
     def _plain_loop(self, model: nn.Module, device: torch.device, world_size: int, notes: Notes) -> PlainLoop:
-        optimizer, is_lean = self.optimizer, self.loop == "lean"
+        optimizer = self.optimizer
+        is_lean = self.loop == "lean"
         if loaders.lightning_instance(uncompiled(model), "LightningModule"):
             optimizer = optimizer or own_optimizer(model)
         precision = str(self.precision)
         return PlainLoop(model, self.step, optimizer, precision, self.ddp_options, is_lean, device, world_size, notes)
 
     def _data(self) -> dict[str, LoadersAt]:
-        data, val_data = self.data, _several(self.val_data)
+        data = self.data
+        val_data = _several(self.val_data)
         if loaders.lightning_instance(data, "LightningDataModule"):
             hooks = ["train_dataloader", "val_dataloader"]
             if self.task == "eval":
@@ -193,7 +199,8 @@ def _alone(served: Iterator[list[object]]) -> Iterator[object]:
 
 def _epochs(loader: loaders.Loader, others: list[loaders.Loader], run: RealRun) -> Iterator[object]:
     """How long the real run is, nobody has said. One epoch shows a pile; late work gets its steps, and some epochs."""
-    count, wanted = 0, run.least_steps * run.accumulation_steps
+    count = 0
+    wanted = run.least_steps * run.accumulation_steps
     for epoch in range(max(1, wanted)):
         for owner in (getattr(loader, name, loader) for name in ("sampler", "batch_sampler", "dataset", "")):
             getattr(owner, "set_epoch", lambda _: None)(epoch)

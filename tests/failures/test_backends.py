@@ -1,5 +1,6 @@
 """Backends that this machine lacks. XLA runs for real where torch-xla is installed; MPS is checked against a mock."""
 
+from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from batchfit.devices.backends import open_device
 from batchfit.devices.base import DeviceSpec, Peak
 from batchfit.devices.caching import CachingDevice
+from batchfit.devices.xpu import XpuDevice
 from tests.support.small import in_workers, loss
 
 
@@ -56,3 +58,27 @@ def test_the_shared_backend_calls_what_each_api_has_with_arguments_that_it_takes
     device.set_baseline()
     api.set_per_process_memory_fraction.assert_called_once_with(0.5, 1)
     assert (device.take_peak(), device.tensor_bytes(), device.retry_count()) == (Peak(700, 700), 500, 0)
+
+
+@pytest.mark.parametrize(("ratio", "budget", "afterwards"), [(None, 1000, 1.7), ("0.5", 500, 0.5), ("0.0", 1000, 0.0)])
+def test_mps_keeps_the_users_own_watermark(monkeypatch, ratio, budget, afterwards):
+    fractions = []
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 1000)
+    monkeypatch.setattr(torch.mps, "set_per_process_memory_fraction", fractions.append)
+    monkeypatch.setenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", ratio or "")
+    device = open_device(DeviceSpec("mps"))
+    device.cap(None)
+    assert (device.budget_bytes(), fractions) == (budget, [afterwards])
+
+
+def test_xpu_needs_neither_counts_of_blocks_nor_the_drivers_figures(monkeypatch):
+    api = create_autospec(torch.xpu)
+    figures = {"all": {"peak": 700, "current": 500}}
+    api.memory_stats_as_nested_dict.return_value = {"reserved_bytes": figures, "requested_bytes": figures}
+    api.mem_get_info.side_effect = RuntimeError("The device doesn't support querying the available free memory.")
+    api.get_device_properties.return_value = SimpleNamespace(total_memory=8000)
+    api.memory_reserved.return_value, api.memory_allocated.return_value = 1000, 512
+    api.get_per_process_memory_fraction.return_value = 1.0
+    monkeypatch.setattr(XpuDevice, "api", api)
+    device = XpuDevice(DeviceSpec("xpu:0", caller=XpuDevice.caller_view("xpu:0")))
+    assert (device.kept_bytes(), device.budget_bytes()) == (512, 7000)

@@ -15,6 +15,20 @@ from batchfit.core import schema
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/surface.json"))
 SURFACE = [entry for folder in RELEASES for entry in json.loads((folder / "surface.json").read_text()).items()]
+STORED = sorted(file for folder in RELEASES for file in folder.glob("*.json") if file.stem != "surface")
+
+
+def kind_of(file):
+    return getattr(batchfit, file.stem.partition("-")[0].capitalize())
+
+
+def opened_with(name, path, value):
+    file = Path(__file__).with_name("95a55ad") / f"{name}.json"
+    holder = stored = json.loads(file.read_text())
+    for key in path[:-1]:
+        holder = holder[key]
+    holder[path[-1]] = value
+    return kind_of(file).from_json(json.dumps(stored))
 
 
 def is_within(old, new):
@@ -25,13 +39,45 @@ def is_within(old, new):
     return old == new and type(old) is type(new)
 
 
-@pytest.mark.parametrize("folder", RELEASES, ids=lambda folder: folder.name)
-@pytest.mark.parametrize(("kind", "name"), [(batchfit.Result, "result.json"), (batchfit.Preflight, "preflight.json")])
-def test_stored_json_opens_whole_and_prints(folder, kind, name):
-    stored = json.loads((folder / name).read_text())
-    opened = kind.from_json((folder / name).read_bytes())
+@pytest.mark.parametrize("file", STORED, ids=lambda file: f"{file.parent.name}-{file.stem}")
+def test_stored_json_opens_whole_and_prints(file):
+    stored, opened = json.loads(file.read_text()), kind_of(file).from_json(file.read_bytes())
     assert is_within(stored, json.loads(opened.to_json()))
-    assert str(stored.get("batch_size") or stored["safe_micro_batch_size"]) in str(opened)
+    size = stored.get("batch_size") or stored.get("safe_micro_batch_size") or stored["ranges"][0]["batch_size"]
+    assert str(size) in str(opened)
+
+
+@pytest.mark.parametrize("value", ["64", -1, 0, None, 6.5, True, [8]])
+@pytest.mark.parametrize(
+    ("name", "path"),
+    [
+        ("result", ["batch_size"]),
+        ("result", ["plan", "accumulation_steps"]),
+        ("result", ["trials", 0, "batch_size"]),
+        ("buckets", ["ranges", 0, "batch_size"]),
+    ],
+)
+def test_a_size_that_is_none_is_refused_by_name(name, path, value):
+    with pytest.raises(batchfit.BatchFitError, match=path[-1]):
+        opened_with(name, path, value)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "value"),
+    [
+        ("result", ["plan"], None),
+        ("result", ["warnings"], "text"),
+        ("result", ["peak_bytes"], "1 GiB"),
+        ("result", ["trials", 0, "seconds"], None),
+        ("result-program", ["coverage", "reached_end"], "yes"),
+        ("advice", ["options", 0, "batch_size"], "64"),
+        ("preflight", ["safe_micro_batch_size"], -1),
+        ("preflight", ["configs"], None),
+    ],
+)
+def test_so_is_any_field_of_another_type(name, path, value):
+    with pytest.raises(batchfit.BatchFitError, match=path[-1]):
+        opened_with(name, path, value)
 
 
 def test_a_stored_key_outlives_a_renamed_field():

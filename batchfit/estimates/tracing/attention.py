@@ -11,13 +11,12 @@ from torch.nn import functional
 from batchfit._compat import operators
 from batchfit.estimates.gpus import Gpu
 from batchfit.estimates.tracing.tracing import Tracing
-from batchfit.report import estimates as prose
 from batchfit.search.predictive import GRID_LIMIT
 
 Tensor = torch.Tensor
 _HALVES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8  # elements
-_WIDEST_FLASH_HEAD = 256
+_WIDEST_FLASH_HEAD = 256  # the kernel's own limit
 
 
 def attend(
@@ -46,7 +45,9 @@ def attend(
             query, key, value, mask, dropout, is_causal, scale=scale, enable_gqa=enable_gqa
         )[0]
     if len(query) > GRID_LIMIT and dropout:
-        raise RuntimeError(prose.ATTENTION_LIMIT)
+        raise RuntimeError(
+            "Efficient attention cannot produce valid seed and offset outputs above a batch size of 65535."
+        )
     if mask is not None:
         if any(stride % _ALIGNMENT for stride in mask.stride()[:-1]) or mask.stride(-1) != 1:
             length = mask.shape[-1]
@@ -77,7 +78,7 @@ def _can_be_efficient(gpu: Gpu, query: Tensor, key: Tensor, value: Tensor, enabl
         return False
     alignment = _ALIGNMENT if query.dtype in _HALVES else 4 if gpu.has_bf16 else 1
     return (
-        query.dtype in (torch.float32, torch.float16, *[torch.bfloat16] * gpu.has_bf16)
+        (query.dtype in (torch.float32, torch.float16) or (query.dtype is torch.bfloat16 and gpu.has_bf16))
         and (query.shape[1] == key.shape[1] or (enable_gqa and operators.EFFICIENT_ATTENTION_SHARES_HEADS))
         and query.shape[-1] % alignment == value.shape[-1] % alignment == 0
     )
@@ -91,7 +92,8 @@ def multi_head_attention(
     mask, needs_weights, averages = (*options, *(None, True, True)[len(options) :])[:3]
     if mask is None and not needs_weights and width // heads % _ALIGNMENT == 0:
         parts = functional.linear(query, weight, bias).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
-        attended, scores = functional.scaled_dot_product_attention(*parts), None
+        attended = functional.scaled_dot_product_attention(*parts)
+        scores = None
     else:
         parts = functional.linear(query, weight).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4).contiguous()
         scores = (parts[0] @ parts[1].mT).softmax(-1)
@@ -102,7 +104,11 @@ def multi_head_attention(
 
 def encoder_layer(source: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     """``nn.TransformerEncoderLayer``'s fast path, for inference."""
-    attention, (_, norm_first, _), norms, feed_forward, mask = rest[:4], rest[4:7], rest[7:11], rest[11:15], rest[15:16]
+    attention = rest[:4]
+    (_, norm_first, _) = rest[4:7]
+    norms = rest[7:11]
+    feed_forward = rest[11:15]
+    mask = rest[15:16]
 
     def normed(values: Tensor, first: int, is_due: bool) -> Tensor:
         return functional.layer_norm(values, (width,), *norms[first : first + 2]) if is_due else values

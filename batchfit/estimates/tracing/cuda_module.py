@@ -53,7 +53,8 @@ def accelerator_functions() -> dict[str, object]:
 
 
 def functions(tracer: Tracer) -> dict[str, object]:
-    gpu, memory = tracer.gpu, tracer.memory
+    gpu = tracer.gpu
+    memory = tracer.memory
 
     streams = [_DEFAULT_STREAM]  # the current one last
 

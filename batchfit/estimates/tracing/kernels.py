@@ -14,7 +14,6 @@ from batchfit.estimates.tracing import attention, recurrent
 from batchfit.estimates.tracing.memory import block_of
 from batchfit.estimates.tracing.shapes import META
 from batchfit.estimates.tracing.tracing import Tracing
-from batchfit.report import estimates as prose
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
@@ -71,7 +70,8 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (values, weight, _), (of_values, _, of_weight) = context.saved_tensors, context.needs_input_grad
+        (values, weight, _) = context.saved_tensors
+        (of_values, _, of_weight) = context.needs_input_grad
         gradient = gradient.contiguous()
         return torch.empty_like(values) if of_values else None, None, torch.empty_like(weight) if of_weight else None
 
@@ -138,7 +138,7 @@ def _ctc_loss_backward(tracer: Tracing, _: Operator, gradient: Tensor, scores: T
 def _embedding(position: int, tracer: Tracing, operator: Operator, weight: Tensor, *arguments: Any) -> Any:
     """``position`` is that of ``sparse``."""
     if weight.requires_grad and any(arguments[position : position + 1]):
-        tracer.reads.refuse(prose.SPARSE_GRADIENT)
+        tracer.reads.refuse("calls an embedding with sparse=True, and a trace has no sparse tensors")
     return tracer.run(operator, (weight, *arguments), {})
 
 

@@ -22,7 +22,9 @@ class Block:
     __slots__ = ("count", "is_data", "memory", "most", "number", "values")
 
     def __init__(self, memory: Memory) -> None:
-        self.memory, self.count, self.number = memory, 0, -1
+        self.memory = memory
+        self.count = 0
+        self.number = -1
         self.values: torch.UntypedStorage | None = None  # on the host, where they are known
         self.is_data = False  # those values came from the host, so another batch may have others
         self.most: int | None = None  # a bound on values that are not known
@@ -85,7 +87,8 @@ class Memory:
         self.settle()
         number = self._allocate(count) if count else -1
         self.free(block)
-        block.number, block.count = number, count
+        block.number = number
+        block.count = count
 
     def free(self, block: Block) -> None:
         if block.number >= 0:
@@ -93,14 +96,16 @@ class Memory:
 
     def settle(self) -> None:
         if self._sum:
-            (block, first_term), self._sum = self._sum, None
+            (block, first_term) = self._sum
+            self._sum = None
             if first_term in self._freed:
                 self._freed.remove(first_term)
                 block.number = first_term
             else:
                 block.number = self._allocate(block.count)
         if self._freed:
-            numbers, self._freed = self._freed, []
+            numbers = self._freed
+            self._freed = []
             frees = [(number, 0) for number in numbers]
             self.tensor_bytes -= sum(map(self._live.pop, numbers))
             self.allocator.run(frees)

@@ -114,7 +114,8 @@ def _to(tensor: Tensor, *arguments: Any, copy: bool = False, **named: Any) -> Te
 
 def _reading(tracer: Tracer) -> dict[str, object]:
     """These read memory without an operator, or can give a more telling answer than an operator could."""
-    reads, describe = tracer.reads, Tensor.__repr__
+    reads = tracer.reads
+    describe = Tensor.__repr__
 
     def known(tensor: Tensor) -> Tensor:
         if block_of(tensor) and values.is_data(tensor):

@@ -58,12 +58,13 @@ class Reads:
 
     def branch(self, known: bool | None = None) -> bool:
         site = Site(Read.BRANCH if known is None else Read.DATA_BRANCH, users_line())
-        self.seen[site], is_flipped = None, site in self._flipped
+        self.seen[site] = None
+        is_flipped = site in self._flipped
         if known is not None and not is_flipped:
             return known
         self._turns[site] += 1
         if self._turns[site] > _MOST_TURNS:
-            self.refuse(prose.ENDLESS_LOOP)
+            self.refuse("loops until a computed value changes, and a trace cannot tell how often")
         return is_flipped if known is None else not self._first_values.setdefault(site, known)
 
     def refuse(self, reason: str, place: str = "") -> NoReturn:
@@ -79,11 +80,12 @@ class UnknownNumber(float):
 
     def __new__(cls, reads: Reads, place: str) -> UnknownNumber:
         number = super().__new__(cls, 1.0)
-        number.reads, number.place = reads, place
+        number.reads = reads
+        number.place = place
         return number
 
     def __index__(self) -> NoReturn:
-        self.reads.refuse(prose.NUMBER_AS_SIZE, self.place)
+        self.reads.refuse("reads a computed number that is then used as a size or an index", self.place)
 
     def __int__(self) -> int:
         return 1 + self.reads.note(Read.NUMBER)

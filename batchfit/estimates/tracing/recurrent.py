@@ -24,9 +24,11 @@ def run_layers(operator: Operator, tracer: Tracing, values: Tensor, *arguments: 
     states = [states] if isinstance(states, Tensor) else states
     if torch.is_autocast_enabled("cuda") and values.dtype is not torch.float64:
         dtype = torch.get_autocast_dtype("cuda")
-        values, states, weights = values.to(dtype), [s.to(dtype) for s in states], [w.to(dtype) for w in weights]
+        values = values.to(dtype)
+        states = [s.to(dtype) for s in states]
+        weights = [w.to(dtype) for w in weights]
     if values.shape[-1] != weights[0].shape[-1]:
-        raise RuntimeError(prose.WRONG_WIDTH.format(expected=weights[0].shape[-1], given=values.shape[-1]))
+        raise RuntimeError(f"The recurrent layer takes {weights[0].shape[-1]} features, and got {values.shape[-1]}.")
     sizes = GATES[layer], 1 + is_bidirectional, len(states), torch.is_grad_enabled()
     return _Fused.apply(sizes, values.contiguous(), *states, *weights)
 
@@ -41,7 +43,7 @@ class _Fused(torch.autograd.Function):
         units = math.prod(values.shape[:-1]) * states[-1].shape[-1]  # of one layer, in one direction
         context.workspace_count = units * directions * (gates + 1)
         workspace = values.new_empty(context.workspace_count)
-        reserve = values.new_empty(units * len(states[0]) * (gates + _KEPT_BESIDE_GATES) * trains)
+        reserve = values.new_empty(units * len(states[0]) * (gates + _KEPT_BESIDE_GATES) if trains else 0)
         context.save_for_backward(output, reserve, values, *rest)
         del workspace
         return output, *last_states

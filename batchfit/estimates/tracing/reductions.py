@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 _DEVICE_THREADS = 108 * 2048  # an A100's; the buffer is smaller on most other cards
-_BLOCK_THREADS, _WARP, _VECTOR = 512, 32, 4
+_BLOCK_THREADS, _WARP, _VECTOR = 512, 32, 4  # as in PyTorch's Reduce.cuh
 _FEWEST_TERMS, _MOST_TERMS = 16, 256  # for each thread
 
 
@@ -26,7 +26,8 @@ def staging_bytes(tensor: torch.Tensor, dims: Sequence[int] | None) -> int:
     across, down = (min(threads, 1 << count.bit_length() - 1) for count in (outputs // vector, terms))
     height = min(down, threads // min(across, _WARP))
     width = min(across, threads // height)
-    each, blocks = math.ceil(terms / height), math.ceil(outputs // vector / width)
+    each = math.ceil(terms / height)
+    blocks = math.ceil(outputs // vector / width)
     most_blocks = _DEVICE_THREADS // (width * height)
     if each < _MOST_TERMS or blocks > most_blocks:
         return 0

@@ -28,7 +28,8 @@ class Scratch:
 
 
 def allocate(tracer: Tracing, operator: Operator, arguments: tuple[Any, ...], results: list[Tensor]) -> None:
-    memory, rule = tracer.memory, _RULES.get(operator)
+    memory = tracer.memory
+    rule = _RULES.get(operator)
     scratch = rule(*arguments) if rule else Scratch()
     held = [memory.new_block(count) for count in scratch.before if count]
     for result in reversed(results) if operator is aten.native_dropout.default else results:
@@ -57,7 +58,8 @@ def _contiguous(count: int) -> Callable[..., Scratch]:
 
 def _product(*arguments: Any) -> Scratch:
     def is_usable(matrix: Tensor) -> bool:
-        (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+        (rows, columns) = matrix.shape[-2:]
+        (down, across) = matrix.stride()[-2:]
         return (across == 1 and down >= columns) or (down == 1 and across >= rows) or matrix.is_contiguous()
 
     return Scratch(after=[matrix.nbytes for matrix in arguments[-2:] if matrix.dim() > 1 and not is_usable(matrix)])
@@ -97,19 +99,19 @@ def _dense(count: int) -> Callable[..., Scratch]:
 
 def _sum(values: Tensor, dims: list[int] | None = None, *_: object) -> Scratch:
     is_widened = not (values.is_floating_point() or values.is_complex() or values.dtype is torch.long)
-    return Scratch(after=[8 * values.numel() * is_widened, staging_bytes(values, dims)])
+    return Scratch(after=[8 * values.numel() if is_widened else 0, staging_bytes(values, dims)])
 
 
 def _sort(values: Tensor, *_: object) -> Scratch:
     """Rows above 4,096 take a radix sort, with two copies of the keys and of their positions."""
     is_long = max(values.shape, default=0) > 4096
-    return Scratch(after=[2 * values.nbytes + 24 * values.numel()] * is_long)
+    return Scratch(after=[2 * values.nbytes + 24 * values.numel()] if is_long else [])
 
 
 def _index_put(_: Tensor, indices: list[Tensor | None], values: Tensor, accumulates: bool = False) -> Scratch:
     """To add without races, it sorts the positions. Indexing's backward does so."""
     count = math.prod(torch.broadcast_shapes(*(one.shape for one in indices if one is not None))) if accumulates else 0
-    return Scratch(after=[*_copies(values), 48 * count] * accumulates)
+    return Scratch(after=[*_copies(values), 48 * count] if accumulates else [])
 
 
 def _rounded(count: int, multiple: int) -> int:
@@ -118,7 +120,7 @@ def _rounded(count: int, multiple: int) -> int:
 
 def _shared_heads(query: Tensor, key: Tensor) -> list[int]:
     """Keys and values that several heads share get a gradient for each head first."""
-    return [key.nbytes * query.shape[1] // key.shape[1]] * 2 * (query.shape[1] != key.shape[1])
+    return [key.nbytes * query.shape[1] // key.shape[1]] * 2 if query.shape[1] != key.shape[1] else []
 
 
 def _flash_backward(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, *_: object) -> Scratch:
@@ -159,7 +161,7 @@ _RULES: dict[Operator, Callable[..., Scratch]] = {
     aten.col2im.default: _contiguous(1),
     aten.reflection_pad2d_backward.default: _contiguous(2),
     **dict.fromkeys(
-        _REDUCED_IN_PLACE, lambda values, _, reduction=1, *__: Scratch(after=[values.nbytes] * bool(reduction))
+        _REDUCED_IN_PLACE, lambda values, _, reduction=1, *__: Scratch(after=[values.nbytes] if reduction else [])
     ),
     aten.sort.default: _sort,
     aten.sort.stable: _sort,
@@ -169,13 +171,14 @@ _RULES: dict[Operator, Callable[..., Scratch]] = {
     aten.masked_scatter.default: lambda values, *_: Scratch(after=[9 * values.numel()]),  # the mask's running sum
     aten.where.self: lambda _, one, other: Scratch(
         after=[max(one.itemsize, other.itemsize) * min(one, other, key=Tensor.element_size).numel()]
-        * (one.dtype is not other.dtype)
+        if one.dtype is not other.dtype
+        else []
     ),
     operators.cdist_backward: lambda gradient, values, *_: Scratch(after=[gradient.nbytes * values.shape[-1]]),
     aten.sum.default: _sum,
     aten.sum.dim_IntList: _sum,
     aten.mean.dim: _reduction,
-    aten.roll.default: lambda values, shifts, *_: Scratch([*_copies(values), values.nbytes * (len(shifts) > 1)]),
+    aten.roll.default: lambda values, shifts, *_: Scratch([*_copies(values), values.nbytes if len(shifts) > 1 else 0]),
     aten.embedding_dense_backward.default: _embedding_backward,
     operators.softmax: _contiguous(1),
     operators.log_softmax: _contiguous(1),

@@ -11,7 +11,7 @@ from batchfit._compat.dispatch import Operator, schema_of
 from batchfit.estimates.tracing.memory import is_meta
 
 META = torch.device("meta")
-_MOST_REMEMBERED = 200_000
+_MOST_REMEMBERED = 200_000  # it only saves time, and must not grow with the run
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,8 @@ class Traits:
 
 @cache
 def traits_of(operator: Operator) -> Traits:
-    schema, name = schema_of(operator), operator.overloadpacket.__name__
+    schema = schema_of(operator)
+    name = operator.overloadpacket.__name__
     aliased = [(index, one) for index, one in enumerate(schema.arguments) if one.alias_info]
     written = tuple((index, one.name) for index, one in aliased if one.alias_info and one.alias_info.is_write)
     changes_shape = torch.Tag.inplace_view in operator.tags or name.startswith(("set_", "resize"))

@@ -29,7 +29,9 @@ class Tracer(dispatch.DispatchMode):
 
     def __init__(self, gpu: Gpu, capacity_bytes: int) -> None:
         super().__init__()
-        self.gpu, self.memory, self.reads = gpu, Memory(capacity_bytes), Reads()
+        self.gpu = gpu
+        self.memory = Memory(capacity_bytes)
+        self.reads = Reads()
         self.warnings: dict[str, None] = {}
         self.assumptions: dict[str, None] = {}
         self.operator_count = 0
@@ -74,9 +76,10 @@ class Tracer(dispatch.DispatchMode):
             return operator(*arguments, **named)
         if traits.written:
             return self._write(operator, arguments, named)
-        inputs, target = tensors_in((*arguments, *named.values())), named.get("device")
+        inputs = tensors_in((*arguments, *named.values()))
+        target = named.get("device")
         if named.get("layout") not in (None, torch.strided):
-            self.reads.refuse(prose.SPARSE)
+            self.reads.refuse("makes a sparse tensor, whose size depends on its values")
         if target is None:
             is_on_device = any(map(block_of, inputs))
         else:
@@ -147,7 +150,7 @@ class Tracer(dispatch.DispatchMode):
         if dispatch.has_kernel(operator.name(), key := "CompositeExplicitAutograd"):
             with self:
                 return dispatch.run_kernel(operator, key, *arguments, **named)
-        self.reads.refuse(prose.NO_SHAPE_RULE.format(operator=operator.name()))
+        self.reads.refuse(f"calls {operator.name()}, which has no meta kernel to give the shapes of its results")
 
     @staticmethod
     def _gradient_to_add_to(first: torch.Tensor, total: torch.Tensor) -> Any:

@@ -86,7 +86,8 @@ def _longs(*shape: int) -> torch.Tensor:
 
 def _all_unique(tensor: torch.Tensor, inverse: bool, counts: bool, dim: int | None) -> tuple[torch.Tensor, ...]:
     shape = (tensor.numel(),) if dim is None else tensor.shape
-    length, positions = shape[dim or 0], tensor.shape if dim is None else (tensor.shape[dim],)
+    length = shape[dim or 0]
+    positions = tensor.shape if dim is None else (tensor.shape[dim],)
     found = torch.empty(shape, dtype=tensor.dtype, device=META)
     return found, _longs(*positions) if inverse else _longs(0), _longs(length * counts)
 

@@ -11,6 +11,7 @@ from batchfit.estimates.tracing.memory import block_of, is_meta
 from batchfit.estimates.tracing.shapes import layout_of, mapped, tensors_in, traits_of
 
 HOST = torch.device("cpu")
+# That are really computed; masks and indices decide shapes more often.
 _MOST_FLOAT_BYTES, _MOST_OTHER_BYTES = MIB, 16 * MIB
 
 
@@ -46,7 +47,8 @@ def run_on_host(operator: Operator, arguments: tuple[Any, ...], named: dict[str,
 
 def remember(tensor: torch.Tensor, values: torch.Tensor, from_data: bool) -> None:
     if block := block_of(tensor):
-        block.values, block.is_data = layout_of(tensor).empty(HOST).copy_(values).untyped_storage(), from_data
+        block.values = layout_of(tensor).empty(HOST).copy_(values).untyped_storage()
+        block.is_data = from_data
 
 
 def follow(operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any], results: list[torch.Tensor]) -> None:
@@ -58,7 +60,8 @@ def follow(operator: Operator, arguments: tuple[Any, ...], named: dict[str, Any]
     blocks = [block for result in results if (block := block_of(result))]
     if is_wanted and not traits.is_random and all(map(is_known, inputs)) and all(map(_is_small, results)):
         try:
-            computed, from_data = run_on_host(operator, arguments, named), any(map(is_data, inputs))
+            computed = run_on_host(operator, arguments, named)
+            from_data = any(map(is_data, inputs))
             if traits.written:
                 for block in blocks:
                     block.is_data |= from_data

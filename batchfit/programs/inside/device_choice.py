@@ -41,7 +41,8 @@ class DeviceChoice:
         is_host = kind_of(device).is_host
         if device.type not in BACKENDS or (is_host and not runs):
             return
-        name, opened = _full_name(device), self._trial.device
+        name = _full_name(device)
+        opened = self._trial.device
         if runs:
             self.used.add(name)
         is_wanted = self._order.learned.device in (None, name, device.type)
@@ -49,7 +50,8 @@ class DeviceChoice:
             self._open(name, holds_weights=runs)
 
     def _open(self, name: str, holds_weights: bool) -> None:
-        order, recorder = self._order, self._trial.recorder
+        order = self._order
+        recorder = self._trial.recorder
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE") or world_size())
         if world_size() > ranks_here:
             message = (
@@ -79,7 +81,8 @@ class DeviceChoice:
             self._own_fraction = fraction
 
     def _cap(self) -> None:
-        device, control = self._trial.device, self._trial.control
+        device = self._trial.device
+        control = self._trial.control
         if device and control and not control.is_capping:
             fraction = self._own_fraction or self._order.caller.memory_fraction
             device.spec = replace(device.spec, caller=replace(device.spec.caller, memory_fraction=fraction))

@@ -21,7 +21,7 @@ from batchfit.data.scan import Scan, scan_samples
 from batchfit.data.source import BatchSource
 from batchfit.recording.loops import SMALL_SIZE
 
-_MOST_RESCANS = 8
+_MOST_RESCANS = 8  # data that is made anew in every epoch would be scanned without end
 
 
 class Feed:
@@ -30,8 +30,12 @@ class Feed:
     def __init__(self, name: str, scans: dict[str, bytes], seconds: float) -> None:
         self.scan: Scan | None = None
         self.error = ""
-        self._name, self._scans, self.seconds = name, scans, seconds
-        self._rescans, self._dataset_id, self._heaviest_weight = 0, 0, 0
+        self._name = name
+        self._scans = scans
+        self.seconds = seconds
+        self._rescans = 0
+        self._dataset_id = 0
+        self._heaviest_weight = 0
 
     def worst_batches(self, loader: DataLoader) -> list[Callable[[], object]]:
         """Scans first, unless an earlier pass or trial has, and the data is still the same."""
@@ -51,7 +55,8 @@ class Feed:
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the program will meet it too, if it is its own
-            self.error, self.scan = f"{type(error).__name__}: {error}", None
+            self.error = f"{type(error).__name__}: {error}"
+            self.scan = None
             return []
 
     def small_batches(self, loader: DataLoader) -> DataLoader:
@@ -73,7 +78,8 @@ class Feed:
         return short_batches(_plain(loader), size)
 
     def _scanned(self, loader: DataLoader) -> Scan:
-        key, dataset = f"{self._name} {self._rescans}", loader.dataset
+        key = f"{self._name} {self._rescans}"
+        dataset = loader.dataset
         split = zlib.crc32(array("q", _as_list(dataset.indices))) if isinstance(dataset, Subset) else 0
         if key in self._scans:
             scanned_split, scan = pickle.loads(self._scans[key])

@@ -8,7 +8,7 @@ import torch
 
 from batchfit.data import batches
 
-_LEAST_ITEMS = 4
+_LEAST_ITEMS = 4  # a shorter list is more likely a batch than a pile
 
 
 def largest_holder(device_kind: str) -> str:

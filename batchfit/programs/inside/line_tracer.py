@@ -42,11 +42,13 @@ class LineTracer:
     def watch_errors(self, frame: FrameType) -> None:
         """For a library's frame that runs a model, and may catch its errors."""
         if frame.f_trace is None:
-            frame.f_trace, frame.f_trace_lines = self._on_library_event, False
+            frame.f_trace = self._on_library_event
+            frame.f_trace_lines = False
 
     def restore_names(self) -> None:
         if self._shadowed:
-            (names, earlier), self._shadowed = self._shadowed, None
+            (names, earlier) = self._shadowed
+            self._shadowed = None
             for name in ("range", "trange"):
                 names.pop(name, None)
             names.update(earlier)

@@ -112,7 +112,9 @@ class ServedPass:
     def __init__(self, loader: DataLoader, loop: Loop, loaders: Loaders) -> None:
         while loaders.before_next_pass and loop.trains:
             loaders.before_next_pass.pop()()
-        self._loader, self._loaders, self._feed = loader, loaders, loaders.feeds[loop.name]
+        self._loader = loader
+        self._loaders = loaders
+        self._feed = loaders.feeds[loop.name]
         self._recording = loaders.steering.recording
         self._is_stream = isinstance(loader.dataset, IterableDataset)
         self._run = loaders.steering.begin(loop, None if self._is_stream else length_of(loader))
@@ -128,7 +130,9 @@ class ServedPass:
         return len(self._loader)
 
     def __next__(self) -> object:
-        run, loaders, steering = self._run, self._loaders, self._loaders.steering
+        run = self._run
+        loaders = self._loaders
+        steering = self._loaders.steering
         if not loaders.is_own_thread():
             loaders.read_elsewhere.add(run.loop.where)
             return next(self._ordinary_batches())
@@ -160,7 +164,8 @@ class ServedPass:
     def _look_at_data(self) -> None:
         run = self._run
         self._worst = self._loaders.worst_batches(self._loader, run.loop)
-        scan, size = self._feed.scan, run.loop.batch_size
+        scan = self._feed.scan
+        size = run.loop.batch_size
         if self._is_stream and scan and scan.length and size:
             run.length = run.levels.length = max(run.index + 2, -(-scan.length // size))
 

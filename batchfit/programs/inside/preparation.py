@@ -7,7 +7,8 @@ _LONGEST_IMPORT_SECONDS = 1.0  # between two modules' imports; a longer pause is
 
 class Preparation:
     def __init__(self) -> None:
-        self.seconds, self.ended_at = 0.0, 0.0
+        self.seconds = 0.0
+        self.ended_at = 0.0
         self._imported_at = time.time()
 
     def note_import(self) -> None:

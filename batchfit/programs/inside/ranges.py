@@ -28,7 +28,8 @@ class Ranges:
         """What the names stand for, on a line that makes a loop's range."""
         if self._recorder.is_paused or self._recorder.is_in_model or "range" in frame.f_globals:
             return {}
-        where, trange = place(frame.f_code.co_filename, frame.f_lineno), frame.f_globals.get("trange")
+        where = place(frame.f_code.co_filename, frame.f_lineno)
+        trange = frame.f_globals.get("trange")
         if (loop := self._loops.get(where)) and not loop.works and len(loop.passes) >= _MOST_IDLE_PASSES:
             return {}
 
@@ -43,7 +44,8 @@ class Ranges:
         return {"range": make} | ({"trange": make_bar} if "tqdm" in getattr(trange, "__globals__", ()) else {})
 
     def go_through(self, values: range, where: str) -> Iterator[int]:
-        steering, recorder = self._steering, self._recorder
+        steering = self._steering
+        recorder = self._recorder
         loop = self._loops.setdefault(where, Loop(where, where, is_range=True))
         run = steering.begin(loop, length := operator.length_hint(iter(values)))
         try:
@@ -64,7 +66,9 @@ class Ranges:
 
 class SkippingRange:
     def __init__(self, values: range, where: str, ranges: Ranges) -> None:
-        self._values, self._where, self._ranges = values, where, ranges
+        self._values = values
+        self._where = where
+        self._ranges = ranges
 
     def __iter__(self) -> Iterator[int]:
         return self._ranges.go_through(self._values, self._where)

@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from batchfit.core.collecting import without_collecting
 from batchfit.core.users_code import PACKAGE
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.preparation import Preparation
@@ -25,7 +26,6 @@ from batchfit.programs.records import Inputs, Order
 from batchfit.protection.guard import guard_process
 from batchfit.protection.spec import LAUNCHING_VARIABLE, GuardSpec
 from batchfit.report.text import place
-from batchfit.runners.process.child import without_collecting
 from batchfit.trial.failures import classify
 
 if TYPE_CHECKING:
@@ -60,7 +60,8 @@ class WatchedProcess:
             "/dev/",
             guard.folder,
         )
-        self._is_finding, self._preparation = False, Preparation()
+        self._is_finding = False
+        self._preparation = Preparation()
 
     def start(self) -> None:
         self._enlist()

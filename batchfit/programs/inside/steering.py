@@ -82,7 +82,8 @@ class Steering(Listener):
 
     def arrive(self, run: Pass) -> None:
         """The program asks for the next item, so the turn of the one before is over."""
-        loop, recording = run.loop, self.recording
+        loop = run.loop
+        recording = self.recording
         if recording.work:
             self.clock.tick()
         has_worked = self.book.arrive(run, self._read())
@@ -133,7 +134,8 @@ class Steering(Listener):
             frame = frame.f_back
         assert frame is not None
         self._tracer.watch_errors(frame)
-        file, line = os.path.abspath(frame.f_code.co_filename), frame.f_lineno
+        file = os.path.abspath(frame.f_code.co_filename)
+        line = frame.f_lineno
         site = f" at {os.path.basename(file)}:{line}"
         if module is not None:
             self.model_lines.add((file, line))
@@ -173,7 +175,9 @@ class Steering(Listener):
 
     def _look_around(self, run: Pass) -> None:
         """Adds to the recording what the pacing is about to need of the program's text, and of its objects."""
-        recording, course, loop = self.recording, self.recording.course, run.loop
+        recording = self.recording
+        course = self.recording.course
+        loop = run.loop
         if not self._has_read_numbers:
             self._has_read_numbers = True
             course.named_numbers, course.intervals = read_named_numbers(self._inputs())

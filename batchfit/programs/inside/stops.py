@@ -25,12 +25,14 @@ class Stop(NamedTuple):
 
 class Stops:
     def __init__(self, view: View, tracer: LineTracer) -> None:
-        self._view, self._sources = view, tracer.sources
+        self._view = view
+        self._sources = tracer.sources
         self._worked: list[Line] = []  # the whole stack, at the latest call of a model
         self._worked_at = 0.0
 
     def note_work(self) -> None:
-        self._worked, self._worked_at = _lines(traceback.walk_stack(inspect.currentframe()))[::-1], time.time()
+        self._worked = _lines(traceback.walk_stack(inspect.currentframe()))[::-1]
+        self._worked_at = time.time()
 
     def past_work(self, error: BaseException, failure: Failure) -> Stop | None:
         """None unless something that was held back is the likely cause, and the last loop is over."""

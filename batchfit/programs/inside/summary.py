@@ -29,7 +29,8 @@ class Summary:
 
     def add_notes(self) -> None:
         """Before the verdict."""
-        notes, main = self._recording.notes, self._course.main_loop
+        notes = self._recording.notes
+        main = self._course.main_loop
         notes.facts = self._facts()
         feed = self._loaders.feeds.get(main.name) if main else None
         if feed and feed.scan:
@@ -40,14 +41,17 @@ class Summary:
         self._recording.samples = self._samples()
 
     def completed(self, report: Report) -> Report:
-        course, main, steps = self._course, self._course.main_loop, self._steps()
+        course = self._course
+        main = self._course.main_loop
+        steps = self._steps()
         earlier_scans = self._recording.earlier.scans
         learned = replace(
             lessons_of(self._recording),
             scans={key: scan for key, scan in self._loaders.scans.items() if earlier_scans.get(key) != scan},
             main_loader=self._loaders.descriptions.get(main.name, "") if main else "",
         )
-        unproved, run = self._unproved(), course.loader
+        unproved = self._unproved()
+        run = course.loader
         is_on_small_batch = run and not run.is_full and not run.was_exhausted and run.loop.was_lightened
         return replace(
             report,
@@ -82,16 +86,19 @@ class Summary:
         if not any(loop.was_lightened for loop in self._course.loops.values()):
             return []
         reach = Reach(self._tracer.sources.values(), (), self._steering.model_lines)
-        marks, lines = self._course.novelty.unproved(), self._steering.lines_by_place
+        marks = self._course.novelty.unproved()
+        lines = self._steering.lines_by_place
         return [mark.where for key, mark in marks.items() if key not in lines or reach.is_heavy(lines[key])]
 
     def _facts(self) -> DataFacts:
-        main, size = self._course.main_loop, self._recording.request.size
+        main = self._course.main_loop
+        size = self._recording.request.size
         if not main or not main.current or not main.current.length:
             return DataFacts()
         if main.batch_size not in (size, size // self._steering.world_size):
             return DataFacts()
-        scan, most = self._loaders.feeds[main.name].scan, main.current.length * size
+        scan = self._loaders.feeds[main.name].scan
+        most = main.current.length * size
         is_exact = scan is not None and scan.length is not None and abs(scan.length - most) < size
         return DataFacts(scan.length if scan and is_exact else most, self._loaders.keeps_last_batch[main.name])
 

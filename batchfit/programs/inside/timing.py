@@ -64,7 +64,8 @@ class TimedSteps:
             self.stopwatch.see_loader(loader)
 
     def after_batch(self, samples: int | None, is_last: bool) -> None:
-        self._samples, self._is_last_batch = self._samples + (samples or self._trial.request.size), is_last
+        self._samples = self._samples + (samples or self._trial.request.size)
+        self._is_last_batch = is_last
 
     def fetching(self) -> contextlib.AbstractContextManager[None]:
         return self.stopwatch.fetching() if self.stopwatch else contextlib.nullcontext()
@@ -109,7 +110,8 @@ class TimedSteps:
             self.pause()
 
     def _end_step(self) -> None:
-        samples, self._samples = self._samples, 0
+        samples = self._samples
+        self._samples = 0
         if not (stopwatch := self.stopwatch) or not samples:
             return
         if self._learned.main_loader or self._learned.has_optimizer:
@@ -127,7 +129,10 @@ class _TimedPass:
     """What ``iter(loader)`` gives the program, for its main loader."""
 
     def __init__(self, timing: TimedSteps, loader: DataLoader, batches: Iterator[Any], is_counted: bool) -> None:
-        self._timing, self._loader, self._batches, self._is_counted = timing, loader, batches, is_counted
+        self._timing = timing
+        self._loader = loader
+        self._batches = batches
+        self._is_counted = is_counted
         self._batches_left = loaders.length_of(loader) or 0
 
     def __iter__(self) -> _TimedPass:

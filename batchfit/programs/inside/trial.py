@@ -149,7 +149,8 @@ class ProgramTrial:
         return self._recording.work > 0
 
     def _start_steering(self) -> None:
-        order, tracer = self._order, self._tracer
+        order = self._order
+        tracer = self._tracer
         steering = Steering(order, self._trial, self._devices, tracer, Ranks(self._mailbox), self._inputs)
         steering.after_work = self._stops.note_work
         steering.after_step = self._after_step

@@ -11,7 +11,7 @@ from batchfit._compat.tensors import base_of, stands_alone
 
 # Copying a larger one could start PyTorch's threads, in a process that is then forked.
 _LARGEST_BYTES = 1 << 14
-_STACKED_AT_ONCE = 1 << 14
+_STACKED_AT_ONCE = 1 << 14  # tensors; it bounds the copy that stacking makes
 
 
 def belongs_in_table(tensor: torch.Tensor, least_base_bytes: int) -> bool:
@@ -40,7 +40,8 @@ class _Views:
     offsets: np.ndarray
 
     def tensors(self) -> Iterable[torch.Tensor]:
-        first, steps = int(self.offsets[0]), np.unique(np.diff(self.offsets))
+        first = int(self.offsets[0])
+        steps = np.unique(np.diff(self.offsets))
         if len(steps) == 1 and steps[0] > 0:  # rows in order, which one call makes
             return self.base.as_strided((len(self.offsets), *self.shape), (int(steps[0]), *self.stride), first).unbind()
         return [self.base.as_strided(self.shape, self.stride, offset) for offset in self.offsets.tolist()]

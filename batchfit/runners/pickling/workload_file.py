@@ -28,18 +28,18 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from batchfit._compat.tensors import storage_id, typed, untyped
+from batchfit.core.collecting import without_collecting
 from batchfit.core.errors import CannotSendError
 from batchfit.data.loaders import lightning_instance
 from batchfit.runners.pickling.code import CodePickler, ModuleFiles
 from batchfit.runners.pickling.culprit import find_culprit, pickles
 from batchfit.runners.pickling.reducers import reduce_special
 from batchfit.runners.pickling.tensor_table import belongs_in_table, grouped, ungrouped
-from batchfit.runners.process.child import without_collecting
 
-_MAPPED_FROM_BYTES = 1 << 16
-_LONG_LIST = 1000
-_ALIGNMENT = 64
-_MANY_TENSORS = 10_000
+_MAPPED_FROM_BYTES = 1 << 16  # a smaller buffer is cheaper to copy than to map
+_LONG_LIST = 1000  # from here on a list is data, and no part of a model
+_ALIGNMENT = 64  # as PyTorch's CPU allocator has
+_MANY_TENSORS = 10_000  # from here on, pickling them one by one takes seconds
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,8 @@ class _Writer(CodePickler):
 
     def __init__(self, stream: IO[bytes], file: IO[bytes] | None = None, start: int = 0) -> None:
         super().__init__(stream)
-        self._file, self._start = file, start
+        self._file = file
+        self._start = start
         self._storages: dict[int, _Storage] = {}
         self.device_tensors: list[torch.Tensor] = []
 
@@ -214,7 +215,9 @@ class WorkloadReader:
     """The worker's side. Tensors that were on an accelerator arrive on ``device``."""
 
     def __init__(self, file: int | str, layout: FileLayout, device: torch.device) -> None:
-        self._layout, self._device, self._descriptor = layout, device, file
+        self._layout = layout
+        self._device = device
+        self._descriptor = file
         if sys.platform == "win32":
             self._descriptor = os.open(str(file), os.O_RDONLY | os.O_BINARY | os.O_TEMPORARY)
         with without_collecting():
@@ -222,7 +225,8 @@ class WorkloadReader:
             self._residents = _read(int(self._descriptor), layout.residents, buffers, device, table)
 
     def load(self) -> Any:
-        descriptor, section = int(self._descriptor), self._layout.main
+        descriptor = int(self._descriptor)
+        section = self._layout.main
         return _read(descriptor, section, _buffers(descriptor, section), self._device, self._residents)
 
 
@@ -258,7 +262,7 @@ def _read(
     length = section.buffer_bytes + section.pickle_bytes + section.table_bytes
     # Workers share the descriptor's position, so the pickle is mapped too rather than read.
     with mmap.mmap(descriptor, length, access=mmap.ACCESS_READ, offset=section.start) as view:
-        view.seek(section.buffer_bytes + section.pickle_bytes * is_table)
+        view.seek(section.buffer_bytes + (section.pickle_bytes if is_table else 0))
         return _Reader(view, buffers, device, numbered).load()
 
 
@@ -269,7 +273,9 @@ class _Reader(pickle.Unpickler):
         self, stream: Any, buffers: mmap.mmap | None, device: torch.device, numbered: Sequence[object]
     ) -> None:
         super().__init__(stream)
-        self._buffers, self._device, self._numbered = buffers, device, numbered
+        self._buffers = buffers
+        self._device = device
+        self._numbered = numbered
 
     def persistent_load(self, position: int) -> object:
         return self._numbered[position]
@@ -279,7 +285,8 @@ class _Reader(pickle.Unpickler):
         if found is _from_table:
             return self._numbered.__getitem__
         if found in (_load_storage, _load_array):
-            buffers, device = self._buffers, self._device
+            buffers = self._buffers
+            device = self._device
             return lambda *arguments: found(*arguments, buffers, device)
         return found
 

@@ -1,7 +1,6 @@
 """The child's side of a worker process. Imports nothing heavy, so that it guards the process from the start."""
 
 import contextlib
-import gc
 import importlib
 import os
 import pickle
@@ -15,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from batchfit.core.collecting import importing
 from batchfit.protection.confine import confine
 from batchfit.protection.guard import guard_process
 from batchfit.protection.spec import GuardSpec
@@ -61,7 +61,8 @@ class ParentConnection:
     def __init__(self, files: list[int | str]) -> None:
         self.files = files  # as the parent gave them, under this process's numbers
         self._requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._incoming, self._outgoing = read_messages(os.dup(0)), os.dup(1)
+        self._incoming = read_messages(os.dup(0))
+        self._outgoing = os.dup(1)
         self._sending = threading.Lock()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -83,31 +84,11 @@ class ParentConnection:
                 os._exit(1)
 
 
-@contextlib.contextmanager
-def without_collecting() -> Iterator[None]:
-    """For work that makes many objects and little garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
-def importing() -> Iterator[None]:
-    """Keeps the collector off what is imported, now and in every later pass."""
-    with without_collecting():
-        try:
-            yield
-        finally:
-            gc.freeze()
-
-
 def main(files: list[int | str]) -> None:
     start: Start = pickle.loads(next(read_messages(0)))
-    sys.path[:], sys.argv[:], tempfile.tempdir = start.path, start.argv, None
+    sys.path[:] = start.path
+    sys.argv[:] = start.argv
+    tempfile.tempdir = None
     os.environ.clear()
     os.environ.update(start.environment)
     fork_under_keeper(start.guard.folder if start.guard else None)

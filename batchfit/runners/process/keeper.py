@@ -12,7 +12,7 @@ from batchfit.protection import linux
 from batchfit.protection.scratch import remove_tree
 from batchfit.runners.process.interpreter import ENDING_SECONDS, family_of, kill_descendants
 
-_POLL_MILLISECONDS = 10
+_POLL_MILLISECONDS = 10  # every trial's end waits for it
 
 
 def fork_under_keeper(scratch: str | None) -> None:

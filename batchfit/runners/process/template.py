@@ -32,7 +32,8 @@ class Fork:
     """The template writes the child's id to a pipe, and later its exit code."""
 
     def __init__(self, pid: int, status: int) -> None:
-        self.pid, self._status = pid, status
+        self.pid = pid
+        self._status = status
         self._code: int | None = None
 
     def poll(self) -> int | None:
@@ -50,7 +51,9 @@ class Fork:
 
 class Template:
     def __init__(self, connection: socket.socket, has_real_speed: bool = False) -> None:
-        self.connection, self.has_real_speed, self.surroundings = connection, has_real_speed, _surroundings()
+        self.connection = connection
+        self.has_real_speed = has_real_speed
+        self.surroundings = _surroundings()
 
     def fork(self, descriptors: Sequence[int], modules: Iterable[str]) -> Fork | None:
         """``descriptors`` begin with the standard streams. None if the template is gone, or can no longer fork."""

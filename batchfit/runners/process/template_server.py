@@ -10,11 +10,12 @@ import traceback
 from typing import NoReturn
 
 from batchfit._compat import DYNAMO
+from batchfit.core.collecting import importing
 from batchfit.protection import guard
 from batchfit.runners.process import child
 from batchfit.runners.process.template import NUMBER
 
-_REAP_SECONDS = 0.01
+_REAP_SECONDS = 0.01  # every worker's end waits for it
 
 
 def main(files: list[int]) -> NoReturn:
@@ -48,7 +49,7 @@ def _import(names: list[str]) -> bool:
     """Whether forks can still use a GPU afterwards."""
     if not (missing := [name for name in names if name not in sys.modules]):
         return True
-    with child.importing():
+    with importing():
         for name in missing:
             with contextlib.suppress(Exception):  # the worker will report it, if it matters
                 importlib.import_module(name)

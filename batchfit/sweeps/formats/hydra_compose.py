@@ -42,7 +42,9 @@ class HydraComposer:
         setup_globals()
         composed = self.load(config)
         # A launcher fills these in for each job, and interpolations refer to them.
-        composed.hydra.job.id, composed.hydra.job.num, composed.hydra.runtime.output_dir = "0", 0, os.getcwd()
+        composed.hydra.job.id = "0"
+        composed.hydra.job.num = 0
+        composed.hydra.runtime.output_dir = os.getcwd()
         HydraConfig.instance().set_config(composed)
         unresolved: list[str] = []
         return Config(_resolved(composed, "", unresolved)), unresolved
@@ -52,7 +54,8 @@ class HydraComposer:
         from hydra.errors import MissingConfigException
         from hydra.types import RunMode
 
-        place, overrides = self.place, []
+        place = self.place
+        overrides = []
         if place.group:
             overrides.append(f"{'' if place.is_listed else '+'}{place.group}={_STORED}")
         if values is not None:

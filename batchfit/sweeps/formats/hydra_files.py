@@ -9,7 +9,7 @@ from pathlib import Path
 from batchfit.core.errors import InputError
 from batchfit.sweeps.document import read_document, read_text
 
-_MOST_GROUP_DEPTH = 3
+_MOST_GROUP_DEPTH = 3  # further up, a folder of YAML files is hardly this one's config
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,14 @@ def place_of(file: Path, document: Mapping[str, object]) -> Place:
     if alone.package != "_global_" or any((file.parent / group).is_dir() for group in _relative_groups(document)):
         return alone
     for folder in file.parents[1 : 1 + _MOST_GROUP_DEPTH]:
-        group, configs = file.parent.relative_to(folder).as_posix(), _primary_configs(folder)
+        group = file.parent.relative_to(folder).as_posix()
+        configs = _primary_configs(folder)
         listing = [name for name, groups in configs.items() if group in groups]
         found = listing or list(configs)
         if len(found) > 1:
             raise InputError(
                 f"could extend {' or '.join(found)} in {folder}. Check a file beside them that says which, "
-                f"with `defaults: [{found[0]}, {'override ' * bool(listing)}{group}: {file.stem}]`."
+                f"with `defaults: [{found[0]}, {'override ' if listing else ''}{group}: {file.stem}]`."
             )
         if found:
             return Place(str(folder), file.stem, alone.package, group, found[0], bool(listing))

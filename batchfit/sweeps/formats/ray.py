@@ -7,7 +7,7 @@ from typing import Any
 from batchfit.core.errors import InputError
 from batchfit.sweeps.space import Parameter, Path, choice, from_draws, stepped
 
-_DRAWS = 1000
+_DRAWS = 1000  # of a domain whose distribution Ray does not tell
 
 
 def recognises(value: object) -> bool:

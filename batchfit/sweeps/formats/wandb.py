@@ -78,11 +78,12 @@ def _parameter(path: Path, spec: Mapping[str, Any]) -> Parameter:
         value = unquoted(spec.get(key, default))
         if not is_number(value) or (positive and value <= 0):
             found = f"not {spec[key]!r}" if key in spec else "and is missing"
-            raise InputError(f"{name}: `{key}` must be a {'positive ' * positive}number, {found}.")
+            raise InputError(f"{name}: `{key}` must be a {'positive ' if positive else ''}number, {found}.")
         return value
 
     def bounds(positive: bool = False) -> tuple[float, float]:
-        low, high = number("min", positive=positive), number("max", positive=positive)
+        low = number("min", positive=positive)
+        high = number("max", positive=positive)
         if low > high:
             raise InputError(f"{name}: min ({low}) is above max ({high}).")
         return low, high
@@ -108,7 +109,8 @@ def _parameter(path: Path, spec: Mapping[str, Any]) -> Parameter:
 
 
 def _listed(path: Path, spec: Mapping[str, Any], kind: str) -> Parameter:
-    name, key = ".".join(path), "value" if kind == "constant" else "values"
+    name = ".".join(path)
+    key = "value" if kind == "constant" else "values"
     if key not in spec or (key == "values" and not isinstance(spec[key], (list, tuple))):
         raise InputError(f"{name}: {kind} needs {'`value`' if key == 'value' else 'a list of `values`'}.")
     given = [spec[key]] if key == "value" else list(spec[key])
@@ -136,7 +138,8 @@ def _quantile(
         exponent = between(*(bounds() if kind == "log_uniform" else (-bounds()[1], -bounds()[0])))
         return lambda share: math.exp(exponent(share))
     if kind == "beta":
-        chance, shape = random.Random(0), (number("a", 1, positive=True), number("b", 1, positive=True))
+        chance = random.Random(0)
+        shape = (number("a", 1, positive=True), number("b", 1, positive=True))
         return from_draws([chance.betavariate(*shape) for _ in range(2000)])
     normal = NormalDist(number("mu", 0), number("sigma", 1, positive=True))
     outer = math.exp if kind == "log_normal" else float

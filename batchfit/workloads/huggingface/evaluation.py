@@ -29,14 +29,16 @@ if TYPE_CHECKING:
     from transformers import Trainer
 
 _FEW_BATCHES = 8  # an evaluation this short is run as it is
-_MOST_BATCHES = 128
-_LARGE_BYTES = 16 * MIB
+_MOST_BATCHES = 128  # that are really run; the rest of a window is computed
+_LARGE_BYTES = 16 * MIB  # less than this of gathered outputs is lost in the margin
 _COPIES = 6  # the old and the new, those that are pinned, and slack for the memory of other processes
 
 
 class ShortEvaluation:
     def __init__(self, trainer: Trainer, trial: TrialContext, scans: Sequence[Scan], size: int) -> None:
-        self._trainer, self._trial, self._size = trainer, trial, size
+        self._trainer = trainer
+        self._trial = trial
+        self._size = size
         self._is_on_host = trial.is_on_host
         self._flush_steps = trainer.args.eval_accumulation_steps
         self._sources = {
@@ -46,7 +48,8 @@ class ShortEvaluation:
                 evaluation_datasets(trainer), evaluation_loaders(trainer, size), scans, strict=True
             )
         }
-        self._remedy, self._has_batches_left = prose.LIGHTER_EVALUATION, True
+        self._remedy = prose.LIGHTER_EVALUATION
+        self._has_batches_left = True
 
     def run(self) -> None:
         """With no argument, as training calls it: a subclass would prepare a dataset that it is handed again."""
@@ -122,8 +125,9 @@ class ShortEvaluation:
             gathered.keep(served / window)
 
     def _describe(self, source: BatchSource, samples: int, window_bytes: int, total_bytes: int) -> None:
-        notes, is_large = self._trial.notes, window_bytes > _LARGE_BYTES
-        notes.assumptions.append(prose.describe_evaluation(self._size, samples, window_bytes * is_large))
+        notes = self._trial.notes
+        is_large = window_bytes > _LARGE_BYTES
+        notes.assumptions.append(prose.describe_evaluation(self._size, samples, window_bytes if is_large else 0))
         if is_large and samples > source.size * self._trial.world_size:
             self._remedy = prose.gathered_remedy(samples, window_bytes, self._is_on_host)
         if source.scan.length is None and self._trainer.compute_metrics is not None:

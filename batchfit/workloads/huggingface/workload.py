@@ -43,8 +43,11 @@ class _TrainerWorkload(Workload):
 
     def _run(self, trial: TrialContext, size: int, evaluation_size: int, absent_batches: float = 0) -> None:
         """``absent_batches`` are those of a real step that this one lacks. They are still alive in evaluation."""
-        trainer, schedule, scans = self._completed(), trial.schedule, trial.profile.scans
-        device, precision = trainer.args.device, trainer.accelerator.mixed_precision
+        trainer = self._completed()
+        schedule = trial.schedule
+        scans = trial.profile.scans
+        device = trainer.args.device
+        precision = trainer.accelerator.mixed_precision
         trial.notes.assumptions.append(messages.HUGGING_FACE_STEP.format(precision=precision))
         trial.notes.evaluates_mid_epoch = trainer.args.eval_strategy == "steps"
         steps = {"gradient_accumulation_steps": trial.request.accumulation_steps, "max_steps": _NEVER}

@@ -42,10 +42,12 @@ class DefaultTrainer:
         self._run(trial, stage, {stage: sources}, {"dataloaders": _one_or_several([one.loader for one in sources])})
 
     def run_whole(self, run: RealRun, task: str, loader: Loader, others: list[Loader]) -> None:
-        stage, data = self._evaluation_stage(), {"dataloaders": _one_or_several([loader, *others])}
+        stage = self._evaluation_stage()
+        data = {"dataloaders": _one_or_several([loader, *others])}
         if task == "train":
             others = others if defines(uncompiled(self.model), "validation_step") else []
-            stage, data = "fit", self._fit_data(loader, others)
+            stage = "fit"
+            data = self._fit_data(loader, others)
         # Two epochs show whether a pile is let go.
         steps_in_epoch = (length_of(loader) or run.least_steps or 1) / run.accumulation_steps
         epochs = max(UNKNOWN_EPOCHS, math.ceil(run.least_steps / steps_in_epoch)) if run.least_steps else 2

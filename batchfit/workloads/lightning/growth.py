@@ -11,7 +11,7 @@ from batchfit.workloads.lightning.trainer_options import callbacks_of
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-_MOST_EPOCHS = 1000
+_MOST_EPOCHS = 1000  # Lightning's own default, where no end is given
 
 
 def start_averaging_now(trainer: Trainer) -> None:

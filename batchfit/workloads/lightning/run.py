@@ -34,7 +34,8 @@ class TrainerRun:
     include_frozen: bool
 
     def run(self, stage: str, data: dict[str, object]) -> None:
-        self._stage, self._schedule = stage, self.trial.schedule
+        self._stage = stage
+        self._schedule = self.trial.schedule
         hooks: dict[str, Callable[..., None]] = {"setup": self._setup}
         if stage == "fit":
             hooks |= {"on_train_batch_start": self._release_frozen, "on_train_batch_end": self._evaluate_if_due}
@@ -44,8 +45,10 @@ class TrainerRun:
         run_trainer(self.options, self.module, stage, data, self.trial.device, hooks, **options)
 
     def _fit_options(self) -> dict[str, int]:
-        request, given = self.trial.request, self.options.arguments
-        max_epochs, max_steps = given.get("max_epochs"), given.get("max_steps", -1)
+        request = self.trial.request
+        given = self.options.arguments
+        max_epochs = given.get("max_epochs")
+        max_steps = given.get("max_steps", -1)
         sanity_steps = self.options.timetable.get("num_sanity_val_steps", SANITY_BATCHES)
         # A first epoch of one step lets the hooks of the second, where layers are often unfrozen, take effect.
         self._schedule.lead = int(
@@ -77,7 +80,8 @@ class TrainerRun:
 
     def _training(self, tree: LoaderTree, sources: list[BatchSource]) -> TrialLoader:
         schedule = self._schedule
-        steps, notes = schedule.steps(sources, trains=True), self.trial.notes
+        steps = schedule.steps(sources, trains=True)
+        notes = self.trial.notes
         longest = max(length_of(source.loader) or 0 for source in sources)
         notes.real_steps = self.options.real_steps(
             longest // self.trial.world_size, self.trial.request.accumulation_steps

@@ -113,8 +113,10 @@ class TrainerOptions:
         return next((type(one).__name__ for one in unknown), None)
 
     def real_steps(self, batches_in_epoch: int | None, accumulation_steps: int) -> int | None:
-        epochs, steps = self.arguments.get("max_epochs") or -1, self.arguments.get("max_steps", -1)
-        limit, limits = self.timetable.get("limit_train_batches", 1.0), [steps] * (steps > 0)
+        epochs = self.arguments.get("max_epochs") or -1
+        steps = self.arguments.get("max_steps", -1)
+        limit = self.timetable.get("limit_train_batches", 1.0)
+        limits = [steps] if steps > 0 else []
         if batches_in_epoch and epochs > 0:
             used = min(limit, batches_in_epoch) if isinstance(limit, int) else int(limit * batches_in_epoch)
             limits.append((epochs - self.epoch) * math.ceil(used / accumulation_steps))
