@@ -1,6 +1,5 @@
-from types import SimpleNamespace
-
 import psutil
+import pytest
 
 from batchfit.core import host
 
@@ -27,7 +26,7 @@ def test_v1_inside_a_container_where_only_the_root_is_mounted(tmp_path):
 
 
 def test_without_a_cgroup_limit_or_under_a_looser_one_the_machine_decides(tmp_path, monkeypatch):
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=123 * MIB))
+    monkeypatch.setattr(host, "_machine_room", lambda: 123 * MIB)
     write(tmp_path, memory_max=100 * MIB, memory_current=0, memory_stat="")
     assert host.available_bytes(tmp_path / "none", tmp_path) == 123 * MIB
     write(tmp_path, cgroup="0::/\n", memory_max=500 * MIB)
@@ -38,3 +37,7 @@ def test_active_page_cache_is_free_too_unless_it_is_mapped(tmp_path):
     stat = f"inactive_file {10 * MIB}\nactive_file {300 * MIB}\nfile_mapped {100 * MIB}\n"
     write(tmp_path, cgroup="0::/\n", memory_max=500 * MIB, memory_current=480 * MIB, memory_stat=stat)
     assert host.available_bytes(tmp_path / "cgroup", tmp_path) == 230 * MIB
+
+
+def test_the_machines_figure_is_psutils(tmp_path):
+    assert host.available_bytes(tmp_path / "none") == pytest.approx(psutil.virtual_memory().available, rel=0.2)

@@ -182,7 +182,9 @@ class WatchedProcess:
     def _at_exit(self) -> None:
         if self._trial:
             self._trial.finish()
-        gc.freeze()  # Python's last collections would take seconds of every trial, with torch loaded
+        # Only then, as objects that end out of order print errors, and otherwise the output is read.
+        if self._trial and self._trial.has_fitted:
+            gc.freeze()  # Python's last collections would take seconds, with torch loaded
 
 
 class _NoInput(io.RawIOBase):

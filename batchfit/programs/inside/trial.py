@@ -46,6 +46,7 @@ class ProgramTrial:
         preparation: Preparation,
         inputs: Callable[[], Inputs],
     ) -> None:
+        self.has_fitted = False
         self._order = order
         self._mailbox = mailbox
         self._tracer = tracer
@@ -140,6 +141,7 @@ class ProgramTrial:
             )
             if self._summary:
                 report = replace(self._summary.completed(report), inputs=self._inputs())
+            self.has_fitted = report.has_worked and report.reply.trial.fits
             self._mailbox.post("report", report)
 
     @property
