@@ -1,12 +1,12 @@
-import contextlib
 import os
 import re
 import runpy
 import sys
+from functools import partial
 
 import pytest
 
-from batchfit.runners.isolated_call import IsolatedCall
+from batchfit.runners.isolated_call import run_guarded
 from batchfit.runners.process.template import current
 from tests.support.gpu import ROOT
 
@@ -37,6 +37,7 @@ def test_the_example_trains(tmp_path, command, package):
     pytest.importorskip(package)
     script, *arguments = command.split()
     # A fork of the tests' template, which spares each example two imports of torch.
-    with contextlib.closing(IsolatedCall(template=current.get())) as call:
-        output = call.run(run_as_main, ROOT / "examples" / script, arguments, tmp_path)
+    output = run_guarded(
+        partial(run_as_main, ROOT / "examples" / script, arguments, tmp_path), [tmp_path], current.get()
+    )
     assert 0 < float(re.findall(r"^loss (\S+)$", output, re.MULTILINE)[-1]) < 10

@@ -51,6 +51,7 @@ class CpuDevice(Device):
         return 8  # each is a whole interpreter, and DDP's buckets are the same on more
 
     def set_baseline(self) -> None:
+        glibc.fill_slivers()
         super().set_baseline()
         self._in_use_baseline = self.tensor_bytes()
         self._module_count = len(sys.modules)

@@ -57,6 +57,7 @@ class Launch:
         self._mailbox = Mailbox(guard.folder)
         self._watchdog = Watchdog(timeouts, order.request.size)
         self._beats: dict[int, tuple[Beat, float]] = {}  # with their times, by process
+        self._is_one_python = False  # which guards all that it starts
         self._without_recorder: dict[int, float] = {}  # since when, by process
 
     def run(self) -> Ending:
@@ -140,7 +141,11 @@ class Launch:
     def _unwatched_python(self, child: Child) -> str | None:
         """An interpreter without the recorder would run for real, so it is ended before it has imported much."""
         booted = set(self._mailbox.senders("boot"))
-        for member in family_of(child.pid)[1:]:
+        if self._is_one_python:
+            return None
+        members = family_of(child.pid)[1:]
+        self._is_one_python = len(members) == 1 and members[0].pid in booted
+        for member in members:
             with contextlib.suppress(psutil.Error):
                 if member.pid in booted or not is_python(member.exe()) or booted & {p.pid for p in member.parents()}:
                     continue

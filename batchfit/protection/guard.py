@@ -102,6 +102,13 @@ def start() -> None:
 
 
 @contextlib.contextmanager
+def pythons_patches() -> Iterator[None]:
+    """Installing them walks every module, so a caller that is ``guarded`` again and again keeps them in between."""
+    with _ALWAYS.installed(), _IF_NOT_MOUNTED.installed():
+        yield
+
+
+@contextlib.contextmanager
 def guarded(allowed: Paths | None, open_files: list[Any] | None = None) -> Iterator[View]:
     """This thread, and the threads and forks that it starts. Other threads go on as they were.
 
@@ -111,7 +118,7 @@ def guarded(allowed: Paths | None, open_files: list[Any] | None = None) -> Itera
     outer = active_view()
     with contextlib.closing(Scratch(allowed, Protection.PYTHON)) as scratch:
         view = Overlay(scratch.spec, outer.level if outer else Protection.PYTHON)
-        with _ALWAYS.installed(), _IF_NOT_MOUNTED.installed(), sparing_open_files(open_files or [], view), view.at_end:
+        with pythons_patches(), sparing_open_files(open_files or [], view), view.at_end:
             scope.this_thread = view
             try:
                 yield view

@@ -17,7 +17,7 @@ from batchfit.core.settings import Settings
 from batchfit.data.one_shot import left_whole
 from batchfit.devices.backends import BACKENDS, open_device
 from batchfit.devices.base import DeviceSpec
-from batchfit.protection.guard import guarded
+from batchfit.protection.guard import guarded, pythons_patches
 from batchfit.protection.open_files import find_open_files
 from batchfit.protection.view import View
 from batchfit.runners import torch_settings
@@ -44,6 +44,7 @@ class InProcessRunner:
         self._exits = exits
         exits.enter_context(torch.inference_mode(False))  # Lightning calls its evaluation hooks inside it
         self._host_copies = exits.enter_context(offloaded(training_tensors(workload.owned())))
+        exits.enter_context(pythons_patches())
         self._open_files = find_open_files()
         self._held_back: list[str] = []  # while the data was read
 

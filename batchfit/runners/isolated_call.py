@@ -47,7 +47,7 @@ def run_isolated(function: Callable[..., Value], *args: object, **kwargs: object
     """
     if not callable(function):
         raise InputError(f"function must be callable, not a {type(function).__name__}.")
-    with contextlib.closing(IsolatedCall()) as call:
+    with contextlib.closing(_IsolatedCall()) as call:
         return call.run(function, *args, **kwargs)
 
 
@@ -63,7 +63,7 @@ def run_guarded(
     def attempt(strongest: Protection) -> Value:
         with (
             contextlib.closing(Scratch(allowed, strongest)) as scratch,
-            contextlib.closing(IsolatedCall(scratch.spec, template, cancelled, quiet)) as call,
+            contextlib.closing(_IsolatedCall(scratch.spec, template, cancelled, quiet)) as call,
         ):
             return call.run(function)
 
@@ -83,7 +83,7 @@ class RemoteTraceback(Exception):
     """Shown as the cause of an error that was raised in another process."""
 
 
-class IsolatedCall:
+class _IsolatedCall:
     """A process for one call: a real run, or one under a guard."""
 
     def __init__(

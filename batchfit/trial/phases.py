@@ -30,6 +30,7 @@ class PhaseMeter:
         self._start_bytes = 0
         self._turn_start_bytes: int | None = None  # as the turn's first forward pass began, until its backward pass
         self._has_run_forward = self._has_run_backward = False  # in this turn
+        self._forward_turns = 0
         self._added_bytes: dict[str, int] = {}  # the most that each kind of forward pass has added
         self._pauses: Counter[str] = Counter()
 
@@ -41,6 +42,7 @@ class PhaseMeter:
         self._device = device
         self._kind = self._name = str(Phase.SETUP)
         self._added_bytes.clear()
+        self._forward_turns = 0
         device.take_peak()
 
     def begin_turn(self) -> None:
@@ -73,6 +75,7 @@ class PhaseMeter:
     def _begin(self, kind: str) -> None:
         if kind in _FORWARD_KINDS and not self._has_run_forward and not self._has_run_backward:
             self._has_run_forward = True
+            self._forward_turns += 1
             self._turn_start_bytes = self._start_bytes
         self._kind = kind
         self._name = str(kind)
@@ -100,7 +103,7 @@ class PhaseMeter:
         if self._pauses[name] <= _EARLY_PAUSES:
             unpiled = recording.unpiled_phase_bytes
             unpiled[name] = max(unpiled.get(name, 0), used - recording.piled_bytes)
-        is_warm = recording.work > 1 or recording.steps  # the very first call also makes the libraries' workspaces
+        is_warm = self._forward_turns > 1  # the very first also makes the libraries' workspaces
         if self._kind in _FORWARD_KINDS and self._turn_start_bytes and is_warm:
             self._added_bytes[self._kind] = max(self._added_bytes.get(self._kind, 0), used - self._turn_start_bytes)
         self._on_peak(self._kind, used, used - self._start_bytes)

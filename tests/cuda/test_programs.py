@@ -8,6 +8,7 @@ import pytest
 
 import batchfit
 from benchmarks.programs import SCRIPTS
+from tests.support.program_template import forking_programs
 
 PILING = """
 import sys, torch
@@ -22,9 +23,10 @@ for epoch in range(4):
 
 
 def size(script):
-    return batchfit.size_program(
-        [sys.executable, script, "--batch-size", "{batch_size}"], time_budget=40, progress=False
-    )
+    with forking_programs():
+        return batchfit.size_program(
+            [sys.executable, script, "--batch-size", "{batch_size}"], time_budget=40, progress=False
+        )
 
 
 def run(script, batch_size):

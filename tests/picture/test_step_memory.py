@@ -146,7 +146,8 @@ def test_a_model_that_cannot_be_read_loses_its_picture_and_not_its_size():
 
 
 def test_being_watched_keeps_no_model_alive():
-    recorder = Recorder(open_device(DeviceSpec("cpu")), lambda is_busy: None)
+    recorder = Recorder(Recording(TrialRequest(1, 1, 3, 0.05, True)))
+    recorder.attach(open_device(DeviceSpec("cpu")))
     with recorder.watching():
         model = nn.Sequential(nn.Linear(4, 4)).to("cpu")
         recorder.start_step("worst", trains=True)

@@ -6,9 +6,15 @@ from functools import cache
 import pytest
 
 from batchfit.protection.patching import active_view
-from batchfit.runners.isolated_call import run_guarded
+from batchfit.runners import isolated_call
+from batchfit.runners.process.template import current
 
 LEVELS = ("redirected", "denied", "python")
+
+
+def run_guarded(function, allowed):
+    """In a fork of the tests' template, which spares it the import of torch."""
+    return isolated_call.run_guarded(function, allowed, current.get())
 
 
 @cache

@@ -14,7 +14,7 @@ import batchfit
 from batchfit.core.commands import simple_commands
 from batchfit.protection import other_programs, web
 from batchfit.protection.guard import guarded
-from batchfit.runners.isolated_call import run_guarded
+from tests.protection.levels import run_guarded
 from tests.protection.test_levels import TRAINING
 
 

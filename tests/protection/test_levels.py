@@ -20,10 +20,9 @@ import pytest
 import batchfit
 from batchfit.protection.large_files import LARGE_BYTES
 from batchfit.protection.patching import active_view
-from batchfit.runners.isolated_call import run_guarded
 from tests.programs.test_bad_input import eventually
 from tests.protection import test_files
-from tests.protection.levels import choose
+from tests.protection.levels import choose, run_guarded
 from tests.support.files import contents
 from tests.support.gpu import ROOT
 from tests.support.small import in_workers, loss

@@ -18,6 +18,7 @@ from functools import cache
 from pathlib import Path
 
 from batchfit.runners.process.template import shared_template
+from tests.support.program_template import program_template
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
@@ -149,4 +150,5 @@ def _serve():
 
 if __name__ == "__main__":
     with shared_template():
+        program_template()
         _serve()

@@ -1,18 +1,21 @@
 """Small programs to size."""
 
+import contextlib
 import json
 import sys
 import textwrap
 from pathlib import Path
 
 import batchfit
+from tests.support.program_template import forking_programs
 
 HEAD = """
-import json, os, sys
+import atexit, gc, json, os, sys
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+atexit.register(gc.freeze)  # Python's last collections take seconds
 size = int(sys.argv[1])
 model = nn.Linear(4, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -37,7 +40,8 @@ class Script:
 
     def size(self, command=None, **options):
         options = {"max_size": 16, "allow_writes": ["notes"], "progress": False} | options
-        return batchfit.size_program(command or self.command, **options)
+        with contextlib.nullcontext() if command else forking_programs():
+            return batchfit.size_program(command or self.command, **options)
 
     def notes(self, size=None):
         rows = map(json.loads, Path("notes").read_text().splitlines())

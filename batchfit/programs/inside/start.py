@@ -78,6 +78,9 @@ class WatchedProcess:
         os._exit = report_and_exit
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
+        if "torch" in sys.modules:  # a hook of the environment has imported it already
+            self._note_torch()
+            self._trial = self._new_trial()
         self._trace_lines()
 
     def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
@@ -93,8 +96,7 @@ class WatchedProcess:
             execute = spec.loader.exec_module
 
             def execute_and_watch(module: ModuleType) -> None:
-                self._mailbox.post("torch")
-                os.environ.pop(LAUNCHING_VARIABLE, None)
+                self._note_torch()
                 self._tracer.stop()  # it would only slow the import
                 try:
                     with without_collecting():
@@ -118,6 +120,10 @@ class WatchedProcess:
         )
         while True:
             time.sleep(1)
+
+    def _note_torch(self) -> None:
+        self._mailbox.post("torch")
+        os.environ.pop(LAUNCHING_VARIABLE, None)
 
     def _new_trial(self) -> ProgramTrial:
         from batchfit.programs.inside.trial import ProgramTrial
