@@ -17,7 +17,7 @@ _LEAST_THRESHOLD = 1 << 16  # below it, mapping each block wastes much of a page
 _MOST_THRESHOLD = 32 << 20  # where the moving threshold stops
 _HEADER = struct.Struct("NN")  # of a block: 0 if it is mapped apart, and then its size with flags in the low bits
 _IS_MAPPED = 2
-_MANY_SLIVERS, _MOST_FILLINGS = 50_000, 3  # the widest sliver holds three of the smallest blocks
+_MANY_SLIVERS, _MOST_FILLINGS = 5_000, 3  # the widest sliver holds three of the smallest blocks
 _ANONYMOUS_REGION = re.compile(rb"^(\w+)-(\w+) rw-p \S+ \S+ 0 *$", re.MULTILINE)
 _libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 

@@ -103,8 +103,10 @@ class PhaseMeter:
         if self._pauses[name] <= _EARLY_PAUSES:
             unpiled = recording.unpiled_phase_bytes
             unpiled[name] = max(unpiled.get(name, 0), used - recording.piled_bytes)
-        is_warm = self._forward_turns > 1  # the very first also makes the libraries' workspaces
-        if self._kind in _FORWARD_KINDS and self._turn_start_bytes and is_warm:
+        # The very first turn also makes the libraries' workspaces, and so leads to a smaller probe. That is wanted only
+        # after a scout, since a program's probe runs many steps at its size.
+        is_counted = self._forward_turns > 1 or recording.request.scouts
+        if self._kind in _FORWARD_KINDS and self._turn_start_bytes and is_counted:
             self._added_bytes[self._kind] = max(self._added_bytes.get(self._kind, 0), used - self._turn_start_bytes)
         self._on_peak(self._kind, used, used - self._start_bytes)
         self._start_bytes = device.take_peak().tensor_bytes or 0

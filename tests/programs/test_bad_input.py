@@ -115,7 +115,7 @@ def test_an_interrupted_or_killed_search_leaves_no_process_and_no_file(in_tmp_pa
     code = "import os, tempfile, time; tempfile.mkdtemp(); open('pid', 'w').write(str(os.getpid())); time.sleep(99)"
     find = [PYTHON, "-m", "batchfit", "find", "--allow-writes", "pid", "--", PYTHON, "-c", code, "{batch_size}"]
     heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
-    variables = os.environ | {"TMPDIR": str(temporary)}
+    variables = os.environ | {"TMPDIR": str(temporary), "TORCHINDUCTOR_CACHE_DIR": str(in_tmp_path / "compiled")}
     with subprocess.Popen(find, env=variables, stderr=subprocess.DEVNULL, preexec_fn=heed_ctrl_c) as search:
         assert eventually(lambda: Path("pid").exists() and Path("pid").read_text())
         program = psutil.Process(int(Path("pid").read_text()))

@@ -13,6 +13,7 @@ from batchfit.core.coupling import couples_samples
 from batchfit.lightning import Tuner
 from batchfit.trial.loss_graph import note_meetings
 from tests.lightning.modules import Module, trainer
+from tests.support.program_template import forking_programs
 from tests.support.small import in_process, labelled, loss
 
 WIDTH = 8  # also the length of sequences and the number of classes, and one of the batch sizes
@@ -199,7 +200,8 @@ for index, x in enumerate(torch.utils.data.DataLoader(torch.randn(100, 4), size)
 def test_a_whole_program_warns(in_tmp_path):
     (in_tmp_path / "train.py").write_text(PROGRAM)
     command = [sys.executable, "train.py", "{batch_size}", "{accumulation_steps}"]
-    assert warned(batchfit.size_program(command, target_batch_size=16, max_size=8, progress=False))
+    with forking_programs():
+        assert warned(batchfit.size_program(command, target_batch_size=16, max_size=8, progress=False))
 
 
 def on_the_gpu():
