@@ -11,6 +11,7 @@ PACKAGE = str(Path(__file__).absolute().parents[1]) + os.sep
 _INSTALL_FOLDERS = ("site-packages", "dist-packages")
 # These start a user's program, or are the first to run in it, and are never the program themselves.
 _FRAMEWORKS = {"torch", "accelerate", "lightning", "transformers", "trl", "deepspeed", "cloudpickle", "psutil"}
+_LAUNCHERS = {"conda", "poetry", "pdm", "hatch", "pipenv"}
 
 
 class UsersCode:
@@ -29,7 +30,7 @@ class UsersCode:
         if name.startswith("_"):  # a hook that an installer has left, run as Python starts
             return
         self._has_found_program = True
-        if package and name not in _FRAMEWORKS:
+        if package and name not in _FRAMEWORKS | _LAUNCHERS:
             self._own_folders = (package + os.sep,)
 
     def holds(self, file: str) -> bool:
