@@ -53,7 +53,8 @@ def test_the_program_needs_only_torch_and_its_launcher_nothing(script, tmp_path_
 )
 def test_an_old_python_may_launch_the_program_and_no_more(is_launching, code, status):
     ast.parse(BOOT_FILE.read_text(), feature_version=(3, 4))
-    as_old = f"import sys; sys.version_info = 3, 8; sys.path.insert(0, {BOOT!r}); import sitecustomize; {code}"
+    booting = f"sys.path.insert(0, {BOOT!r}); sys.modules.pop('sitecustomize', None); import sitecustomize"
+    as_old = f"import sys; sys.version_info = 3, 8; {booting}; {code}"
     variables = {LAUNCHING_VARIABLE: "1"} if is_launching else {}
     done = subprocess.run([sys.executable, "-c", as_old], env=variables, capture_output=True, text=True)
     assert (done.returncode, "needs Python 3.10 or later" in done.stderr) == (status, status == 70)
