@@ -49,7 +49,7 @@ class BucketSampler:
 
     def __iter__(self) -> Iterator[list[int]]:
         # A generator, since a DataLoader with workers makes an iterator that it never reads.
-        (rank, world_size) = self._place()
+        rank, world_size = self._place()
         epoch = self._epoch
         self._epoch = self._epoch + 1
         chance = None if self._seed is None else random.Random(f"{self._seed} {epoch}")

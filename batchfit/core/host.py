@@ -24,6 +24,11 @@ def reserve_bytes() -> int:
     return min(max(128 * MIB, available_bytes() // 50), 2 * GIB)
 
 
+def room_bytes() -> int:
+    """What a run may still take: all that is available, less twice the reserve."""
+    return available_bytes() - 2 * reserve_bytes()
+
+
 def resident_bytes() -> int:
     """Of this process, on a system without ``/proc``."""
     import psutil

@@ -56,7 +56,7 @@ class CpuDevice(Device):
         self._in_use_baseline = self.tensor_bytes()
         self._module_count = len(sys.modules)
         self._live_baseline = _live_tensor_bytes()
-        room = (host.available_bytes() - 2 * host.reserve_bytes()) // self.spec.sharers + self.reserved_bytes()
+        room = host.room_bytes() // self.spec.sharers + self.reserved_bytes()
         self._budget_bytes = min(room, self.spec.memory_limit or room)
 
     def budget_bytes(self) -> int:

@@ -49,7 +49,7 @@ class CudaDevice(CachingDevice):
 
     def free_bytes(self) -> int:
         # With unified memory the driver counts the page cache as taken, though the kernel gives it up on demand.
-        shared = host.available_bytes() - 2 * host.reserve_bytes() if self._is_integrated else 0
+        shared = host.room_bytes() if self._is_integrated else 0
         return max(super().free_bytes(), min(shared, self.total_bytes - self.reserved_bytes()))
 
     def cap(self, limit_bytes: int | None) -> None:

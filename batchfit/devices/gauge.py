@@ -16,8 +16,8 @@ class Gauge:
 
     def read(self) -> float:
         """In no unit: one kind of work is bound by arithmetic, and the other by the caches."""
-        (matrix, product) = self._matrices
-        (row, powers) = self._rows
+        matrix, product = self._matrices
+        row, powers = self._rows
         works = (lambda: torch.mm(matrix, matrix, out=product), lambda: torch.exp(row, out=powers))
         return statistics.geometric_mean(map(_calls_a_second, works))
 

@@ -16,7 +16,7 @@ class XpuDevice(CachingDevice):
             return super().free_and_total(index)
         except RuntimeError:  # some integrated GPUs cannot tell; their memory is the host's
             total = int(cls.api.get_device_properties(index).total_memory)
-            on_host = host.available_bytes() - 2 * host.reserve_bytes()
+            on_host = host.room_bytes()
             return max(0, min(total - cls.api.memory_reserved(index), on_host)), total
 
     def kept_bytes(self) -> int:

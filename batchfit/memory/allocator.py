@@ -41,7 +41,7 @@ class CachingAllocator:
         live = self._live
         free_from = self._free_from
         free_until = self._free_until
-        (small, large) = self._pools[0]
+        small, large = self._pools[0]
         max_split = self.max_split_bytes
         for block, count in events:
             if count:

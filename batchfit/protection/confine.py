@@ -69,8 +69,8 @@ def _one_at_a_time(folder: str) -> Iterator[None]:
 
 def _redirect_writes(spec: GuardSpec, words: Sequence[str]) -> dict[str, str] | None:
     """A child builds the namespace, since a process that fails halfway cannot leave it again."""
-    (answer, their_answer) = os.pipe()
-    (their_wait, release) = os.pipe()
+    answer, their_answer = os.pipe()
+    their_wait, release = os.pipe()
     if (builder := os.fork()) == 0:
         os.close(release)
         _build_and_wait(spec, words, their_answer, their_wait)

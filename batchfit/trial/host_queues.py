@@ -13,7 +13,7 @@ from batchfit.recording.recording import Recording
 
 def note_room(recording: Recording, ranks_here: int) -> None:
     room = recording.queues.room_bytes
-    room[HOST] = (host.available_bytes() - 2 * host.reserve_bytes()) // ranks_here
+    room[HOST] = host.room_bytes() // ranks_here
     with contextlib.suppress(OSError):
         room[SHARED_MEMORY] = shutil.disk_usage(SHARED_MEMORY).free // ranks_here
 

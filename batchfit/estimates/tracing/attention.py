@@ -105,7 +105,7 @@ def multi_head_attention(
 def encoder_layer(source: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     """``nn.TransformerEncoderLayer``'s fast path, for inference."""
     attention = rest[:4]
-    (_, norm_first, _) = rest[4:7]
+    _, norm_first, _ = rest[4:7]
     norms = rest[7:11]
     feed_forward = rest[11:15]
     mask = rest[15:16]

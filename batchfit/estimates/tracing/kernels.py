@@ -70,8 +70,8 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (values, weight, _) = context.saved_tensors
-        (of_values, _, of_weight) = context.needs_input_grad
+        values, weight, _ = context.saved_tensors
+        of_values, _, of_weight = context.needs_input_grad
         gradient = gradient.contiguous()
         return torch.empty_like(values) if of_values else None, None, torch.empty_like(weight) if of_weight else None
 

@@ -96,7 +96,7 @@ class Memory:
 
     def settle(self) -> None:
         if self._sum:
-            (block, first_term) = self._sum
+            block, first_term = self._sum
             self._sum = None
             if first_term in self._freed:
                 self._freed.remove(first_term)

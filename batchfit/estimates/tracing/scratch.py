@@ -58,8 +58,8 @@ def _contiguous(count: int) -> Callable[..., Scratch]:
 
 def _product(*arguments: Any) -> Scratch:
     def is_usable(matrix: Tensor) -> bool:
-        (rows, columns) = matrix.shape[-2:]
-        (down, across) = matrix.stride()[-2:]
+        rows, columns = matrix.shape[-2:]
+        down, across = matrix.stride()[-2:]
         return (across == 1 and down >= columns) or (down == 1 and across >= rows) or matrix.is_contiguous()
 
     return Scratch(after=[matrix.nbytes for matrix in arguments[-2:] if matrix.dim() > 1 and not is_usable(matrix)])

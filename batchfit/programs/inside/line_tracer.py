@@ -47,7 +47,7 @@ class LineTracer:
 
     def restore_names(self) -> None:
         if self._shadowed:
-            (names, earlier) = self._shadowed
+            names, earlier = self._shadowed
             self._shadowed = None
             for name in ("range", "trange"):
                 names.pop(name, None)

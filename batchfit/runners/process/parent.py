@@ -36,8 +36,8 @@ class Process:
     ) -> None:
         self._output = tempfile.TemporaryFile() if quiet else None  # noqa: SIM115
         self._last_output = ""
-        (their_input, requests) = os.pipe()
-        (replies, their_output) = os.pipe()
+        their_input, requests = os.pipe()
+        replies, their_output = os.pipe()
         self._requests, self._replies = open(requests, "wb", 0), open(replies, "rb", 0)  # noqa: SIM115
         with open(their_input, "rb"), open(their_output, "wb"):
             streams = [their_input, their_output, self._output.fileno() if self._output else 2]
