@@ -172,8 +172,7 @@ def _need_for_full_batches(recording: Recording, proving: list[Loop], piling: li
 
 
 def _builds_pile(recording: Recording, run: Pass) -> bool:
-    pile = recording.course.piles.get(run.loop.name)
-    return pile is not None and run.number >= pile.first_pass and not run.loop.has_filled
+    return recording.course.piles_up(run) and not run.loop.has_filled
 
 
 def _reason_to_go_on(recording: Recording, run: Pass, time: TimeSpent) -> str:

@@ -150,7 +150,7 @@ class LoopBook:
     def close(self, run: Pass) -> None:
         if run.is_open and not run.at_end:
             run.levels.length = run.index + 1  # the program left it there, and will in the real run
-        elif run.is_open and run.levels.is_whole and self._piles_up(run):
+        elif run.is_open and run.levels.is_whole and self._course.piles_up(run):
             run.loop.has_filled = True
         run.is_open = False
 
@@ -297,7 +297,7 @@ class LoopBook:
                 self._course.piles[loop.name] = pile
 
     def _trace_piling_turn(self, run: Pass, position: int) -> None:
-        if not self._allocations.is_open or not self._piles_up(run):
+        if not self._allocations.is_open or not self._course.piles_up(run):
             return
         self._allocations.piling_turn_ends.append(position)
         if not run.loop.traced_until:
@@ -317,10 +317,6 @@ class LoopBook:
             loop.proved_levels[is_small] = level
             loop.level_proofs += 1
             self._note(MEMORY + loop.name, 2.0 ** min(loop.level_proofs, 500))  # a float holds no more
-
-    def _piles_up(self, run: Pass) -> bool:
-        pile = self._course.piles.get(run.loop.name)
-        return pile is not None and run.number >= pile.first_pass
 
     def _serve(self, run: Pass, index: int, kind: int, seconds: float) -> None:
         recording = self._recording

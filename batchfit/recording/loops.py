@@ -163,6 +163,10 @@ class Course:
         innermost = [loop for loop in self.working_loops if not loop.inner]
         return max(innermost, key=lambda loop: (loop.trains, loop.turns), default=None)
 
+    def piles_up(self, run: Pass) -> bool:
+        pile = self.piles.get(run.loop.name)
+        return pile is not None and run.number >= pile.first_pass
+
     def awaited_in(self, loop: Loop) -> list[tuple[Mark, Position]]:
         marks = self.novelty.awaited.values()
         return [(mark, mark.positions[loop.name]) for mark in marks if loop.name in mark.positions]
