@@ -116,4 +116,5 @@ def _buckets(search: Search, lengths: np.ndarray, result: Result, mixture: Mixtu
         budget_bytes=result.budget_bytes,
         held_back_writes=result.held_back_writes,
         protection=result.protection,
+        unseen=result.unseen,
     )

@@ -33,14 +33,15 @@ def run_program(arguments: argparse.Namespace) -> NoReturn:
     progress = Progress(True)
     if result := None if arguments.search_again else answer.recall():
         Progress(settings.progress).say(prose.REMEMBERED.format(size=result.batch_size))
-        for warning in result.warnings if settings.progress else ():
-            progress.say(f"warning: {warning}", "yellow")
+        Progress(settings.progress).warn(result.unseen, result.warnings)
     else:
         from batchfit.finder.program import search_command
 
         result, inputs = search_command(command, settings, arguments.device, arguments.time_budget)
         if reason := answer.keep(result, inputs):
             progress.say(prose.NOT_REMEMBERED.format(reason=reason), "yellow")
+    if not settings.progress:  # ``run`` prints no report, and this is no progress
+        progress.warn(result.unseen, ())
     for path, text in ((arguments.json, result.to_json), (arguments.html, result.to_html)):
         if path:
             write_whole(path, text() + "\n")

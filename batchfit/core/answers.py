@@ -27,6 +27,7 @@ class ResultFields:
     estimated_for: str | None = field(default=None, repr=False)  # the GPU, if no trial ran on it
     throughput: list[Timing] = field(default_factory=list, repr=False)  # by rising size, if speed was the objective
     protection: Protection | None = field(default=None, repr=False)  # the weakest that any trial ran under
+    unseen: list[str] = field(default_factory=list, repr=False)  # those warnings that keep it from being validated
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class BucketsFields:
     budget_bytes: int | None
     held_back_writes: list[str] = field(repr=False)
     protection: Protection | None = field(default=None, repr=False)
+    unseen: list[str] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
         if Counter(self.range_of_sample) != {number: one.samples for number, one in enumerate(self.ranges)}:

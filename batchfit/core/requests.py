@@ -75,6 +75,8 @@ class DataFacts:
     length: int | None = None  # samples for each rank
     keeps_last_batch: bool = False
     warnings: tuple[str, ...] = ()
+    unseen: tuple[str, ...] = ()  # as in a reply
+    stretch: float = 1.0
     heaviest_sample: str = ""
     ordered_data: str = ""  # the name of the searched data, if only samples that stand close together meet in it
     sample_lengths: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by field, where ranges are wanted
@@ -120,7 +122,8 @@ class TrialReply:
     reusable: bool = True  # whether the process may run another trial
     held_back_writes: tuple[str, ...] = ()
     protection: Protection | None = None
-    left_work_unseen: bool = False  # protection stopped it before code that could use the device
+    unseen: tuple[str, ...] = ()  # sentences: what the real run does and this validation left out, and how to reach it
+    stretch: float = 1.0  # the memory of the real run's heaviest batch, against the heaviest that was run
     change: str = ""  # what shows that the run changes as it goes
     growth_warning: str = ""  # it holds unless the whole run is then followed
     host_size_limit: int | None = None  # above it, the loader's queues would not fit in the host's memory

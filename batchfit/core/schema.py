@@ -83,7 +83,7 @@ _TIMING = Schema(Timing, "batch_size samples_per_second noise loader_share is_lo
 RESULT = Schema(
     dict,
     "batch_size max_batch_size limited_by validated plan trials warnings assumptions device peak_bytes budget_bytes "
-    "memory held_back_writes coverage estimated_for throughput protection",
+    "memory held_back_writes coverage estimated_for throughput protection unseen",
     readers={"limited_by": Limit, "protection": Protection},
     nested={"plan": PLAN, "trials": _TRIAL, "memory": _MEMORY, "coverage": _COVERAGE, "throughput": _TIMING},
 )
@@ -102,7 +102,7 @@ ADVICE = Schema(
 BUCKETS = Schema(
     dict,
     "fields ranges token_budget val_batch_size limited_by validated trials warnings assumptions device peak_bytes "
-    "budget_bytes held_back_writes protection range_of_sample",
+    "budget_bytes held_back_writes protection unseen range_of_sample",
     readers={"limited_by": Limit, "protection": Protection},
     nested={"trials": _TRIAL, "ranges": Schema(LengthRange, "lengths batch_size samples", readers={"lengths": tuple})},
 )

@@ -39,12 +39,13 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
     large = 3 * small
     scans: dict[str, list[Scan]] = {}
     warnings: list[str] = []
+    unseen: list[str] = []
     main = next(iter(data))
     pairs = {name: list(zip(at(small), at(large), strict=True)) for name, at in data.items()}
     for name, named_pairs in pairs.items():
         seconds = settings.scan_seconds / max(1, len(named_pairs))
         scans[name] = [_scan(*pair, small, large, seconds, settings.world_size == 1) for pair in named_pairs]
-        warnings += [partial_scan_warning(name, scan, seconds) for scan in scans[name] if not scan.complete]
+        unseen += [partial_scan_warning(name, scan, seconds) for scan in scans[name] if not scan.complete]
 
     if not pairs[main] or any(scan.length == 0 for scan in scans[main]):
         raise InputError(f"{main} is empty.")
@@ -60,6 +61,8 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
         length=_length_per_rank(loader, scan.whole_size or scan.length, settings.world_size),
         keeps_last_batch=(sampler := loaders.batch_sampler_of(loader)) is not None and not sampler.drop_last,
         warnings=tuple(warnings),
+        unseen=tuple(unseen),
+        stretch=max(one.stretch for found in scans.values() for one in found),
         heaviest_sample=f"sample {champions[0].position} ({champions[0].shapes})" if champions else "",
         ordered_data=main if scan.true_order else "",
     )

@@ -52,6 +52,7 @@ class Scan:
     random_collate: bool = False
     samples_read: int = 0
     complete: bool = True
+    stretch: float = 1.0  # the weight that the real run's heaviest sample may have, against the heaviest that was read
     size_axis: Axis | None = None  # where a batch shows its size
     whole_size: int | None = None  # about the size at which one batch holds it all, if a size counts tokens or the like
     seconds: float = 0.0  # how long each trial may look through a loader that hides its samples

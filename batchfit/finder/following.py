@@ -78,6 +78,7 @@ def _joined(short: Result, whole: Result, lasting: list[str], final: TrialReply,
         limited_by=short.limited_by if is_kept else whole.limited_by,
         trials=[*short.trials, *whole.trials],
         warnings=prose.joined_warnings([*earlier, *whole.warnings]),
+        unseen=prose.joined_warnings(whole.unseen),
         assumptions=short.assumptions,
         throughput=short.throughput,
         held_back_writes=held_back,
@@ -98,4 +99,4 @@ def _not_followed(result: Result, reason: str, obstacle: str) -> Result:
         "work may need more memory: size the script itself, with batchfit find -- python train.py --batch-size "
         "{batch_size}"
     )
-    return replace(result, warnings=[*result.warnings, warning])
+    return replace(result, validated=False, warnings=[warning, *result.warnings], unseen=[warning, *result.unseen])

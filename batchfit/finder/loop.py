@@ -17,13 +17,14 @@ from batchfit.report.text import LIMITS, first_line
 from batchfit.report.warnings import lean_loop_gain, search_warnings
 from batchfit.search import limited_by, next_attempt
 from batchfit.search.bracket import best_validation, narrowed
+from batchfit.search.headroom import stretch_of, with_headroom
 from batchfit.search.heap_room import with_room_for_heap
 from batchfit.search.space import Attempt, Space
 
 
 def run_trials(search: Search, first: Attempt | None = None) -> Result:
     """Goes on from the replies that there are."""
-    space = widest = _within_data(search.space, search.facts)
+    space = roomy = widest = _within_data(search.space, search.facts)
     attempt = first or next_attempt(search.trials, space)
     while attempt:
         try:
@@ -40,8 +41,9 @@ def run_trials(search: Search, first: Attempt | None = None) -> Result:
         space = with_room_for_heap(space, search.replies)
         if reply.failure and reply.failure.is_fatal:
             return conclude(search, space, reply.failure)
-        attempt = next_attempt(search.trials, space)
-    return conclude(search, space)
+        roomy = _leave_headroom(search, space)
+        attempt = next_attempt(search.trials, roomy)
+    return conclude(search, roomy)
 
 
 def run_attempt(search: Search, attempt: Attempt, is_last_hope: bool, mixture: Mixture | None = None) -> TrialReply:
@@ -86,16 +88,17 @@ def conclude(search: Search, space: Space, fatal: Failure | None = None) -> Resu
         assumptions.append(messages.WORST_BATCH.format(sample=facts.heaviest_sample))
     if facts.ordered_data:
         assumptions.append(messages.TRUE_ORDER.format(name=facts.ordered_data))
+    unseen = list(dict.fromkeys([*facts.unseen, *final.unseen]))
     # Under a command or a sweep, the factory was guarded too.
     by_factory = view.held_back() if (view := active_view()) else []
     return Result(
         batch_size=validated.batch_size,
         max_batch_size=max(trial.batch_size for trial in trials if trial.fits),
         limited_by=limit,
-        validated=runner.isolated and not final.left_work_unseen,
+        validated=runner.isolated and not unseen,
         plan=plan,
         trials=trials,
-        warnings=list(dict.fromkeys([*runner.warnings, *facts.warnings, *final.warnings, *own_warnings])),
+        warnings=list(dict.fromkeys([*unseen, *runner.warnings, *facts.warnings, *final.warnings, *own_warnings])),
         assumptions=[*assumptions, *lean_loop_gain(trials, final, limit)],
         device=runner.device_name,
         peak_bytes=validated.peak_bytes,
@@ -103,7 +106,20 @@ def conclude(search: Search, space: Space, fatal: Failure | None = None) -> Resu
         memory=final.memory or MemoryUse(),
         held_back_writes=sorted({*by_factory, *(path for reply in replies for path in reply.held_back_writes)}),
         protection=Protection.weakest(reply.protection for reply in replies),
+        unseen=unseen,
     )
+
+
+def _leave_headroom(search: Search, space: Space) -> Space:
+    """A validation that leaves too little room counts as a probe from then on."""
+    stretch = stretch_of(search.replies, search.facts)
+    roomy = with_headroom(space, search.trials, stretch)
+    for index, reply in enumerate(search.replies):
+        trial = reply.trial
+        if trial.validation and trial.fits and roomy.ceiling < trial.batch_size <= space.ceiling:
+            logger.info("size %d leaves no room for batches that take %.2f times as much", trial.batch_size, stretch)
+            search.replies[index] = replace(reply, trial=replace(trial, validation=False))
+    return roomy
 
 
 def _within_data(space: Space, facts: DataFacts) -> Space:

@@ -19,6 +19,9 @@ class _Answer(Protocol):
     @property
     def warnings(self) -> list[str]: ...
 
+    @property
+    def unseen(self) -> list[str]: ...
+
 
 Answer = TypeVar("Answer", bound=_Answer)
 
@@ -35,8 +38,7 @@ def run_search(
         with interrupts.held(), search.exits:
             result = find(search)
             search.progress.say(last_line(result), "bold")
-            for warning in result.warnings:
-                search.progress.say(f"warning: {warning}", "yellow")
+            search.progress.warn(result.unseen, result.warnings)
     except SetupError as error:
         raise error_for(error.failure, []) from error.__cause__
     except OSError as error:

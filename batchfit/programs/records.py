@@ -14,7 +14,7 @@ class Order:
     request: TrialRequest
     settings: Settings
     seconds: float  # from the first step on
-    may_extend: bool  # if the real run looks long
+    may_extend: bool  # the user has set no time, so a trial may take what it needs
     learned: Learned
     caller: CallerState
 
@@ -48,6 +48,7 @@ class Report:
     altered: tuple[str, ...] = ()  # the loops that got small batches or were cut, the latest last
     lightened_last: str | None = None  # the loop whose small batch was the last one served
     lines: frozenset[Line] = frozenset()
+    settled_lines: frozenset[Line] = frozenset()  # first lines of branches that the real run does not take either
     model_lines: frozenset[Line] = frozenset()
     inputs: Inputs = field(default_factory=Inputs)
     prepared: tuple[float, float] = (0.0, 0.0)  # the seconds spent before the first step, and its ``time.time``

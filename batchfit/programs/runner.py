@@ -1,7 +1,6 @@
 """Each trial is a new run of the program, which is told what the earlier ones learned."""
 
 import contextlib
-import linecache
 from dataclasses import replace
 
 from batchfit.core.errors import DoesNotFitError
@@ -12,12 +11,12 @@ from batchfit.core.settings import Settings
 from batchfit.core.units import format_bytes
 from batchfit.devices.kinds import kind_of
 from batchfit.programs.command import Command
+from batchfit.programs.coverage import coverage_of
 from batchfit.programs.launch import Ending, Launch
 from batchfit.programs.records import Inputs, Line, Order, Report
-from batchfit.programs.source_lines import Reach, Source
 from batchfit.recording.learned import Learned
 from batchfit.report import programs as prose
-from batchfit.report.text import first_line, place
+from batchfit.report.text import first_line
 from batchfit.runners.merge import merge_replies, root_cause
 from batchfit.runners.protecting import Protector
 from batchfit.runners.watchdog import Timeouts
@@ -122,7 +121,7 @@ class ProgramRunner:
         scouts = not self.scouted
         share = _VALIDATION_SHARE if request.validation else _SCOUT_SHARE if scouts else _PROBE_SHARE
         seconds = share * (self._seconds or DEFAULT_SECONDS)
-        may_extend = request.validation and not self._seconds
+        may_extend = not self._seconds
         order = Order(replace(request, scouts=scouts), self._settings, seconds, may_extend, self._learned, self._caller)
         with contextlib.closing(self._protector) as protector:
             ending = Launch(self._command, order, protector.open(), self._timeouts).run()
@@ -222,11 +221,10 @@ class ProgramRunner:
             return replace(reply, trial=replace(trial, validation=False))
         if not request.validation:
             return replace(reply, trial=trial)
-        self._coverage[request.size] = coverage = _coverage(ending.reports, reports, self._own_lines)
+        self._coverage[request.size] = coverage = coverage_of(ending.reports, reports, self._own_lines)
         unproved = sorted({where for report in reports for where in report.unproved} - set(coverage.unreached))
         stopped_at = next((report.stopped_at for report in reports if report.stopped_at), "")
-        warnings = (*prose.gaps(coverage, unproved, stopped_at), *reply.warnings)
-        return replace(reply, trial=trial, warnings=warnings, left_work_unseen=bool(stopped_at))
+        return replace(reply, trial=trial, unseen=(*prose.gaps(coverage, unproved, stopped_at), *reply.unseen))
 
     def _size_changes_nothing(self, trial: Trial, reports: list[Report]) -> Failure | None:
         scout = next(other for other in self._trials if other.fits)
@@ -241,14 +239,3 @@ class ProgramRunner:
             "same shapes in the same memory. Check that {batch_size} fills the argument that it really uses."
         )
         return Failure(Outcome.ERROR, message, bad_input=True)
-
-
-def _coverage(reports: list[Report], working: list[Report], own_lines: set[Line] | None) -> Coverage:
-    lines = {line for report in reports for line in report.lines}
-    linecache.checkcache()
-    sources = map(Source, sorted({file for file, _ in lines}))
-    unreached = Reach(sources, lines, {line for report in reports for line in report.model_lines}).unreached()
-    main = max(working, key=lambda report: report.reply.trial.steps)
-    reached_end = not any(report.was_stopped for report in reports)
-    places = tuple(place(*line) for line in sorted(set(unreached)) if own_lines is None or line in own_lines)
-    return Coverage(main.epochs, main.reply.trial.steps, main.full_size_steps, reached_end, places)

@@ -54,6 +54,8 @@ class Notes:
 
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)  # as in a reply
+    stretch: float = 1.0
     remedy: str = ""  # for the error, should the trial fail
     lean_loop: bool = False  # a frugal loop stands in for the user's
     kept_output_bytes: int = 0  # by an ordinary one

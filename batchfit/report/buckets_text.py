@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from batchfit.core.answers import BucketsFields
-from batchfit.report.text import LIMITS, describe_peak, printable, protection_rows, table
+from batchfit.report.text import LIMITS, describe_check, describe_peak, framed, printable, protection_rows, table
 
 NEEDS_INDEXED_DATA = (
     "A size for each length needs a batch sampler, so data must be a plain DataLoader over a dataset with an index and "
@@ -27,7 +27,7 @@ def describe_lengths(lengths: Sequence[int]) -> str:
 
 
 def headline(buckets: BucketsFields) -> str:
-    check = "validated in a fresh process" if buckets.validated else "NOT validated in a fresh process"
+    check = describe_check(buckets.validated, buckets.unseen)
     sizes = [one.batch_size for one in buckets.ranges]
     return f"{len(sizes)} range(s) with {min(sizes)} to {max(sizes)} samples per device on {buckets.device}, {check}."
 
@@ -47,5 +47,4 @@ def describe_buckets(buckets: BucketsFields) -> str:
         *(("" if index else "Assumed", text) for index, text in enumerate(buckets.assumptions)),
         *protection_rows(buckets.protection, buckets.held_back_writes),
     ]
-    warnings = (f"Warning: {warning}" for warning in buckets.warnings)
-    return "\n".join([*table(ranges), "", headline(buckets), *table(rows), *warnings])
+    return framed([*table(ranges), "", headline(buckets), *table(rows)], buckets.unseen, buckets.warnings)

@@ -2,10 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from batchfit.core.records import Trial
 from batchfit.core.units import format_bytes
+from batchfit.report.text import not_validated
 
 
 def is_first_rank() -> bool:
@@ -37,6 +38,13 @@ class Progress:
         if self._console is not None:
             with contextlib.suppress(OSError, ValueError):  # progress is not worth the search
                 self._console.print(f"batchfit: {text}", style=style)
+
+    def warn(self, unseen: Sequence[str], warnings: Sequence[str]) -> None:
+        if unseen:
+            self.say(not_validated(unseen), "bold yellow")
+        for warning in warnings:
+            if warning not in unseen:
+                self.say(f"warning: {warning}", "yellow")
 
     def trial_done(self, trial: Trial) -> None:
         kind = "validation at" if trial.validation else "size"

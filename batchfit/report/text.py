@@ -34,13 +34,27 @@ def describe_result(result: ResultFields) -> str:
     if result.throughput:
         lines += [*table([throughput.HEADER, *throughput.rows(result.throughput, result.batch_size)]), ""]
     lines.append(headline(result))
-    return "\n".join([*lines, *table(summary_rows(result)), *(f"Warning: {warning}" for warning in result.warnings)])
+    return framed([*lines, *table(summary_rows(result))], result.unseen, result.warnings)
+
+
+def framed(lines: Sequence[str], unseen: Sequence[str], warnings: Sequence[str]) -> str:
+    """What was not seen comes before all else, and the other warnings come last."""
+    others = (f"Warning: {warning}" for warning in warnings if warning not in unseen)
+    return "\n".join([*([not_validated(unseen), ""] if unseen else []), *lines, *others])
+
+
+def not_validated(unseen: Sequence[str]) -> str:
+    return f"NOT validated: {' '.join(unseen)}"
+
+
+def describe_check(validated: bool, unseen: Sequence[str]) -> str:
+    if unseen:
+        return "NOT validated, and chosen to leave more room"
+    return "validated in a fresh process" if validated else "NOT validated in a fresh process"
 
 
 def headline(result: ResultFields) -> str:
-    check = "validated in a fresh process" if result.validated else "NOT validated in a fresh process"
-    if (coverage := result.coverage) and (coverage.unreached or not coverage.reached_end):
-        check += " for PART of the program"
+    check = describe_check(result.validated, result.unseen)
     verdict = f". {estimates.VERDICT}" if result.estimated_for else f", {check}."
     return f"Batch size {result.batch_size} per device on {result.device}{verdict}"
 

@@ -45,7 +45,8 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
         failure=failure,
         held_back_writes=tuple(path for reply in replies for path in reply.held_back_writes),
         protection=Protection.weakest(reply.protection for reply in replies),
-        left_work_unseen=any(reply.left_work_unseen for reply in replies),
+        unseen=tuple(dict.fromkeys(gap for reply in replies for gap in reply.unseen)),
+        stretch=max(reply.stretch for reply in replies),
         warnings=tuple(dict.fromkeys(warning for reply in replies for warning in reply.warnings)),
         change=next((reply.change for reply in replies if reply.change), ""),
         host_size_limit=min((r.host_size_limit for r in replies if r.host_size_limit is not None), default=None),
@@ -61,7 +62,8 @@ def merge_replies(replies: Sequence[TrialReply]) -> TrialReply:
 def merge_facts(facts: Sequence[DataFacts]) -> DataFacts:
     shortest = min(facts, key=lambda entry: entry.length or math.inf)
     warnings = tuple(dict.fromkeys(warning for entry in facts for warning in entry.warnings))
-    return replace(shortest, warnings=warnings)
+    unseen = tuple(dict.fromkeys(gap for entry in facts for gap in entry.unseen))
+    return replace(shortest, warnings=warnings, unseen=unseen, stretch=max(entry.stretch for entry in facts))
 
 
 def _speed(timed: Timed) -> float:

@@ -98,6 +98,7 @@ def reviewed(reply: TrialReply, view: View, output: str = "", words: Sequence[st
         trial=trial,
         failure=failure,
         warnings=tuple(redacted(warning, words) for warning in reply.warnings),
+        unseen=tuple(redacted(gap, words) for gap in reply.unseen),
         clean_up_error=redacted(reply.clean_up_error, words),
         held_back_writes=tuple(filter(None, redacted("\0".join(view.held_back()), words).split("\0"))),
         protection=view.level,

@@ -94,7 +94,7 @@ class Schedule:
         self._until_closed.close()
         self.counts.close()
         if any(source.scan_was_partial for source in self._sources):
-            self._recording.notes.warnings.append(
+            self._recording.notes.unseen.append(
                 "The scan of the loader's batches was partial. If later ones can be larger, the size may not "
                 "survive them; raise scan_seconds, or return a DataLoader so that single samples can be scanned."
             )

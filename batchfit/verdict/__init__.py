@@ -13,7 +13,7 @@ from batchfit.core.units import format_bytes
 from batchfit.recording import trends
 from batchfit.recording.recording import Recording
 from batchfit.verdict import queues
-from batchfit.verdict.findings import findings, growth_warning, memory_taken
+from batchfit.verdict.findings import findings, gaps, growth_warning, memory_taken
 from batchfit.verdict.heap import heap_growth, outgrown
 from batchfit.verdict.projection import Projection, project
 from batchfit.verdict.replays import CONSTANT_RETRIES, Replayed, fits_under_cap, fragmented, replay
@@ -37,7 +37,9 @@ def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
     replayed = Replayed() if failure else replay(recording, projection)
     failure = failure or replayed.failure
     warnings = []
+    unseen = []
     if request.validation and not failure:
+        unseen = [*recording.notes.unseen, *gaps(recording, projection)]
         warnings = [*recording.notes.warnings, replayed.warning, *findings(recording, projection, growth)]
     trial = replace(
         trial,
@@ -56,6 +58,8 @@ def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
         memory=recording.memory,
         assumptions=tuple(dict.fromkeys(recording.notes.assumptions)),
         warnings=tuple(filter(None, warnings)),
+        unseen=tuple(unseen),
+        stretch=recording.notes.stretch,
         memory_taken=memory_taken(recording),
         has_batch_norm=recording.has_batch_norm,
         needs_two_samples=recording.needs_two_samples,

@@ -22,13 +22,19 @@ def findings(recording: Recording, projection: Projection, growth: HeapGrowth | 
     yield from _of_allocator(recording, projection)
     yield from _of_compilation(recording)
     yield from _of_piles(recording, projection)
-    yield from _of_steps_passed_over(recording)
     yield from _of_heap(recording, growth)
     if recording.device.budget_bytes is None:
         yield f"{recording.device.name} reports no memory figures, so the margin could not be applied."
     elif recording.phase_bytes:
         yield from _of_optimizer(projection, recording.device.budget_bytes)
         yield from _of_lean_loop(recording, projection, recording.device.budget_bytes)
+
+
+def gaps(recording: Recording, projection: Projection) -> Iterator[str]:
+    """What the real run does, and this validation neither ran nor computed."""
+    yield from _of_steps_passed_over(recording)
+    for where, growth in projection.endless.items():
+        yield _describe_growth(recording, projection, growth, f"every step of {where}, whose end was not seen")
 
 
 def growth_warning(recording: Recording, projection: Projection) -> str:
@@ -97,8 +103,6 @@ def _of_piles(recording: Recording, projection: Projection) -> Iterator[str]:
                 "computed from its growth, not run; if joining it takes more than in proportion, the size may not "
                 "survive."
             )
-    for where, growth in projection.endless.items():
-        yield _describe_growth(recording, projection, growth, f"every step of {where}, whose end was not seen")
 
 
 def _of_steps_passed_over(recording: Recording) -> Iterator[str]:

@@ -37,7 +37,8 @@ class Summary:
             length = notes.facts.length if notes.facts.keeps_last_batch else None
             notes.shapes = shapes_of([feed.scan], length), BatchShapes()
         notes.assumptions += self._assumptions()
-        notes.warnings += self._warnings()
+        notes.unseen += self._unseen()
+        notes.stretch = max([1.0, *(one.scan.stretch for one in self._loaders.feeds.values() if one.scan)])
         self._recording.samples = self._samples()
 
     def completed(self, report: Report) -> Report:
@@ -109,7 +110,7 @@ class Summary:
                 sample = f"sample {heaviest.position} ({heaviest.shapes}) of {self._course.loops[name].where}"
                 yield messages.WORST_BATCH.format(sample=sample)
 
-    def _warnings(self) -> Iterator[str]:
+    def _unseen(self) -> Iterator[str]:
         for loop in self._course.working_loops:
             feed = self._loaders.feeds.get(loop.name)
             if feed and feed.error:

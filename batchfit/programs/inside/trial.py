@@ -11,10 +11,9 @@ from batchfit.core.records import Outcome
 from batchfit.core.requests import Beat, Failure
 from batchfit.programs.inside.device_choice import DeviceChoice
 from batchfit.programs.inside.line_tracer import LineTracer
-from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.preparation import Preparation
-from batchfit.programs.inside.ranges import Ranges
 from batchfit.programs.inside.ranks import Ranks, own_rank, world_size
+from batchfit.programs.inside.stand_ins import stand_in_for_loops
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.inside.stops import Stops
 from batchfit.programs.inside.summary import Summary
@@ -157,9 +156,7 @@ class ProgramTrial:
         steering.after_work = self._stops.note_work
         steering.after_step = self._after_step
         steering.after_turn = lambda: self._halt_if_due(steering)
-        tracer.range_makers = Ranges(steering, tracer).makers
-        loaders = Loaders(order, steering, tracer, lambda: self._trial.beat(is_busy=True))
-        loaders.install()
+        loaders = stand_in_for_loops(order, steering, tracer, lambda: self._trial.beat(is_busy=True))
         self._steering = steering
         self._summary = Summary(steering, loaders, tracer, self._devices)
 
