@@ -110,3 +110,7 @@ def without_tuning_cache() -> contextlib.AbstractContextManager[object]:
         autotune_local_cache=False, autotune_remote_cache=False
     )
     return patch
+
+
+def is_in_compiled_code() -> bool:
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())

@@ -21,6 +21,10 @@ def attributes_without_workers(loader: DataLoader[Any]) -> dict[str, object]:
     return {**vars(loader), "_iterator": None}
 
 
+def makes_own_iterators(kind: type) -> bool:
+    return "_get_iterator" in vars(kind)
+
+
 def install_step_hooks(optimizer: Optimizer) -> None:
     """For one that was made without its constructor."""
     optimizer._patch_step_function()

@@ -8,7 +8,7 @@ only it has the real number of steps in an epoch.
 import math
 from typing import NamedTuple
 
-from batchfit.pacing import marks
+from batchfit.pacing import marks, stops
 from batchfit.pacing.time_spent import TimeSpent
 from batchfit.recording import piles
 from batchfit.recording.loops import ORDINARY, SCOUT_RUSH, SMALL, Loop, Pass
@@ -20,6 +20,8 @@ _WALK_SHARE, _FILL_SHARE, _MARK_SHARE, _PILE_SHARE = 0.4, 0.6, 0.75, 0.9
 _RUSH = 2  # turns of a pass that is cut short; the second meets what the first has left alive
 _PILE_WALK = 48  # turns that the scout takes in every loop, to see the shape of a pile
 _PILE_TURNS = 16  # at full size, from which a pile's rate is taken
+_MOST_DRAWS = 1000  # with small batches, from which the tail of a random cost is extrapolated
+_FULL_DRAWS = 60  # enough for a spread and a rough tail
 _SMALL_PILE = 0.005  # of the budget; a smaller pile is only computed
 _NOT_WORTH_SKIPPING_SECONDS = 0.5  # a jump can miss something, so it must save more than this
 _MOST_EPOCHS = 500  # a longer range around other loops counts steps
@@ -29,6 +31,7 @@ class NextBatch(NamedTuple):
     kind: int
     reason: str
     cuts_pass: bool = False
+    skipped: int = 0  # turns before it
 
 
 class NextIndex(NamedTuple):
@@ -43,44 +46,51 @@ def next_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     if not leading or not leading.kinds:
         return choice
     if leading.kinds[-1] == SMALL and run.loop.can_lighten:
-        return NextBatch(SMALL, "it goes in step with a loader that has small batches", choice.cuts_pass)
-    return NextBatch(max(choice.kind, ORDINARY), choice.reason, choice.cuts_pass)
+        return NextBatch(
+            SMALL, "it goes in step with a loader that has small batches", choice.cuts_pass, choice.skipped
+        )
+    return choice._replace(kind=max(choice.kind, ORDINARY))
 
 
 def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
     """Of a range, whose turns cannot be made smaller, but can be left out."""
     loop = run.loop
     following = run.index + 1
-    length = run.length or 0
     driven = driven_by(recording, loop)
-    has_epochs = bool(loop.inner - set(driven)) and length <= _MOST_EPOCHS
-    if not run.works or following - run.landed_at < (1 if has_epochs else 3):
+    has_epochs = has_epochs_in(recording, run)
+    if not run.works or following - run.landed_at < (1 if has_epochs else 3) or loop.is_being_read:
         return NextIndex(following, "it has only just got here")
     if loop.name in recording.earlier.never_cut:
         return NextIndex(following, "the program needs every turn of it")
+    if loop.hides_data and recording.request.validation and run.number == 0 and time.has_overtime(_PILE_SHARE):
+        return NextIndex(following, "only its own turns show its data")
+    if run.length is None and not loop.counts:
+        return NextIndex(following, "it counts nothing that could be moved on")
     stride = _stride(run, has_epochs, time)
     if stride <= 1:
         return NextIndex(following, "there is time for every turn")
-    if reason := _need_for_full_batches(recording, [loop, *driven], [loop, *driven]):
+    if reason := _need_for_full_batches(recording, [loop, *driven], [loop, *driven], time):
         return NextIndex(following, reason)
-    if loop.widths_vary and not driven and time.is_before(_FILL_SHARE):
-        return NextIndex(following, "its inputs vary")
     is_cheap = recording.request.scouts or any(other.can_lighten for other in driven)
     if not has_epochs and (reason := _reason_to_walk(recording, run, time, is_cheap, is_cheap)):
         return NextIndex(following, reason)
 
-    lead_in = 0 if has_epochs else 1  # a step is reached through the one before it
-    stops = [
-        NextIndex(length - 1 - lead_in, "nothing new is expected before its end"),
-        NextIndex(following + stride - 1, "there is no time for every epoch"),
-    ]
-    for _, at in recording.course.awaited_in(loop):
-        if at.index >= run.index:
-            stops.append(NextIndex(at.index - lead_in, "an earlier trial met something new there"))
-    if recording.request.scouts and not has_epochs and time.is_before(_MARK_SHARE):
-        stops.append(NextIndex(_next_landmark(recording, run), "programs single out such a step"))
-    nearest = min(stops, key=lambda stop: stop.value)
-    return NextIndex(max(following, nearest.value), nearest.reason)
+    ahead = []
+    if run.length:
+        ahead.append(stops.Stop(run.length - 1 - following, "nothing new is expected before its end"))
+    if has_epochs:
+        ahead.append(stops.Stop(int(stride) - 1, "there is no time for every epoch"))
+    if stop := stops.nearest(recording, run, time, has_epochs):
+        ahead.append(stop)
+    distance, reason = min(ahead, default=stops.Stop(0, "its end is not known"))
+    return NextIndex(following + (max(0, distance) if has_epochs else _turns_to_skip(loop, distance)), reason)
+
+
+def has_epochs_in(recording: Recording, run: Pass) -> bool:
+    inner = run.loop.inner - set(driven_by(recording, run.loop))
+    if run.length is None:
+        return any(loop.trains and not loop.is_range for loop in inner)
+    return bool(inner) and run.length <= _MOST_EPOCHS
 
 
 def pile_goal(recording: Recording, run: Pass, time: TimeSpent) -> int | None:
@@ -119,14 +129,22 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     may_prove = not _is_check_before_pile(recording, run)
     if may_prove and _is_ready_for_worst(recording, run):
         return NextBatch(loop.worst_left[0], "something new calls for a proof")
+    if may_prove and loop.is_replaying:
+        return NextBatch(0, "a costly draw is made again")
     marked = marks.batch_called_for(recording, run)
+    if may_prove and not recording.request.scouts and stops.is_near(recording, run):
+        marked = 0 if loop.worst_count else ORDINARY
     if marked is not None and marked >= 0:
         return NextBatch(marked, "an earlier trial met something new here")
     together = [loop, *(other for other in recording.course.loops.values() if other.leader is loop)]
-    if reason := _need_for_full_batches(recording, together if may_prove else [], [loop]):
+    if reason := _need_for_full_batches(recording, together if may_prove else [], [loop], time):
         return NextBatch(ORDINARY, reason)
 
     walking = _reason_to_go_on(recording, run, time)
+    if not walking and (stop := stops.nearest(recording, run, time)):
+        skipped = _turns_to_skip(loop, stop.distance)
+        is_small = marked is None and all(one.can_lighten for one in together) and stop.reason == stops.LANDMARK
+        return NextBatch(SMALL if is_small else ORDINARY, stop.reason, skipped=skipped)
     cuts = not walking
     reason = walking or _reason_to_cut(recording, time)
     # What the last batch leaves behind is alive in whatever follows the pass.
@@ -136,7 +154,13 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     nears_end = run.length is not None and run.index + 2 + loop.lag >= run.length
     may_be_small = marked is None and all(one.can_lighten for one in together)
     is_small = may_be_small and not (ends_full and (cuts or nears_end))
-    return NextBatch(SMALL if is_small else ORDINARY, reason, cuts)
+    skipped = run.length - run.index - 2 if cuts and run.length else 0
+    return NextBatch(SMALL if is_small else ORDINARY, reason, cuts, skipped)
+
+
+def _turns_to_skip(loop: Loop, distance: int) -> int:
+    """Whole steps, so that the program's own count of micro-batches stays in step."""
+    return max(0, distance - stops.lead_in(loop)) // loop.turns_per_step * loop.turns_per_step
 
 
 def _is_last(run: Pass) -> bool:
@@ -163,11 +187,17 @@ def _is_check_before_pile(recording: Recording, run: Pass) -> bool:
     return is_check and bool(recording.course.piles) and recording.request.validation
 
 
-def _need_for_full_batches(recording: Recording, proving: list[Loop], piling: list[Loop]) -> str:
+def _need_for_full_batches(recording: Recording, proving: list[Loop], piling: list[Loop], time: TimeSpent) -> str:
     if any(loop.is_proving for loop in proving):
         return "a proof is under way"
     if any(loop.current and _builds_pile(recording, loop.current) for loop in piling):
         return "it builds its pile"
+    if recording.request.validation and time.has_overtime(_WALK_SHARE):
+        for loop in proving:
+            spread = recording.spread_of(loop)
+            full = loop.costs.get(True)
+            if spread and full and not full.has_met(spread) and loop.full_turns < _FULL_DRAWS:
+                return "its cost is random, and small batches do not show how"
     return ""
 
 
@@ -186,7 +216,7 @@ def _reason_to_go_on(recording: Recording, run: Pass, time: TimeSpent) -> str:
     if loop.driver or loop.leader:
         return "it goes in step with another loop"
     least_turns = SCOUT_RUSH if scouts else _RUSH if loop.can_lighten else 1
-    if run.index + 2 < least_turns + loop.lag or not run.works:
+    if run.index + 2 < least_turns + loop.lag or not run.works or loop.is_being_read:
         return "the pass has only begun"
     return _reason_to_walk(recording, run, time, scouts or loop.can_lighten, has_cheap_way_to_marks=True)
 
@@ -202,12 +232,15 @@ def _reason_to_cut(recording: Recording, time: TimeSpent) -> str:
 def _reason_to_walk(
     recording: Recording, run: Pass, time: TimeSpent, is_cheap: bool, has_cheap_way_to_marks: bool
 ) -> str:
-    if not time.is_before(_MARK_SHARE):
-        return ""
     request = recording.request
     loop = run.loop
-    if request.scouts and loop.steps < _PILE_WALK:
-        return "the scout looks for a pile"
+    if request.scouts and time.has_overtime(_WALK_SHARE):
+        if loop.steps < _PILE_WALK:
+            return "the scout looks for a pile"
+        if _lacks_draws(loop):
+            return "its cost is random, and the top of it has yet to recur"
+    if not time.is_before(_MARK_SHARE):
+        return ""
     may_explore = is_cheap and (request.scouts or request.validation) and time.is_before(_WALK_SHARE)
     if may_explore and (reason := _reason_to_explore(recording, loop)):
         return reason
@@ -225,26 +258,27 @@ def _reason_to_explore(recording: Recording, loop: Loop) -> str:
         return ""
     if course.has_waiting_branch:
         return "a branch in the loop has yet to be taken"
-    if not loop.is_range and any(loop.steps - 3 < interval < _LONGEST_WALK for interval in course.intervals.values()):
-        return "an interval that the program names has yet to come round"
     return ""
 
 
-def _stride(run: Pass, has_epochs: bool, time: TimeSpent) -> int:
+def _lacks_draws(loop: Loop) -> bool:
+    if loop.spread:
+        tail = loop.spread.tail
+        return not tail.is_bounded and tail.count < _MOST_DRAWS and loop.turns < _LONGEST_WALK
+    # It has changed with a draw, but too seldom to tell how.
+    changes = len(loop.costs[False].draws) if False in loop.costs else 0
+    return (
+        bool(loop.generators) and 2 < changes < _FULL_DRAWS and loop.steps < _TRAINING_WALK and not loop.skipped_turns
+    )
+
+
+def _stride(run: Pass, has_epochs: bool, time: TimeSpent) -> float:
     """How far apart the turns must be for the rest of the range to fit the time."""
     loop = run.loop
     following = run.index + 1
-    length = run.length or 0
-    seconds_needed = (length - following) * min(loop.full_seconds, default=0.0)
+    if run.length is None:
+        return 1 if has_epochs else math.inf
+    seconds_needed = (run.length - following) * min(loop.full_seconds, default=0.0)
     if has_epochs:
         return math.ceil(seconds_needed / max(_FILL_SHARE * time.left, 1e-9)) if following > 1 else 1
-    return 1 if seconds_needed < _NOT_WORTH_SKIPPING_SECONDS and loop.turns < _LONGEST_WALK else length
-
-
-def _next_landmark(recording: Recording, run: Pass) -> int:
-    """Just before the next step that the program may single out: a round one, or a number that it names."""
-    length = run.length or 0
-    round_numbers = {factor * 10**power for power in range(2, 10) for factor in (1, 2, 3, 5)}
-    shares = {length * tenths // 10 for tenths in range(1, 10)} | {length // 4, length // 3, 3 * length // 4}
-    landmarks = round_numbers | shares | recording.course.named_numbers
-    return min((number - 1 for number in landmarks if number > run.index), default=length)
+    return 1 if seconds_needed < _NOT_WORTH_SKIPPING_SECONDS and loop.turns < _LONGEST_WALK else math.inf

@@ -4,6 +4,8 @@ Which count an event follows is unknown: a pass's index, a loop's turns, the opt
 is tried.
 """
 
+import math
+
 from batchfit.recording.learned import Mark
 from batchfit.recording.loops import ORDINARY, Pass
 from batchfit.recording.recording import Recording
@@ -14,7 +16,18 @@ def lies_ahead(recording: Recording, run: Pass, is_cheap: bool) -> bool:
     loop = run.loop
     reach = loop.lag + 2
     for mark, at in recording.course.awaited_in(loop):
-        if is_cheap and not at.at_end and _is_its_pass(recording, run, mark) and run.index < at.index + reach:
+        was_jumped_to = at.index > at.turns
+        turns_left = (run.length or math.inf) - run.index - 1
+        distances = [distance for distance in run.distances_to(at) if distance >= -loop.turns_per_step]
+        if any(distance < turns_left or at.real_turns > at.turns for distance in distances):
+            continue  # the program's own count leads there, with no walk
+        if (
+            is_cheap
+            and not was_jumped_to
+            and not at.at_end
+            and _is_its_pass(recording, run, mark)
+            and run.index < at.index + reach
+        ):
             return True
         # A jump to its index comes first. If that does not bring it, the program counts its steps itself.
         can_jump = not is_cheap and loop.furthest_index <= at.index + reach and at.index < (run.length or 0)

@@ -12,7 +12,9 @@ def coverage_of(reports: list[Report], working: list[Report], own_lines: set[Lin
     lines = {line for report in reports for line in report.lines}
     linecache.checkcache()
     sources = map(Source, sorted({file for file, _ in lines}))
-    unreached = Reach(sources, lines, {line for report in reports for line in report.model_lines}).unreached()
+    model_lines = {line for report in reports for line in report.model_lines}
+    settled = frozenset.intersection(*(report.settled_lines for report in working))
+    unreached = Reach(sources, lines, model_lines, settled).unreached()
     main = max(working, key=lambda report: report.reply.trial.steps)
     reached_end = not any(report.was_stopped for report in reports)
     places = tuple(place(*line) for line in sorted(set(unreached)) if own_lines is None or line in own_lines)

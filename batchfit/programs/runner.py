@@ -222,9 +222,8 @@ class ProgramRunner:
         if not request.validation:
             return replace(reply, trial=trial)
         self._coverage[request.size] = coverage = coverage_of(ending.reports, reports, self._own_lines)
-        unproved = sorted({where for report in reports for where in report.unproved} - set(coverage.unreached))
         stopped_at = next((report.stopped_at for report in reports if report.stopped_at), "")
-        return replace(reply, trial=trial, unseen=(*prose.gaps(coverage, unproved, stopped_at), *reply.unseen))
+        return replace(reply, trial=trial, unseen=(*prose.gaps(coverage, (), stopped_at), *reply.unseen))
 
     def _size_changes_nothing(self, trial: Trial, reports: list[Report]) -> Failure | None:
         scout = next(other for other in self._trials if other.fits)

@@ -1,12 +1,15 @@
 """What the user's source says about its lines: which are loops to skip through, and which could take memory."""
 
 import ast
+import inspect
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
+from functools import cached_property
 
 from batchfit.programs.records import Line
+from batchfit.programs.source_loops import Condition, Variable, conditions_in, conjuncts, counted_by, iterated_by
 
 _MAKES_TENSORS = {"to", "cuda", "backward", "generate", "deepcopy", "AveragedModel", "requires_grad_", "to_device"}
 _MODEL_NAME = re.compile(r"(.*_)?(model|net|generator|discriminator|encoder|decoder|critic|teacher|vae|unet)|net[A-Z]")
@@ -16,7 +19,7 @@ _TAKES_NO_MEMORY = re.compile(
     r"print|len|int|float|str|min|max|round|format|item|time|perf_counter|flush|write|info|debug|warning|"
     r"set_description|set_postfix|add_scalar|join|makedirs|mkdir|isinstance"
 )
-_OPTIONS = {"args", "arguments", "opt", "opts", "options", "cfg", "config", "conf", "FLAGS", "hparams"}
+_LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 
@@ -30,25 +33,61 @@ class Source:
         except (SyntaxError, ValueError):  # a notebook's cell with magics
             self.tree = ast.Module([], [])
         self.statements = [node for node in ast.walk(self.tree) if isinstance(node, ast.stmt)]
-        self.range_lines = {
-            call.lineno
-            for loop in self.statements
-            if isinstance(loop, ast.For)
-            for call in self._range_calls(loop.iter)
-        }
         self.eventful_lines = {line for one in self.statements if may_take_memory(one) for line in _own_lines(one)}
 
-    def _range_calls(self, iterated: ast.expr) -> Iterator[ast.Call]:
-        """In the loop's header, or behind a name in it, as in ``bar = tqdm(range(steps))``."""
-        names = {node.id for node in ast.walk(iterated) if isinstance(node, ast.Name)}
-        assigned = [
-            one.value for one in self.statements if isinstance(one, ast.Assign) and _text(one.targets[0]) in names
-        ]
-        for value in (iterated, *assigned):
-            while isinstance(value, ast.Call) and _name(value) in ("enumerate", "reversed", "tqdm", "track", "zip"):
-                value = value.args[0] if value.args else value.func
-            if isinstance(value, ast.Call) and _text(value.func) in ("range", "trange"):
-                yield value
+    @cached_property
+    def iterated(self) -> dict[int, list[ast.expr]]:
+        """What ``for`` loops go through, by the line on which it is named."""
+        found: dict[int, list[ast.expr]] = defaultdict(list)
+        assignments = [one for one in self.statements if isinstance(one, ast.Assign)]
+        loops = (one for one in self.statements if isinstance(one, ast.For))
+        for node in dict.fromkeys(node for loop in loops for node in iterated_by(loop, assignments)):
+            found[node.lineno].append(node)
+        return dict(found)
+
+    @cached_property
+    def while_loops(self) -> dict[int, int]:
+        """Each one's last line, by its first. One that yields belongs to the data of another loop."""
+        loops = (one for one in self.statements if isinstance(one, ast.While) and not _yields(one))
+        return {loop.lineno: loop.body[-1].end_lineno or loop.lineno for loop in loops}
+
+    @cached_property
+    def counters(self) -> dict[int, Variable]:
+        return {one.lineno: variable for one in self.statements if (variable := counted_by(one))}
+
+    @cached_property
+    def conditions(self) -> dict[ast.expr, Condition]:
+        return {
+            node: found for one in self.statements for node, found in conditions_in(one, [*_own_nodes(one)]).items()
+        }
+
+    @cached_property
+    def conditions_by_line(self) -> dict[int, list[Condition]]:
+        found: dict[int, list[Condition]] = defaultdict(list)
+        for node, condition in self.conditions.items():
+            found[node.lineno].append(condition)
+        return dict(found)
+
+    @cached_property
+    def loop_lines(self) -> frozenset[int]:
+        return frozenset([*self.iterated, *self.while_loops, *self.counters, *self.conditions_by_line])
+
+    def settled_lines(self, never_is: Callable[[Condition, bool], bool], early: Container[int]) -> Iterator[int]:
+        """Where the branches begin that the real run does not take. ``early`` lines ran only before the first step."""
+
+        def is_ruled_out(node: ast.expr, outcome: bool) -> bool:
+            return node in self.conditions and never_is(self.conditions[node], outcome)
+
+        for block in (block for owner in (self.tree, *self.statements) for block in _blocks(owner)):
+            for index, node in enumerate(block):
+                if not isinstance(node, ast.If):
+                    continue
+                is_early = node.lineno in early
+                if is_early or any(is_ruled_out(part, True) for part in (node.test, *conjuncts(node.test))):
+                    yield node.body[0].lineno
+                if is_early or is_ruled_out(node.test, False):
+                    after = block[index + 1 :] if isinstance(node.body[-1], _LEAVING) else []
+                    yield from (one.lineno for one in (*node.orelse[:1], *after[:1]))
 
     def constants(self) -> list[object]:
         return [node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant)]
@@ -57,8 +96,16 @@ class Source:
 class Reach:
     """The lines that a trial ran, against the source."""
 
-    def __init__(self, sources: Iterable[Source], lines: Iterable[Line], model_lines: Iterable[Line]) -> None:
+    def __init__(
+        self,
+        sources: Iterable[Source],
+        lines: Iterable[Line],
+        model_lines: Iterable[Line],
+        settled: Iterable[Line] = (),
+    ) -> None:
+        """``settled``: the first lines of branches that the real run does not take either."""
         self._sources = list(sources)
+        self._settled = set(settled)
         self._lines = set(lines)
         calling = set(model_lines)
         # What was called on the lines where a model ran, and holds no other call's name by chance.
@@ -91,10 +138,11 @@ class Reach:
                 for block in _blocks(owner):
                     for index, node in enumerate(block):
                         is_tested = isinstance(node, ast.If) and (source.file, node.lineno) in recent
-                        if isinstance(node, ast.If) and is_tested and not _tests_only_options(node.test):
+                        if isinstance(node, ast.If) and is_tested:
                             leaves = isinstance(node.body[-1], (ast.Return, ast.Continue))
                             branches = (node.body, node.orelse, block[index + 1 :] * leaves)
-                            if any(not self._ran(source, *one) and self._first_heavy(one) for one in branches):
+                            waiting = (one for one in branches if one and self._is_open(source, one))
+                            if any(map(self._first_heavy, waiting)):
                                 return True
         return False
 
@@ -110,11 +158,16 @@ class Reach:
             elif not (isinstance(statement, ast.If) and "__name__" in _text(statement.test)) or self._ran(
                 source, *statement.body
             ):
-                is_settled = isinstance(statement, ast.If) and _tests_only_options(statement.test)
                 for inner in _blocks(statement):
-                    yield from self._missed(source, inner) if self._ran(source, *inner) or not is_settled else ()
-        if self._ran(source, *block) or block is not source.tree.body:
+                    yield from self._missed(source, inner)
+        if self._is_open(source, stretch) and (self._ran(source, *block) or block is not source.tree.body):
             yield from filter(None, [self._first_heavy(stretch)])
+
+    def _is_open(self, source: Source, stretch: list[ast.stmt]) -> bool:
+        """Whether it has not run, and may in the real run."""
+        return (
+            bool(stretch) and not self._ran(source, *stretch) and (source.file, stretch[0].lineno) not in self._settled
+        )
 
     def _is_used(self, source: Source, scope: ast.stmt) -> bool:
         if not isinstance(scope, ast.ClassDef):
@@ -149,10 +202,24 @@ def _is_hook(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
     )
 
 
-def _tests_only_options(test: ast.expr) -> bool:
-    """Then the real run, which has the same ones, takes the same branch."""
-    names = {node.id for node in ast.walk(test) if isinstance(node, ast.Name)}
-    return bool(names) and names <= _OPTIONS
+def never_returns(generator: object) -> bool:
+    """Whether it is one whose function ends in a ``while True`` with no way out."""
+    if not inspect.isgenerator(generator):
+        return False
+    code = generator.gi_code
+    functions = (one for one in Source(code.co_filename).statements if isinstance(one, ast.FunctionDef))
+    for function in (one for one in functions if one.name == code.co_name and one.lineno >= code.co_firstlineno):
+        last = function.body[-1]
+        is_unbounded = isinstance(last, ast.While) and isinstance(last.test, ast.Constant)
+        is_unbounded |= (
+            isinstance(last, ast.For) and isinstance(last.iter, ast.Call) and _name(last.iter) in ("count", "cycle")
+        )
+        return is_unbounded and not any(isinstance(node, (ast.Break, ast.Return)) for node in ast.walk(last))
+    return False
+
+
+def _yields(statement: ast.stmt) -> bool:
+    return any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in ast.walk(statement))
 
 
 def _is_plain_callee(call: ast.Call) -> bool:

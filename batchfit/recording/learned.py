@@ -1,6 +1,18 @@
 """What the trials of a fast-forwarded run hand on to later ones."""
 
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from batchfit.recording.costs import Spread
+
+States = dict[str, Any]  # of random generators, by name
+
+
+class Draw(NamedTuple):
+    """What makes a turn draw the same numbers again."""
+
+    states: States
+    cost: float
 
 
 @dataclass(frozen=True)
@@ -11,6 +23,8 @@ class Position:
     index: int  # in the pass
     turns: int  # over all passes
     at_end: bool
+    real_turns: int = 0  # with those that were left out
+    counts: tuple[tuple[str, float], ...] = ()  # the program's own, as the turn began
 
 
 @dataclass(frozen=True)
@@ -21,6 +35,8 @@ class Mark:
     positions: dict[str, Position]  # by loop
     steps: int  # of optimizers
     where: str  # in the user's code; empty if it only calls for a look, and is no gap when it does not recur
+    # The loop, what that turn cost beyond a usual one, and at which size. None if it could not be told.
+    excess: tuple[str, float, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -40,23 +56,30 @@ class Learned:
 
     device: str | None = None  # "cuda", or "cuda:1" if the user chose one
     reached_end: bool = False
-    scouted_steps: int = 0
+    has_grown: bool = False  # some later step cost more than the first ones
+    lacked_time: bool = False  # the scout, for steps that the program may single out
     compiles: bool = False
     has_optimizer: bool = False
     main_loader: str = ""  # as ``describe_loader`` gives it
     marks: dict[str, Mark] = field(default_factory=dict)
     piles: dict[str, Pile] = field(default_factory=dict)
+    spreads: dict[str, Spread] = field(default_factory=dict)
+    draws: dict[str, dict[str, Draw]] = field(default_factory=dict)  # by what each brought about
     passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
     scans: dict[str, bytes] = field(default_factory=dict)
     opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     never_cut: set[str] = field(default_factory=set)
     never_lightened: set[str] = field(default_factory=set)
+    keeps_counters: bool = False  # the program failed when they were moved on
     keeps_every_file: bool = False  # as it may need each checkpoint's own values
 
     def add(self, other: "Learned") -> None:
         self.device = self.device or other.device
         self.reached_end |= other.reached_end
-        self.scouted_steps = self.scouted_steps or other.scouted_steps
+        self.has_grown |= other.has_grown
+        self.lacked_time |= other.lacked_time
+        self.spreads = other.spreads | self.spreads
+        self.draws |= other.draws
         self.compiles |= other.compiles
         self.has_optimizer |= other.has_optimizer
         self.main_loader = self.main_loader or other.main_loader

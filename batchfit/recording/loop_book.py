@@ -60,8 +60,11 @@ class LoopBook:
                 other.passes[-1].see_beginning(loop.name, now.kept_bytes)
         if self._allocations.is_open:
             self._trace_beginning(loop, now.position)
+        if not loop.passes:
+            loop.draws = dict(recording.earlier.draws.get(loop.name, {}))
+            loop.draws_left = list(loop.draws.values())
         loop.passes.append(levels)
-        loop.current = Pass(loop, levels, length, work=recording.work)
+        loop.current = Pass(loop, levels, length, work=recording.work, furthest_before=dict(loop.furthest_counts))
         return loop.current
 
     def arrive(self, run: Pass, now: Reading) -> bool:
@@ -114,19 +117,27 @@ class LoopBook:
         run.loop.fills_until = turns
         run.loop.has_filled = run.index + 1 >= turns
 
-    def serve_batch(self, run: Pass, kind: int, cuts_pass: bool, seconds: float) -> None:
+    def close_run(self, run: Pass) -> None:
+        """The steps have grown, so all that was proved early is proved again on the last ones."""
+        run.has_closed = True
+        run.loop.prove()
+        run.loop.draws_left = list(run.loop.draws.values())
+
+    def serve_batch(self, run: Pass, kind: int, cuts_pass: bool, seconds: float, skipped: int = 0) -> None:
+        """A pass that is cut keeps its index, as whoever counts its batches has seen no more."""
         loop = run.loop
+        loop.skipped_turns += skipped
         is_in_steps = loop.trains or not self._recording.earlier.has_optimizer
         if kind >= 0 and loop.worst_count and is_in_steps and self._allocations.is_opening:
             self._allocations.worst_steps.add(loop.steps)
         if kind == SMALL and (loop.batch_size or math.inf) > SMALL_SIZE:
             loop.was_lightened = True
             self._note_altered(run)
-        if cuts_pass:
+        if cuts_pass or skipped:
             loop.was_cut = True
             self._note_altered(run)
         self._course.loader = run
-        self._serve(run, run.index + 1, kind, seconds)
+        self._serve(run, run.index + 1 + (0 if cuts_pass else skipped), kind, seconds)
         run.at_end |= cuts_pass
 
     def serve_index(self, run: Pass, index: int, seconds: float) -> None:
@@ -135,11 +146,16 @@ class LoopBook:
         if skipped := index - run.index - 1:
             loop.was_cut = True
             run.landed_at = index
+            loop.skipped_turns += skipped
             for inner in loop.inner:
+                inner.skipped_turns += skipped * inner.real_turns // max(1, loop.real_turns - skipped)
                 if inner.driver is not loop:
                     inner.skipped_passes += skipped
             self._note_altered(run)
-        self._serve(run, index, 0 if loop.worst_left else ORDINARY, seconds)
+        kind = loop.worst_left[0] if loop.worst_left else 0 if loop.is_replaying or run.is_at_mark else ORDINARY
+        if kind >= 0 and loop.worst_count and self._allocations.is_opening:
+            self._allocations.worst_steps.add(loop.steps)
+        self._serve(run, index, kind, seconds)
         if loader and not loader.is_full and (loader.loop in loop.inner or not loop.inner):
             run.kinds[-1] = SMALL
 
@@ -164,7 +180,7 @@ class LoopBook:
     def note_call(self, site: str, where: str) -> None:
         self._note(site, 1, where)
         # Work that comes only now and then must meet the state that later changes leave.
-        self._note(f"{site} after {self._changes} changes", 1, where, proves=False)
+        self._note(f"{site} after {self._changes} changes", 1, proves=False)
 
     def note_lasting_change(self, what: str, count: int) -> None:
         if self._note(what, count) and self._changes < _MOST_CHANGES:
@@ -187,10 +203,11 @@ class LoopBook:
         width = math.prod(shape) / size
         # The worst batch is meant to be larger than those before it.
         self._note(key, width, where, proves=all(kind < 0 for kind in kinds))
-        if run is None:
-            if latest and latest.loop.is_range and not latest.at_end and not latest.loop.widths_vary:
-                latest.loop.widths.setdefault(site, set()).add(width)
-        elif run.is_full and not run.loop.worst_left and self._hunts < _MOST_HUNTS and course.novelty.lacks_width(key):
+        run = run or (latest if latest and latest.loop.worst_count else None)
+        if run is None or not run.is_full or run.loop.worst_left or self._hunts >= _MOST_HUNTS:
+            return
+        is_missed = run.loop.is_range and course.novelty.lacks_first_width(key)  # its samples may be drawn at random
+        if is_missed or (course.novelty.lacks_width(key) and not run.loop.draws):
             self._hunts += 1
             run.loop.prove()
 
@@ -211,7 +228,10 @@ class LoopBook:
         if not course.novelty.is_news(key, magnitude, course.is_full):
             return False
         mark = Mark(magnitude, course.positions(), self._recording.optimizer_steps, where)
-        return course.novelty.add(key, mark, course.is_full, proves)
+        is_record = course.novelty.add(key, mark, course.is_full, proves)
+        for run in course.open_passes() if is_record else ():
+            run.marked.append(key)
+        return is_record
 
     def _trace_beginning(self, loop: Loop, position: int) -> None:
         if not self._recording.steps:
@@ -322,6 +342,7 @@ class LoopBook:
         recording = self._recording
         run.index = index
         run.at_end = index + 1 == run.length
+        run.is_replaying = kind >= 0 and run.loop.is_replaying
         run.levels.turns += 1
         run.kinds.append(kind)
         run.has_full_turn |= kind != SMALL
@@ -331,6 +352,8 @@ class LoopBook:
         run.novelties = self._novelties_in_code()
         run.seconds = seconds
         run.loop.furthest_index = max(run.loop.furthest_index, index)
+        for name, count in run.loop.counts.items():
+            run.loop.furthest_counts[name] = max(count.value, run.loop.furthest_counts.get(name, count.value))
         run.loop.count(kind)
         self._latest = run
 

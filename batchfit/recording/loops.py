@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from batchfit.recording.learned import Mark, Pile, Position
+from batchfit.recording.costs import Costs, Height, Spread
+from batchfit.recording.learned import Draw, Mark, Pile, Position
 from batchfit.recording.novelty import Novelty
 from batchfit.recording.piles import PassLevels
 
@@ -15,13 +18,33 @@ SMALL_SIZE = 2  # the least that BatchNorm takes
 SCOUT_RUSH = 5  # turns of each pass that the scout cuts short; they show whether memory piles up
 
 
+class Count(NamedTuple):
+    """One of the program's own: of steps, say, or of samples."""
+
+    value: float
+    rate: float  # for each turn
+
+
+class Target(NamedTuple):
+    """The value of a count at which the program does something else."""
+
+    name: str
+    value: float
+    ends_loop: bool = False
+
+
 @dataclass(eq=False)
 class Loop:
-    """Made when the run first takes from a loader or a ``range`` at some line, and kept through all its passes."""
+    """Made when the run first enters it, and kept through all its passes.
+
+    A loader is anything that hands out batches, which can then be chosen. A range is any loop that makes its own, a
+    ``while`` too.
+    """
 
     name: str  # the same in every trial
     where: str
     is_range: bool
+    has_no_length: bool = False  # of its own, as a ``while`` has none; its tests may show where it ends
     batch_size: int | None = None
     can_lighten: bool = False
     worst_count: int = 0
@@ -30,6 +53,7 @@ class Loop:
     lag: int = 0  # items that are taken ahead of the work on them
     turns_per_step: int = 1
     turns: int = 0
+    skipped_turns: int = 0
     full_turns: int = 0
     furthest_index: int = -1
     full_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))  # of its latest full turns
@@ -42,7 +66,17 @@ class Loop:
     was_lightened: bool = False
     was_cut: bool = False
     has_had_short_batch: bool = False
-    widths: dict[str, set[float]] = field(default_factory=dict)  # of a range's inputs, by call
+    counts: dict[str, Count] = field(default_factory=dict)  # those that move with its turns
+    furthest_counts: dict[str, float] = field(default_factory=dict)
+    is_being_read: bool = False  # the next steps show their rates, or what a branch has done, so none is left out
+    targets: list[Target] = field(default_factory=list)
+    hides_data: bool = False  # it goes through data that cannot be scanned, so only running every turn shows it all
+    costs: dict[bool, Costs] = field(default_factory=dict)  # by whether the batches were full
+    spread: Spread | None = None  # of those that were not
+    generators: set[str] = field(default_factory=set)  # that it draws from
+    draws: dict[str, Draw] = field(default_factory=dict)  # of its costliest turns
+    draws_left: list[Draw] = field(default_factory=list)  # to be made again, each with the worst batch
+    tries: int = 0  # of the first of them
     fills_until: int | None = None  # the index up to which it builds its pile, once that is decided
     has_filled: bool = False
     full_turn_ends: list[int] = field(default_factory=list)  # in the trace, of the first pass that piles up
@@ -62,11 +96,16 @@ class Loop:
 
     @property
     def is_proving(self) -> bool:
-        return bool(self.worst_left or self.ordinary_left)
+        return bool(self.worst_left or self.ordinary_left or self.draws_left)
 
     @property
-    def widths_vary(self) -> bool:
-        return any(len(seen) > 2 for seen in self.widths.values())
+    def is_replaying(self) -> bool:
+        """Whether its next turn makes a draw again. The proof in hand comes first."""
+        return bool(self.draws_left and self.works and (self.tries or not (self.worst_left or self.ordinary_left)))
+
+    @property
+    def real_turns(self) -> int:
+        return self.turns + self.skipped_turns
 
     @property
     def steps(self) -> int:
@@ -79,6 +118,13 @@ class Loop:
     def is_counted(self, at: Position) -> bool:
         """What comes at the start or the end of a pass follows the epochs, and no walk brings it nearer."""
         return not at.at_end and at.index > self.lag + (2 * SCOUT_RUSH if at.pass_number else 1)
+
+    def goes_with(self, other: Loop) -> bool:
+        return self.leader is other or other.leader is self
+
+    def turns_until(self, target: Target) -> float:
+        count = self.counts.get(target.name)
+        return (target.value - count.value) / count.rate if count and not math.isnan(count.value) else math.inf
 
     def prove(self) -> None:
         self.worst_left = list(range(max(1, self.worst_count)))
@@ -109,6 +155,17 @@ class Pass:
     at_end: bool = False  # its last item is out
     was_exhausted: bool = False
     has_full_turn: bool = False
+    has_closed: bool = False  # its last steps have been given their proof
+    furthest_before: dict[str, float] = field(default_factory=dict)  # the loop's counts, in earlier passes
+    weights: deque[int | None] = field(default_factory=lambda: deque(maxlen=1024))  # of its batches
+    # Of the turn in hand:
+    height: Height = field(default_factory=Height)
+    input_elements: int = 0
+    has_other_batches: bool = False
+    is_at_mark: bool = False
+    is_replaying: bool = False
+    marked: list[str] = field(default_factory=list)
+    replayed: Draw | None = None
     # As the latest item went out:
     work: int = 0
     optimizer_steps: int = 0
@@ -132,7 +189,19 @@ class Pass:
         return SMALL not in self.latest(self.loop.lag + 1)
 
     def position(self) -> Position:
-        return Position(self.number, self.index, self.loop.turns, self.at_end or not self.is_open)
+        loop = self.loop
+        counts = tuple((name, count.value) for name, count in loop.counts.items())
+        return Position(self.number, self.index, loop.turns, self.at_end or not self.is_open, loop.real_turns, counts)
+
+    def distances_to(self, at: Position) -> list[int]:
+        """The turns until each count stands as it did there. One that starts anew in each pass leads there once."""
+        is_its_pass = at.pass_number == self.number
+        new = (
+            Target(name, value)
+            for name, value in (() if at.at_end and not self.loop.is_range else at.counts)
+            if is_its_pass or value > self.furthest_before.get(name, -math.inf)
+        )
+        return [math.floor(turns + 1e-6) for turns in map(self.loop.turns_until, new) if math.isfinite(turns)]
 
 
 @dataclass
@@ -145,9 +214,11 @@ class Course:
     loader: Pass | None = None  # the latest to serve a batch
     altered: dict[str, None] = field(default_factory=dict)  # the loops that were lightened or cut, the latest last
     reached_end: bool = False
+    records: int = 0  # turns that cost more than any before
+    lacked_time: bool = False  # for steps that the program may single out
     # From the program's text:
     named_numbers: frozenset[int] = frozenset()
-    intervals: dict[str, int] = field(default_factory=dict)  # such as ``eval_steps``
+    light_lines: set[str] = field(default_factory=set)  # of the marked ones, those that make no tensor
     has_waiting_branch: bool = False  # one that runs a model, beside a line that runs at every step
 
     @property
@@ -162,6 +233,9 @@ class Course:
     def main_loop(self) -> Loop | None:
         innermost = [loop for loop in self.working_loops if not loop.inner]
         return max(innermost, key=lambda loop: (loop.trains, loop.turns), default=None)
+
+    def open_passes(self) -> list[Pass]:
+        return [run for loop in self.loops.values() if (run := loop.current) and run.is_open]
 
     def piles_up(self, run: Pass) -> bool:
         pile = self.piles.get(run.loop.name)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from batchfit.recording.learned import Mark
 
 _SAME = 1.01  # a magnitude within 1% of an earlier one is no record, or a slow rise would be proved at every step
-WIDTH, MEMORY = "width of ", "memory in "
+WIDTH, MEMORY, COST = "width of ", "memory in ", "cost of a turn in "
 
 
 @dataclass
@@ -42,16 +42,17 @@ class Novelty:
         """Whether small batches have had larger inputs there than any full batch."""
         return self.with_small_batches.get(key, 0) > _SAME * self.at_full_size.get(key, float("inf"))
 
+    def lacks_first_width(self, key: str) -> bool:
+        """The same of an earlier trial's first steps, which had the worst batch."""
+        mark = self.awaited.get(key)
+        return mark is not None and not mark.excess and key in self.at_full_size
+
     def unproved(self) -> dict[str, Mark]:
         """Met in this trial with small batches only."""
         widths = [key for key in self.with_small_batches if key.startswith(WIDTH)]
         others = [key for key in self.with_small_batches if not key.startswith(WIDTH)]
         keys = [*filter(self.lacks_width, widths), *(key for key in others if key not in self.at_full_size)]
         return {key: self.marks[key] for key in keys if self.marks[key].where}
-
-    def outgrown(self) -> list[Mark]:
-        """Inputs that an earlier trial saw larger than this one's full batches had them."""
-        return [mark for key, mark in self.awaited.items() if key.startswith(WIDTH) and key in self.at_full_size]
 
     def marks_to_hand_on(self) -> dict[str, Mark]:
         """An earlier mark that led here stays: it is where the event happens first."""

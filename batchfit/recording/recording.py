@@ -9,8 +9,9 @@ from batchfit.core.records import MemoryUse
 from batchfit.core.requests import DataFacts, TrialRequest
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.recording.allocations import Allocations
+from batchfit.recording.costs import Spread
 from batchfit.recording.learned import Learned
-from batchfit.recording.loops import Course
+from batchfit.recording.loops import Course, Loop
 from batchfit.recording.queues import Queues
 from batchfit.recording.stretches import Stretches
 
@@ -108,6 +109,11 @@ class Recording:
     @property
     def tensor_peak_bytes(self) -> int | None:
         return max(self.phase_bytes.values(), default=None)
+
+    def spread_of(self, loop: Loop) -> Spread | None:
+        """If its cost is random, from the trial that has seen the most draws."""
+        spreads = filter(None, (self.earlier.spreads.get(loop.name), loop.spread))
+        return max(spreads, key=lambda spread: spread.tail.count, default=None)
 
     def note_decision(self, text: str, kind: Hashable = None) -> None:
         """For the caller's log. Only the first of each kind is kept, as a loop decides the same in every pass."""

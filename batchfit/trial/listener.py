@@ -27,5 +27,5 @@ class Listener:
     def on_copy(self) -> None:
         """A module has been copied, as for an average of the weights."""
 
-    def on_pause(self, rise_bytes: int, peak_bytes: int) -> None:
-        """A time between steps is over."""
+    def on_phase(self, kind: str, start_bytes: int, peak_bytes: int) -> None:
+        """A phase is over."""

@@ -336,8 +336,7 @@ class Recorder:
     def _on_peak(self, kind: str, used_bytes: int, rise_bytes: int) -> None:
         if self._step_watch:
             self._step_watch.on_peak(used_bytes)
-        if kind == Phase.LOADING:
-            self.listener.on_pause(rise_bytes, used_bytes)
+        self.listener.on_phase(kind, used_bytes - rise_bytes, used_bytes)
 
     def _begin_work(self, kind: str, module: nn.Module | None = None) -> None:
         self.phases.site = self.listener.locate(kind, module)

@@ -13,6 +13,7 @@ from batchfit.core.units import format_bytes
 from batchfit.recording import trends
 from batchfit.recording.recording import Recording
 from batchfit.verdict import queues
+from batchfit.verdict.bounds import Bounds, bounds_of
 from batchfit.verdict.findings import findings, gaps, growth_warning, memory_taken
 from batchfit.verdict.heap import heap_growth, outgrown
 from batchfit.verdict.projection import Projection, project
@@ -36,10 +37,11 @@ def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
     failure = failure or _objection(recording, projection, growth)
     replayed = Replayed() if failure else replay(recording, projection)
     failure = failure or replayed.failure
+    bounds = Bounds() if failure else bounds_of(recording)
     warnings = []
     unseen = []
     if request.validation and not failure:
-        unseen = [*recording.notes.unseen, *gaps(recording, projection)]
+        unseen = [*recording.notes.unseen, *gaps(recording, projection), *bounds.gaps]
         warnings = [*recording.notes.warnings, replayed.warning, *findings(recording, projection, growth)]
     trial = replace(
         trial,
@@ -59,7 +61,7 @@ def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
         assumptions=tuple(dict.fromkeys(recording.notes.assumptions)),
         warnings=tuple(filter(None, warnings)),
         unseen=tuple(unseen),
-        stretch=recording.notes.stretch,
+        stretch=recording.notes.stretch * bounds.stretch,
         memory_taken=memory_taken(recording),
         has_batch_norm=recording.has_batch_norm,
         needs_two_samples=recording.needs_two_samples,

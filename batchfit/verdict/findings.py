@@ -10,7 +10,6 @@ from batchfit.core.units import MIB, format_bytes
 from batchfit.recording import trends
 from batchfit.recording.recording import Recording
 from batchfit.report import messages
-from batchfit.report.text import listed_places
 from batchfit.verdict.projection import LARGE_SHARE, Projection
 
 _WASTED_SHARE, _WASTED_BYTES = 0.25, 128 * MIB  # a sound cache wastes less than one of these
@@ -32,7 +31,11 @@ def findings(recording: Recording, projection: Projection, growth: HeapGrowth | 
 
 def gaps(recording: Recording, projection: Projection) -> Iterator[str]:
     """What the real run does, and this validation neither ran nor computed."""
-    yield from _of_steps_passed_over(recording)
+    if recording.earlier.lacked_time:
+        yield f"The scout ran out of time before all the steps that the program may single out. {messages.GO_FURTHER}"
+    for loop in recording.course.working_loops:
+        if loop.hides_data and not loop.passes[0].is_whole:
+            yield f"The loop at {loop.where} slices data that cannot be scanned, and was cut. {messages.GO_FURTHER}"
     for where, growth in projection.endless.items():
         yield _describe_growth(recording, projection, growth, f"every step of {where}, whose end was not seen")
 
@@ -103,30 +106,6 @@ def _of_piles(recording: Recording, projection: Projection) -> Iterator[str]:
                 "computed from its growth, not run; if joining it takes more than in proportion, the size may not "
                 "survive."
             )
-
-
-def _of_steps_passed_over(recording: Recording) -> Iterator[str]:
-    """What the real run does by the count of its steps, and neither the scout nor this trial got to."""
-    course = recording.course
-    loop = recording.course.main_loop
-    if loop is None or loop.current is None or loop.is_range or not loop.was_cut:
-        return
-    passes = len(loop.passes) if course.reached_end else recording.earlier.passes.get(loop.name, math.inf)
-    real_turns = (passes + loop.skipped_passes) * (loop.current.length or math.inf)
-    walked = max(loop.steps, recording.earlier.scouted_steps)
-    missed = [
-        f"{name.strip('_')} ({interval:,})"
-        for name, interval in course.intervals.items()
-        if walked < interval <= real_turns / loop.turns_per_step
-    ]
-    for mark, at in course.awaited_in(loop):
-        if mark.where and loop.is_counted(at) and loop.turns < at.turns <= real_turns:
-            missed.append(mark.where)
-    if missed:
-        yield (
-            f"The epochs were cut short before these came round: {listed_places(list(dict.fromkeys(missed)))}. What "
-            f"the program does then was not seen at this size, and may need more memory. {messages.GO_FURTHER}"
-        )
 
 
 def _of_heap(recording: Recording, growth: HeapGrowth | None) -> Iterator[str]:

@@ -12,11 +12,12 @@ from batchfit.recording.recording import Recording
 
 def lessons_of(recording: Recording) -> Learned:
     course = recording.course
-    main = recording.course.main_loop
     learned = Learned(
         device=recording.device.name.partition(":")[0] if recording.device.name and recording.work else None,
         reached_end=course.reached_end,
-        scouted_steps=main.steps if main else 0,
+        has_grown=course.records > 0,
+        lacked_time=course.lacked_time,
+        draws={loop.name: loop.draws for loop in course.working_loops if _varies(loop)},
         compiles=recording.compilations > 0,
         has_optimizer=recording.optimizer_steps > 0,
         marks=course.novelty.marks_to_hand_on(),
@@ -27,14 +28,22 @@ def lessons_of(recording: Recording) -> Learned:
     if not recording.request.scouts:
         return learned
     for loop in course.working_loops:
+        if False in loop.costs and (spread := loop.costs[False].spread()):
+            learned.spreads[loop.name] = spread
         if is_limited_by_steps(loop) and course.reached_end:
-            learned.never_cut.add(loop.name)  # it would only make more, and shorter, epochs
+            if not loop.counts:
+                learned.never_cut.add(loop.name)  # it would only make more, and shorter, epochs
         elif passes := passes_in_run(loop, course):
             learned.passes[loop.name] = passes
         first, *later = (levels.length or math.inf for levels in loop.passes)
         if not loop.trains and first < max(later, default=0):
             learned.opens_briefly.add(loop.name)
     return learned
+
+
+def _varies(loop: Loop) -> bool:
+    costs = loop.costs.get(False)
+    return bool(costs and (len(costs.draws) > 1 or costs.top > (costs.usual or 0)))
 
 
 def piles_of(recording: Recording) -> dict[str, Pile]:
@@ -54,7 +63,7 @@ def piles_of(recording: Recording) -> dict[str, Pile]:
 def is_limited_by_steps(loop: Loop) -> bool:
     """The program left its last pass early, and no other."""
     run = loop.current
-    if loop.is_range or not loop.trains or run is None or run.was_exhausted or run.index + 1 == run.length:
+    if loop.is_range or not loop.trains or run is None or run.was_exhausted or run.at_end:
         return False
     return all(levels.length == run.length for levels in loop.passes[:-1])
 

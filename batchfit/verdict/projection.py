@@ -92,6 +92,6 @@ def _turns_in_run(recording: Recording, loop: Loop, length: int) -> int | None:
     if driver and driver.current:
         return (driver.current.length or 0) * len(driver.passes) * loop.turns // max(1, driver.turns)
     if recording.course.reached_end and is_limited_by_steps(loop):
-        return loop.turns
+        return loop.real_turns
     passes = recording.earlier.passes.get(loop.name) or passes_in_run(loop, recording.course)
     return passes * length if passes and length else None

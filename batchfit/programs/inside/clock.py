@@ -6,14 +6,15 @@ from batchfit.pacing.time_spent import TimeSpent
 
 
 class Clock:
-    def __init__(self, limit: float) -> None:
+    def __init__(self, limit: float, most: float) -> None:
         self.limit = limit
+        self._most = most
         self.seconds = 0.0
         self._last: float | None = None
 
     @property
     def spent(self) -> TimeSpent:
-        return TimeSpent(self.seconds, self.limit)
+        return TimeSpent(self.seconds, self.limit, self._most)
 
     def tick(self) -> None:
         now = time.monotonic()

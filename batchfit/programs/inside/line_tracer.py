@@ -3,7 +3,7 @@
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import FrameType
 from typing import Any
 
@@ -18,13 +18,15 @@ class LineTracer:
     def __init__(self, on_error: Callable[[BaseException], None]) -> None:
         self.sources: dict[str, Source] = {}
         self.on_new_line: Callable[[Source, int], None] = lambda source, line: None
-        self.range_makers: Callable[[FrameType], dict[str, object]] = lambda frame: {}
+        self._on_loop_line: Callable[[FrameType, Source, int], None] = lambda frame, source, line: None
+        self._on_return: Callable[[FrameType], None] = lambda frame: None
+        self._followed: Container[FrameType] = ()
+        self._put_back: list[Callable[[], object]] = []
         self._on_error = on_error
         self._tracers: dict[str, Any] = {}
         self._seen_in: dict[object, set[Line]] = defaultdict(set)
         self._seen = self._seen_in[None]
         self._users_code = UsersCode()
-        self._shadowed: tuple[dict[str, object], dict[str, object]] | None = None
 
     def start(self) -> None:
         sys.settrace(self._on_call)
@@ -45,13 +47,21 @@ class LineTracer:
             frame.f_trace = self._on_library_event
             frame.f_trace_lines = False
 
-    def restore_names(self) -> None:
-        if self._shadowed:
-            names, earlier = self._shadowed
-            self._shadowed = None
-            for name in ("range", "trange"):
-                names.pop(name, None)
-            names.update(earlier)
+    def watch_loops(
+        self,
+        on_line: Callable[[FrameType, Source, int], None],
+        on_return: Callable[[FrameType], None],
+        followed: Container[FrameType],
+        put_back: list[Callable[[], object]],
+    ) -> None:
+        """``on_line`` gets the lines that drive loops, and every line of the ``followed`` frames.
+
+        What it adds to ``put_back`` is called at the next event.
+        """
+        self._on_loop_line = on_line
+        self._on_return = on_return
+        self._followed = followed
+        self._put_back = put_back
 
     def _on_call(self, frame: FrameType, *_: object) -> Any:
         try:
@@ -69,17 +79,16 @@ class LineTracer:
         source = self.sources[file] = Source(file)
 
         def on_event(frame: FrameType, event: str, argument: Any) -> object:
-            if self._shadowed:
-                self.restore_names()
+            while self._put_back:
+                self._put_back.pop()()
             if event == "line":
                 if (line := (file, frame.f_lineno)) not in self._seen:
                     self._seen.add(line)
                     self.on_new_line(source, line[1])
-                if line[1] in source.range_lines and (makers := self.range_makers(frame)):
-                    # For this line alone: elsewhere, ``range`` must stay the type that it is.
-                    names = frame.f_globals
-                    self._shadowed = names, {key: names[key] for key in ("range", "trange") if key in names}
-                    names.update(makers)
+                if line[1] in source.loop_lines or frame in self._followed:
+                    self._on_loop_line(frame, source, line[1])
+            elif event == "return":
+                self._on_return(frame)
             elif event == "exception":
                 self._on_error(argument[1])
             return on_event

@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import os
 import threading
+import time
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,7 +14,9 @@ from collections.abc import Callable, Iterator
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchfit._compat.lightning import end_epoch_with_next_batch
+from batchfit._compat.training import makes_own_iterators
 from batchfit.data.loaders import describe_loader, length_of
+from batchfit.data.scan import Scan
 from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.steering import Steering
@@ -35,7 +38,7 @@ class Loaders:
         self.read_elsewhere: set[str] = set()
         self.steering = steering
         self.recorder = steering.recorder
-        self.original = DataLoader.__iter__
+        self.seconds = order.settings.scan_seconds
         self.for_life = contextlib.ExitStack()
         self.before_next_pass: list[Callable[[], None]] = []
         self._order = order
@@ -44,17 +47,26 @@ class Loaders:
         self._say_busy = say_busy
         self._datasets: dict[str, Callable[[], object]] = {}
         self._thread = threading.get_ident()
+        self._originals: dict[type, Callable[[DataLoader], Iterator[object]]] = {}
 
     def install(self) -> None:
-        def iterate(loader: DataLoader) -> Iterator[object]:
-            if self.recorder.is_paused or self.recorder.is_in_model:
-                return self.original(loader)
-            if threading.get_ident() != self._thread:
-                self.read_elsewhere.add(f"the {type(loader.dataset).__name__} loader")
-                return self.original(loader)
-            return ServedPass(loader, self._loop_of(loader), self)
+        """Also for subclasses that make their own iterators, as torchdata's does. Others come through the base's."""
 
-        DataLoader.__iter__ = iterate  # type: ignore[assignment]
+        def adopt(kind: type[DataLoader]) -> None:
+            if "__iter__" in vars(kind) and makes_own_iterators(kind):
+                self._stand_in_for(kind)
+            for subclass in kind.__subclasses__():
+                adopt(subclass)
+
+        def init_subclass(kind: type[DataLoader], /, **named: object) -> None:
+            super(DataLoader, kind).__init_subclass__(**named)
+            adopt(kind)
+
+        adopt(DataLoader)
+        DataLoader.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
+
+    def original(self, loader: DataLoader) -> Iterator[object]:
+        return next(self._originals[kind] for kind in type(loader).__mro__ if kind in self._originals)(loader)
 
     def is_own_thread(self) -> bool:
         return threading.get_ident() == self._thread
@@ -70,18 +82,43 @@ class Loaders:
             self._tracer.start()
             self.recorder.is_paused = False
 
+    @contextlib.contextmanager
+    def scanning(self) -> Iterator[Callable[[], bool]]:
+        """Gives what tells that its time is up. That time is not the trial's."""
+        self._say_busy()
+        deadline = time.monotonic() + self.seconds
+        with self.fetching():
+            yield lambda: time.monotonic() > deadline
+        self.steering.clock.pause()
+
     def worst_batches(self, loader: DataLoader, loop: Loop) -> list[Callable[[], object]]:
         feed = self.feeds[loop.name]
-        if is_first := feed.scan is None:
-            self._say_busy()
-        with self.fetching():
+        with self.scanning() if feed.scan is None else self.fetching():
             worst = feed.worst_batches(loader)
-        if is_first:
-            self.steering.clock.pause()
-        if len(worst) != loop.worst_count:
-            loop.worst_count = len(worst)
-            loop.prove()
+        self.steering.set_worst_count(loop, len(worst))
         return worst
+
+    def scan_for(self, loop: Loop, loader: DataLoader) -> Scan | None:
+        """Of data that the loop reads with no loader."""
+        feed = Feed(f"{loop.name} ({describe_loader(loader)})", self.scans, self._order.settings.scan_seconds)
+        with self.scanning():
+            feed.worst_batches(loader)
+        if feed.error or (feed.scan and len(feed.scan.weights)):
+            self.feeds.setdefault(loop.name, feed)
+        return feed.scan
+
+    def _stand_in_for(self, kind: type[DataLoader]) -> None:
+        original = self._originals[kind] = kind.__iter__
+
+        def iterate(loader: DataLoader) -> Iterator[object]:
+            if self.recorder.is_paused or self.recorder.is_in_model:
+                return original(loader)
+            if threading.get_ident() != self._thread:
+                self.read_elsewhere.add(f"the {type(loader.dataset).__name__} loader")
+                return original(loader)
+            return ServedPass(loader, self._loop_of(loader), self)
+
+        kind.__iter__ = iterate  # type: ignore[assignment]
 
     def _loop_of(self, loader: DataLoader) -> Loop:
         frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
@@ -148,7 +185,9 @@ class ServedPass:
             if run.at_end:
                 self._end_for_trainer()
             with loaders.fetching():
-                return self._fetch(kind)
+                batch = self._fetch(kind)
+            steering.hand_over(run, batch)
+            return batch
         except StopIteration:
             steering.book.exhaust(run)
             self._ordinary = self._small = None
@@ -172,7 +211,7 @@ class ServedPass:
     def _end_for_trainer(self) -> None:
         frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
         self._is_counted_by_trainer = any(frame.f_code.co_filename.endswith("fetchers.py") for frame in frames)
-        if self._run.index + 1 != self._run.length and self._run.loop.trains:
+        if self._run.loop.trains and self._run.levels.turns != self._run.length:
             self._loaders.before_next_pass.append(end_epoch_with_next_batch(frames))
 
     def _fetch(self, kind: int) -> object:

@@ -1,19 +1,26 @@
 """Fast-forward a program: tell the book what its loops do, ask the pacing what comes next, and stop in time."""
 
+import contextlib
 import inspect
 import os
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from batchfit.core.records import Phase
 from batchfit.core.settings import MIN_STEPS
 from batchfit.core.users_code import PACKAGE
-from batchfit.pacing import ending, fast_forward
+from batchfit.data import batches
+from batchfit.pacing import ending, fast_forward, stops
 from batchfit.programs.inside.clock import Clock
 from batchfit.programs.inside.device_choice import DeviceChoice
+from batchfit.programs.inside.draws import Draws
+from batchfit.programs.inside.foresight import Foresight
+from batchfit.programs.inside.held_values import held_values
 from batchfit.programs.inside.holders import largest_holder
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.named_numbers import read_named_numbers
@@ -21,6 +28,7 @@ from batchfit.programs.inside.ranks import Ranks, world_size
 from batchfit.programs.records import Inputs, Line, Order
 from batchfit.programs.source_lines import Reach, Source
 from batchfit.recording import piles
+from batchfit.recording.cost_book import CostBook
 from batchfit.recording.loop_book import LoopBook, Reading
 from batchfit.recording.loops import SMALL, SMALL_SIZE, Loop, Pass
 from batchfit.report.text import place
@@ -31,11 +39,22 @@ from batchfit.trial.run import TrialRun
 _PLUMBING = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
 _MOST_TRACED_EVENTS = 1_500_000  # about 200 MB of the program's host memory
 _MOST_OPTIMIZERS = 8  # that are told apart; a program may make one for every epoch
+_MOST_IDLE_PASSES = 3  # after which a loop is taken to run no model, and costs nothing more
 _BRANCH_CHECK_STEPS = 100  # a check walks the whole source
 
 
+class OwnData(Protocol):
+    """What a loop with no loader makes its batches from."""
+
+    def find(self, run: Pass, held: Mapping[str, object]) -> None: ...
+
+    def lay_out(self, loop: Loop, kind: int) -> None: ...
+
+    def put_back(self) -> None: ...
+
+
 class Steering(Listener):
-    """The part of fast-forwarding that has effects. ``Loaders`` and ``Ranges`` call it for each item that they serve.
+    """The part of fast-forwarding that has effects. The loops' stand-ins call it for each item that they serve.
 
     The recorder calls it whenever a model works. A step ends with the turn in which an optimizer stepped, or with every
     turn that worked if there is no optimizer.
@@ -51,17 +70,22 @@ class Steering(Listener):
         inputs: Callable[[], Inputs],
     ) -> None:
         self.book = LoopBook(trial.recording)
-        self.clock = Clock(order.seconds)
+        self.foresight = Foresight(trial.recording)
+        self.own_data: OwnData | None = None
+        self.clock = Clock(order.seconds, ending.MOST_SECONDS if order.may_extend else 0)
         self.recording = trial.recording
         self.recorder = trial.recorder
         self.model_lines: set[Line] = set()
-        self.lines_by_place: dict[str, Line] = {}
         self.largest_inputs: dict[str, int] = {}  # by call
         self.world_size = 1
         self.after_work: Callable[[], None] = lambda: None
         self.after_step: Callable[[], None] = lambda: None
         self.after_turn: Callable[[], None] = lambda: None
         self._may_extend = order.may_extend
+        self._costs = CostBook(trial.recording)
+        self._draws = Draws(trial.recording)
+        self._is_standing_by = False
+        self._looked_at: set[Loop] = set()
         self._trial = trial
         self._devices = devices
         self._tracer = tracer
@@ -76,49 +100,121 @@ class Steering(Listener):
         self.recorder.slices_backward = False
         tracer.on_new_line = self._on_new_line
 
+    @property
+    def may_steer(self) -> bool:
+        return not (self.recorder.is_paused or self.recorder.is_in_model or self._is_standing_by)
+
+    @contextlib.contextmanager
+    def standing_by(self) -> Iterator[None]:
+        """While a generator makes a batch, since its own loops are no steps. A loader in it is still served."""
+        before = self._is_standing_by
+        self._is_standing_by = True
+        try:
+            yield
+        finally:
+            self._is_standing_by = before
+
+    def is_users(self, code: CodeType) -> bool:
+        return code.co_filename in self._tracer.sources or os.path.abspath(code.co_filename) in self._tracer.sources
+
+    def is_idle(self, where: str) -> bool:
+        loop = self.recording.course.loops.get(where)
+        return bool(loop and not loop.works and len(loop.passes) >= _MOST_IDLE_PASSES)
+
+    def own_loop(self, where: str, has_no_length: bool) -> Loop | None:
+        """One that makes its own batches. None if it is known to run no model."""
+        if self.is_idle(where):
+            return None
+        return self.recording.course.loops.setdefault(where, Loop(where, where, True, has_no_length))
+
+    def set_worst_count(self, loop: Loop, count: int) -> None:
+        if count != loop.worst_count:
+            loop.worst_count = count
+            loop.prove()
+
     def begin(self, loop: Loop, length: int | None) -> Pass:
         self.recorder.end_phase()  # what came after the last pass belongs to that one
         return self.book.begin(loop, length, self._read())
 
-    def arrive(self, run: Pass) -> None:
+    def arrive(self, run: Pass, own_counts: Mapping[str, float] | None = None) -> None:
         """The program asks for the next item, so the turn of the one before is over."""
         loop = run.loop
         recording = self.recording
         if recording.work:
             self.clock.tick()
+        if self.own_data and loop.is_range and loop.worst_count:
+            self.own_data.put_back()
+        drawn = self._draws.end_turn(run)
         has_worked = self.book.arrive(run, self._read())
-        if loop.works:
-            self._look_around(run)
         if has_worked or not loop.is_range:
             self._end_turn(has_worked and not loop.inner)
+        if has_worked:
+            self._costs.may_replay = self.world_size == 1
+            self._costs.close_turn(run, drawn, self._call[1])
+        if loop.works:
+            self._look_around(run)
+            self.foresight.look_ahead(run, own_counts or {})
         self.book.prove_news(self._ranks.exchange_news(recording.course.novelty.count))
         if recording.work:
             self._pass_turn()
 
-    def choose_batch(self, run: Pass) -> int:
-        self._set_pile_goals([run.loop])
+    def choose_batch(self, run: Pass, may_shorten: bool = True) -> int:
+        loop = run.loop
+        self._prepare(run, [loop])
         choice = fast_forward.next_batch(self.recording, run, self.clock.spent)
-        kind, cuts_pass = self._ranks.agree(run, choice.kind, choice.cuts_pass)
+        if not may_shorten:
+            choice = choice._replace(cuts_pass=False, skipped=0)
+        kind, cuts_pass, skipped = self._ranks.agree(run, choice.kind, choice.cuts_pass, choice.skipped)
         if cuts_pass:
             turns = f"{run.index + 2:,} of {run.length:,}" if run.length else f"{run.index + 2:,}"
-            self._log(run.loop, "was cut", f"after {turns} turns of pass {run.number + 1}", choice.reason)
-        elif kind == SMALL and not run.loop.was_lightened and self.recording.request.size > SMALL_SIZE:
-            self._log(run.loop, "got small batches", f"from turn {run.loop.turns + 1:,}", choice.reason)
-        self.book.serve_batch(run, kind, bool(cuts_pass), self.clock.seconds)
-        self._name_phases(run.loop)
+            self._log(loop, "was cut", f"after {turns} turns of pass {run.number + 1}", choice.reason)
+        elif skipped:
+            self._log(loop, "was cut", f"from turn {run.index + 1:,} to {run.index + skipped + 2:,}", choice.reason)
+        elif kind == SMALL and not loop.was_lightened and self.recording.request.size > SMALL_SIZE:
+            self._log(loop, "got small batches", f"from turn {loop.turns + 1:,}", choice.reason)
+        self._skip(run, skipped)
+        self.book.serve_batch(run, kind, bool(cuts_pass), self.clock.seconds, skipped)
+        self._name_phases(loop)
         return kind
 
-    def choose_index(self, run: Pass) -> int:
+    def hand_over(self, run: Pass, batch: object) -> None:
+        """A loader's, once it has been fetched."""
+        self._begin_turn(run, batches.extents(batch)[1])
+
+    def take_turn(self, run: Pass, own_counts: Mapping[str, float] | None = None) -> None:
+        """Of a loop that makes its own batches. It moves the pass to the index that comes next."""
+        loop = run.loop
+        has_idled = run.index >= 0 and self.recording.work == run.work and (not run.works or loop.has_no_length)
+        if self.recorder.is_paused or has_idled:
+            run.index += not run.works
+            return
+        self.arrive(run, own_counts)
         index = run.index + 1
         if run.works:
-            self._set_pile_goals([run.loop, *fast_forward.driven_by(self.recording, run.loop)])
+            self._prepare(run, [loop, *fast_forward.driven_by(self.recording, loop)])
             choice = fast_forward.next_index(self.recording, run, self.clock.spent)
             (index,) = self._ranks.agree(run, choice.value)
             if index > run.index + 1:
-                self._log(run.loop, "was cut", f"from turn {run.index + 1:,} to {index + 1:,}", choice.reason)
+                self._log(loop, "was cut", f"from turn {run.index + 1:,} to {index + 1:,}", choice.reason)
+            self._skip(run, index - run.index - 1)
         self.book.serve_index(run, index, self.clock.seconds)
-        self._name_phases(run.loop)
-        return index
+        self._name_phases(loop)
+        if self.own_data and loop.worst_count and run.kinds[-1] >= 0:
+            self.own_data.lay_out(loop, run.kinds[-1])
+        self._begin_turn(run, None)
+
+    def leave(self, run: Pass) -> None:
+        if self.own_data and run.loop.worst_count:
+            self.own_data.put_back()
+        self.book.close(run)
+
+    def settled_lines(self) -> set[Line]:
+        early = self._tracer.lines(None) - self._tracer.lines(True, False)
+        return {
+            (file, line)
+            for file, source in self._tracer.sources.items()
+            for line in source.settled_lines(self.foresight.never_is, {line for name, line in early if name == file})
+        }
 
     def reason_to_stop(self) -> str:
         if self._may_extend:
@@ -152,6 +248,7 @@ class Steering(Listener):
     def on_input(self, shape: torch.Size) -> None:
         name, where = self._call
         self.largest_inputs[name] = max(self.largest_inputs.get(name, 0), shape.numel())
+        self._costs.note_input(shape.numel())
         self.book.note_input(name, where, tuple(shape))
 
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
@@ -166,8 +263,42 @@ class Steering(Listener):
     def on_copy(self) -> None:
         self.book.note_lasting_change("a copy of a model", 1)
 
-    def on_pause(self, rise_bytes: int, peak_bytes: int) -> None:
-        self.book.note_pause(rise_bytes, peak_bytes)
+    def on_phase(self, kind: str, start_bytes: int, peak_bytes: int) -> None:
+        self._costs.note_phase(kind, start_bytes, peak_bytes)
+        if kind == Phase.LOADING:
+            self.book.note_pause(peak_bytes - start_bytes, peak_bytes)
+
+    def _prepare(self, run: Pass, piling: list[Loop]) -> None:
+        recording = self.recording
+        self._set_pile_goals(piling)
+        has_epochs = run.loop.is_range and fast_forward.has_epochs_in(recording, run)
+        if not has_epochs and stops.is_due_to_close(recording, run):
+            self.book.close_run(run)
+        run.is_at_mark = not recording.request.scouts and not has_epochs and stops.is_near(recording, run)
+
+    def _skip(self, run: Pass, turns: int) -> None:
+        if not turns:
+            return
+        if self.recording.request.scouts and not self.clock.spent.has_overtime(stops.LANDMARK_SHARE):
+            self.recording.course.lacked_time |= any(
+                0 <= stop.distance < turns for stop in stops.landmarks(self.recording, run)
+            )
+        self.foresight.counters.advance(run.loop, turns)
+        run.is_at_mark = False
+
+    def _begin_turn(self, run: Pass, weight: int | None) -> None:
+        self._costs.begin_turn(run, weight)
+        if run.loop.works:
+            self._draws.begin_turn(run, run.is_replaying and run.is_full, run.is_at_mark)
+
+    def _has_waiting_branch(self) -> bool:
+        reach = Reach(self._tracer.sources.values(), self._tracer.lines(), self.model_lines, self._foreseen_lines())
+        return reach.has_waiting_branch(self._tracer.lines(True, False))
+
+    def _foreseen_lines(self) -> Iterator[Line]:
+        """Branches that no walk brings nearer: a jump leads there, or nothing does."""
+        for file, source in self._tracer.sources.items():
+            yield from ((file, line) for line in source.settled_lines(self.foresight.is_foreseen, ()))
 
     def _read(self) -> Reading:
         device = self._trial.device
@@ -180,11 +311,19 @@ class Steering(Listener):
         loop = run.loop
         if not self._has_read_numbers:
             self._has_read_numbers = True
-            course.named_numbers, course.intervals = read_named_numbers(self._inputs())
+            course.named_numbers = read_named_numbers(self._inputs())
+        if loop not in self._looked_at:
+            self._looked_at.add(loop)
+            held = held_values(self._tracer.sources)
+            self._draws.chance.include(held)
+            is_fed = run.has_other_batches or any(inner.worst_count for inner in loop.inner)
+            if self.own_data and loop.is_range and not is_fed:
+                self.own_data.find(run, held)
+        if self._draws.has_untried_generators(loop):
+            self._draws.try_luck(loop, self._has_waiting_branch())
         if fast_forward.is_past_usual_walk(loop) and self._branches_checked_at != loop.steps // _BRANCH_CHECK_STEPS:
             self._branches_checked_at = loop.steps // _BRANCH_CHECK_STEPS
-            reach = Reach(self._tracer.sources.values(), self._tracer.lines(), self.model_lines)
-            course.has_waiting_branch = reach.has_waiting_branch(self._tracer.lines(True, False))
+            course.has_waiting_branch = self._has_waiting_branch()
         if recording.request.scouts and loop.holder is None and piles.pile_so_far(run.levels):
             loop.holder = largest_holder(recording.device.name.partition(":")[0])
 
@@ -230,8 +369,7 @@ class Steering(Listener):
 
     def _on_new_line(self, source: Source, line: int) -> None:
         if self.recording.work and not self.recorder.is_paused and line in source.eventful_lines:
-            self.book.note_line(where := place(source.file, line))
-            self.lines_by_place[where] = (source.file, line)
+            self.book.note_line(place(source.file, line))
 
     def _log(self, loop: Loop, verb: str, details: str, reason: str) -> None:
         text = f"the loop at {loop.where} {verb} {details}, since {reason}"

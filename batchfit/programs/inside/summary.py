@@ -15,6 +15,7 @@ from batchfit.programs.records import Report
 from batchfit.programs.source_lines import Reach
 from batchfit.recording.loops import SMALL_SIZE
 from batchfit.report import messages
+from batchfit.report.text import place
 from batchfit.verdict.lessons import lessons_of
 
 
@@ -32,13 +33,14 @@ class Summary:
         notes = self._recording.notes
         main = self._course.main_loop
         notes.facts = self._facts()
+        self._course.light_lines = self._light_lines()
         feed = self._loaders.feeds.get(main.name) if main else None
         if feed and feed.scan:
             length = notes.facts.length if notes.facts.keeps_last_batch else None
             notes.shapes = shapes_of([feed.scan], length), BatchShapes()
         notes.assumptions += self._assumptions()
         notes.unseen += self._unseen()
-        notes.stretch = max([1.0, *(one.scan.stretch for one in self._loaders.feeds.values() if one.scan)])
+        notes.stretch = max([notes.stretch, *(one.scan.stretch for one in self._loaders.feeds.values() if one.scan)])
         self._recording.samples = self._samples()
 
     def completed(self, report: Report) -> Report:
@@ -60,14 +62,15 @@ class Summary:
             reply=replace(report.reply, trial=replace(report.reply.trial, steps=steps)),
             facts=self._recording.notes.facts,
             learned=learned,
-            epochs=len(main.passes) if main else 1,
+            epochs=self._epochs(),
             full_size_steps=steps * main.full_turns // max(1, main.turns) if main else steps,
-            unproved=(*unproved, *(mark.where for mark in course.novelty.outgrown())),
+            unproved=tuple(unproved),
             is_surprised=bool(unproved),
             shapes=tuple(sorted(self._steering.largest_inputs.values())),
             altered=tuple(course.altered),
             lightened_last=run.loop.name if run and is_on_small_batch else None,
             lines=frozenset(self._tracer.lines()),
+            settled_lines=frozenset(self._steering.settled_lines()),
             model_lines=frozenset(self._steering.model_lines),
         )
 
@@ -86,10 +89,31 @@ class Summary:
     def _unproved(self) -> list[str]:
         if not any(loop.was_lightened for loop in self._course.loops.values()):
             return []
+        marks = self._course.novelty.unproved().items()
+        return [
+            mark.where
+            for key, mark in marks
+            if (mark.excess[1] if mark.excess else key not in self._course.light_lines)
+        ]
+
+    def _light_lines(self) -> set[str]:
+        novelty = self._course.novelty
         reach = Reach(self._tracer.sources.values(), (), self._steering.model_lines)
-        marks = self._course.novelty.unproved()
-        lines = self._steering.lines_by_place
-        return [mark.where for key, mark in marks.items() if key not in lines or reach.is_heavy(lines[key])]
+        lines = {
+            place(file, line): (file, line)
+            for file, source in self._tracer.sources.items()
+            for line in source.eventful_lines
+        }
+        return {
+            key for key in (*novelty.unproved(), *novelty.awaited) if key in lines and not reach.is_heavy(lines[key])
+        }
+
+    def _epochs(self) -> int:
+        """A loop over the micro-batches of one step makes no epochs."""
+        main = self._course.main_loop
+        if main is None or (main.is_range and 0 < self._recording.optimizer_steps <= len(main.passes)):
+            return 1
+        return len(main.passes)
 
     def _facts(self) -> DataFacts:
         main = self._course.main_loop
@@ -117,8 +141,6 @@ class Summary:
                 yield _worst_not_served(loop.where, f"its data could not be scanned ({feed.error})")
             elif feed and feed.scan and not feed.scan.complete:
                 yield partial_scan_warning(loop.where, feed.scan, feed.seconds)
-            elif loop.widths_vary and loop.was_cut and not loop.inner:
-                yield _worst_not_served(loop.where, "it makes its own batches, and they vary")
         for where in sorted(self._loaders.read_elsewhere):
             yield _worst_not_served(where, "another thread reads it")
         measured = self._recording.device.name

@@ -1,0 +1,224 @@
+"""Watch the tests in the user's code, to tell at which step each turns out otherwise, and which never will."""
+
+import contextlib
+import itertools
+import math
+import numbers
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from batchfit.data.numpy_if_present import NumpyArray
+from batchfit.programs.inside.frames import MISSING, evaluate
+from batchfit.programs.source_loops import Condition
+from batchfit.recording.loops import Count, Course, Pass, Target
+
+_TRIED_IN_A_ROW = 2000  # turns; beyond them, only multiples of the test's own numbers and a lasting change are found
+_FURTHEST = 1 << 40
+_MOST_COMBINATIONS = 1_000_000  # of its operands' values, which take a fraction of a second to try
+_AFTERMATH = 3  # turns in which what a branch did must show
+_OBJECT = object()  # in place of a value that is not kept
+
+
+@dataclass(eq=False)
+class _Seen:
+    names: list[str]
+    values: list[object] = field(default_factory=list)
+    least: dict[int, float] = field(default_factory=dict)  # of each operand that is a number
+    most: dict[int, float] = field(default_factory=dict)
+    outcomes: Counter[bool] = field(default_factory=Counter)
+    outcome: bool = False
+    is_opaque: bool = False  # it rests on computed values, which a trial does not share with the real run
+    turn: int = -1
+    solved: tuple[object, list[Target]] = (None, [])
+    # Of the last time that it changed:
+    changed_in: int = -_AFTERMATH
+    news_before: tuple[int, int] = (0, 0)
+    was_eventful: bool = False
+    has_raised_cost: bool = False
+
+
+class Conditions:
+    """Each test is read once in a turn, from the first step on."""
+
+    def __init__(self, course: Course) -> None:
+        self.operands: dict[str, float] = {}  # those that are numbers, as last seen
+        self._course = course
+        self._seen: dict[Condition, _Seen] = {}
+        self._in_aftermath: list[_Seen] = []
+        self._turn = 0
+
+    @property
+    def awaits_aftermath(self) -> bool:
+        """A test has only just turned, and what its branch did has yet to show."""
+        return bool(self._in_aftermath)
+
+    def next_turn(self) -> None:
+        self._turn += 1
+        for seen in self._in_aftermath:
+            novelties, records = self._news()
+            seen.was_eventful |= (novelties, records) != seen.news_before
+            seen.has_raised_cost = records != seen.news_before[1]
+        self._in_aftermath = [seen for seen in self._in_aftermath if self._turn < seen.changed_in + _AFTERMATH]
+
+    def watch(self, condition: Condition, where: str, frame: FrameType) -> None:
+        if (seen := self._seen.get(condition)) is None:
+            seen = self._seen[condition] = _Seen([f"{operand} at {where}" for operand in condition.operands])
+        if seen.turn == self._turn or seen.is_opaque:
+            return
+        seen.turn = self._turn
+        values = evaluate(condition.read, frame)
+        if values is MISSING:  # behind another test that failed
+            return
+        if any(isinstance(value, (torch.Tensor, NumpyArray)) for value in values):
+            seen.is_opaque = True
+            return
+        if (outcome := _outcome(condition, values)) is None:
+            return
+        seen.values = [_kept(value) for value in values]
+        for position, value in enumerate(seen.values):
+            if isinstance(value, (int, float)) and not isinstance(value, bool):
+                self.operands[seen.names[position]] = value
+                seen.least[position] = min(value, seen.least.get(position, value))
+                seen.most[position] = max(value, seen.most.get(position, value))
+        is_rare = seen.outcomes[outcome] <= seen.outcomes[not outcome]
+        if seen.outcomes and outcome != seen.outcome and is_rare:
+            seen.changed_in = self._turn
+            if not seen.outcomes[outcome] or seen.has_raised_cost:
+                seen.news_before = self._news()
+                self._in_aftermath.append(seen)
+        seen.outcome = outcome
+        seen.outcomes[outcome] += 1
+
+    def targets(self, run: Pass, fell_behind: Collection[str], is_closing: bool) -> Iterator[Target]:
+        """Of the tests whose operands move with this loop, and with none inside it.
+
+        Each is taken to the outcome that it has not had. One that recurs is visited for as long as that raises the
+        cost, as a curriculum's does, and else once more as the run closes, when the steps may have grown.
+        """
+        loop = run.loop
+        for condition, seen in self._seen.items():
+            moving = [name for name in seen.names if name in loop.counts]
+            if not moving or _OBJECT in seen.values or seen.is_opaque or any(name in fell_behind for name in moving):
+                continue
+            if any(name in inner.counts for inner in loop.inner for name in moving):
+                continue
+            is_new = len(seen.outcomes) == 1
+            recurs = seen.has_raised_cost
+            if not (is_new or recurs or (is_closing and seen.was_eventful)):
+                continue
+            fixed = [value for name, value in zip(seen.names, seen.values, strict=True) if name not in moving]
+            rates = [loop.counts[name].rate for name in moving]
+            question = (fixed, rates, run.number, seen.changed_in, recurs, is_closing)
+            is_past = any(loop.turns_until(target) < 0 for target in seen.solved[1])
+            if question != seen.solved[0] or is_past:
+                wants_last = not is_new and not recurs
+                seen.solved = question, list(self._solve(condition, seen, run, moving[0], wants_last))
+            yield from seen.solved[1]
+
+    def never_is(self, condition: Condition, outcome: bool, fell_behind: Collection[str]) -> bool:
+        """In the real run. Its counts went through all their values here too, if mostly in jumps."""
+        seen = self._seen.get(condition)
+        if seen is None:
+            return True  # it was decided before the first step, by what the real run has too
+        if seen.is_opaque or not seen.outcomes or seen.outcomes[outcome] or set(seen.names) & set(fell_behind):
+            return False
+        if seen.least and not self._course.reached_end:
+            return False
+        varying = [position for position, least in seen.least.items() if least != seen.most[position]]
+        is_steady = seen.outcomes.total() > 1 and not varying
+        if any(isinstance(value, float) for value in seen.values) and not is_steady:
+            return False
+        if not varying:
+            return True
+        choices: list[Sequence[object]] = [[value] for value in seen.values]
+        for position in varying:
+            choices[position] = range(int(seen.least[position]), int(seen.most[position]) + 1)
+        if _OBJECT in seen.values or math.prod(map(len, choices)) > _MOST_COMBINATIONS:
+            return False
+        return all(_outcome(condition, values) != outcome for values in itertools.product(*choices))
+
+    def is_foreseen(self, condition: Condition, fell_behind: Collection[str]) -> bool:
+        """Whether its operands are fixed, or are counts that a jump can take to where it turns."""
+        seen = self._seen.get(condition)
+        if seen is None:
+            return True
+        counted = {name for loop in self._course.loops.values() for name in loop.counts}.difference(fell_behind)
+        varying = {seen.names[position] for position, least in seen.least.items() if least != seen.most[position]}
+        return not seen.is_opaque and varying <= counted
+
+    def _news(self) -> tuple[int, int]:
+        return self._course.novelty.count, self._course.records
+
+    def _solve(self, condition: Condition, seen: _Seen, run: Pass, name: str, wants_last: bool) -> Iterator[Target]:
+        wanted = not seen.outcomes.most_common(1)[0][0]
+        counts = _counts_of(seen, run.loop.counts)
+        # Under accumulation, a count of steps moves once in several turns.
+        stride = run.loop.turns_per_step if any(count.rate % 1 for count in counts.values()) else 1
+
+        def is_wanted(strides: int) -> bool:
+            values = list(seen.values)
+            for position, count in counts.items():
+                moved = count.value + count.rate * stride * strides
+                values[position] = round(moved) if isinstance(values[position], int) else moved
+            return _outcome(condition, values) == wanted
+
+        written = [*condition.numbers, *(v for p, v in enumerate(seen.values) if type(v) is int and p not in counts)]
+
+        def first_after(start: int) -> int | None:
+            return _first_time(is_wanted, start, _multiples(written, counts.values(), stride, start))
+
+        if (strides := first_after(0)) is None or (len(seen.outcomes) > 1 and is_wanted(strides + 1)):
+            return
+        if wants_last and run.length and (second := first_after(strides)):
+            left = (run.length - run.index - 1) // stride
+            strides += max(0, (left - strides) // (second - strides)) * (second - strides)
+        count = run.loop.counts[name]
+        yield Target(name, count.value + count.rate * stride * strides, wanted == condition.ends_loop_if)
+
+
+def _counts_of(seen: _Seen, counts: Mapping[str, Count]) -> dict[int, Count]:
+    return {position: counts[name] for position, name in enumerate(seen.names) if name in counts}
+
+
+def _multiples(written: Sequence[int], counts: Collection[Count], stride: int, start: int) -> Iterator[int]:
+    """The strides around which a count next comes to a multiple of one of those numbers."""
+    for number, count in itertools.product(filter(None, written), counts):
+        step = count.rate * stride
+        multiple = ((count.value + step * (start + 1)) // number + (step > 0)) * number
+        nearest = round((multiple - count.value) / step)
+        yield from range(nearest - 2, nearest + 3)
+
+
+def _first_time(is_wanted: Callable[[int], bool], start: int, guesses: Iterator[int]) -> int | None:
+    end = start + _TRIED_IN_A_ROW
+    if found := next(filter(is_wanted, range(start + 1, end)), None):
+        return found
+    doublings = (end << times for times in range((_FURTHEST // end).bit_length()))
+    high = next(filter(is_wanted, sorted(one for one in (*guesses, *doublings) if one >= end)), None)
+    if high is None or not is_wanted(high - 1):
+        return high
+    low = end - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_wanted(middle) else (middle, high)
+    return high
+
+
+def _outcome(condition: Condition, values: Sequence[object]) -> bool | None:
+    with contextlib.suppress(Exception):  # a division by zero, say, which the program guards against
+        return bool(condition.holds(*values))
+    return None
+
+
+def _kept(value: Any) -> object:
+    if value is None or isinstance(value, (bool, str)):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    is_collection = isinstance(value, (tuple, list, set, frozenset)) and len(value) <= _TRIED_IN_A_ROW
+    return tuple(value) if is_collection and all(type(item) in (int, str) for item in value) else _OBJECT

@@ -1,0 +1,137 @@
+"""The program's counts of steps and samples. When turns are left out, these move on as if they had run."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+from types import FrameType
+
+from batchfit._compat import progress
+from batchfit.programs.inside.frames import Place, variables_of
+from batchfit.programs.source_loops import Variable
+from batchfit.recording.loops import SMALL, Count, Loop, Pass, Target
+
+Values = Mapping[str, float]
+
+
+class Counters:
+    """A counter is whatever the user's code adds to in every step, and what a trainer counts in.
+
+    ``read`` also follows values that can only be watched, such as a test's operands.
+    """
+
+    def __init__(self, may_write: bool) -> None:
+        self.fell_behind: set[str] = set()  # watched values that did not follow a jump
+        self.has_moved = False
+        self._may_write = may_write
+        self._places: dict[str, list[Place]] = {}
+        self._frames: set[FrameType] = set()
+        self._trainers: dict[str, progress.Count] = {}
+        self._history: dict[Loop, deque[Values]] = {}  # of the turns since its last jump
+        self._known: set[Loop] = set()  # whose rates have been read
+        self._promised: dict[Loop, Values] = {}  # how far the last jump should at least have moved each value
+
+    def note(self, name: str, variable: Variable, frame: FrameType) -> None:
+        """The program is about to add to it."""
+        known = self._places.get(name)
+        if known and not variable.owner and known[0].frame in (None, frame):
+            return
+        if place := Place.of(variable, frame):
+            self.add(name, place)
+
+    def add(self, name: str, place: Place) -> None:
+        self._places[name] = [place]
+        if place.frame:
+            self._frames.add(place.frame)
+
+    def forget(self, frame: FrameType) -> None:
+        if frame in self._frames:
+            self._frames.remove(frame)
+            self._places = {name: places for name, places in self._places.items() if places[0].frame is not frame}
+
+    def find_trainers(self, frames: Iterable[FrameType]) -> None:
+        owners = []
+        for frame in filter(progress.is_trainers, frames):
+            with variables_of(frame) as variables:
+                owners.append(variables.get("self"))
+        for name, count in progress.counts_of(owners).items():
+            self._places[name] = [Place(count.owner, attribute) for attribute in count.attributes]
+            self._trainers[name] = count._replace(owner=None)
+
+    def trainers_targets(self) -> list[Target]:
+        """The first time that each interval comes round, and the end."""
+        targets = [Target(name, every) for name, count in self._trainers.items() for every in count.intervals]
+        return targets + [Target(name, count.end, True) for name, count in self._trainers.items() if count.end]
+
+    def read(self, run: Pass, watched: Values) -> None:
+        """Between two turns. It updates the loop's counts, and their rates once two steps agree on them."""
+        loop = run.loop
+        span = loop.turns_per_step
+        history = self._history.get(loop)
+        if history is None or history.maxlen != 2 * span + 1:
+            history = self._history[loop] = deque(history or (), maxlen=2 * span + 1)
+        if run.index < 0:
+            history.clear()
+            self._promised.pop(loop, None)
+        own = {name: value for name, places in self._places.items() if _is_number(value := places[0].get())}
+        values = {**watched, **own}
+        is_lightened = loop.was_lightened and SMALL in run.latest(2 * span + loop.lag)
+        if is_lightened and len(history) >= span:
+            self._make_up_for_small_batches(loop, values, history[-span])
+        if run.index >= 0:  # until then, some still stand where the last pass left them
+            history.append(values)
+        if len(history) > span or (run.at_end and span == 1):
+            self._check_promises(loop, values)
+        rates = {name: count.rate for name, count in loop.counts.items()}
+        if len(history) == history.maxlen:
+            self._known.add(loop)
+            for name, value in values.items():
+                rate = _rate(history[0].get(name), history[span].get(name), value, name in own) / span
+                if not (is_lightened and rate and name in rates):
+                    rates[name] = rate
+        loop.is_being_read = loop not in self._known
+        loop.counts = {name: Count(values.get(name, math.nan), rate) for name, rate in rates.items() if rate}
+
+    def advance(self, loop: Loop, turns: int) -> None:
+        if not turns or loop not in self._history:
+            return
+        self._history[loop].clear()
+        self._promised[loop] = {name: value + rate * turns / 2 for name, (value, rate) in loop.counts.items()}
+        for name, (value, rate) in loop.counts.items():
+            self._shift(name, rate * turns)
+            loop.counts[name] = Count(value + rate * turns, rate)
+
+    def _shift(self, name: str, amount: float) -> None:
+        for place in self._places.get(name, ()) if self._may_write else ():
+            if _is_number(value := place.get()):
+                place.set(value + (round(amount) if type(value) is int else amount))
+                self.has_moved = True
+
+    def _make_up_for_small_batches(self, loop: Loop, values: dict[str, float], before: Values) -> None:
+        """So that a count of samples stays that of the real run."""
+        for name, count in loop.counts.items():
+            step = count.rate * loop.turns_per_step
+            if self._may_write and name in self._places and name in before and name in values:
+                gone = values[name] - before[name]
+                if type(gone) is int and 0 < gone / step < 1:
+                    self._shift(name, step - gone)
+                    values[name] += round(step - gone)
+
+    def _check_promises(self, loop: Loop, values: Values) -> None:
+        for name, least in self._promised.pop(loop, {}).items():
+            if name in loop.counts and (values.get(name, least) - least) * loop.counts[name].rate < 0:
+                self.fell_behind.add(name)
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float)
+
+
+def _rate(first: float | None, second: float | None, third: float, is_added_to: bool) -> float:
+    """For one step, or 0. A count of tokens grows unevenly, but a sum of losses is no count."""
+    if first is None or second is None:
+        return 0
+    earlier = second - first
+    later = third - second
+    if is_added_to and type(third) is int and earlier * later > 0:
+        return (earlier + later) / 2
+    return later if math.isclose(earlier, later, rel_tol=1e-6) else 0

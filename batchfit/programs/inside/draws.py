@@ -1,0 +1,50 @@
+"""Make a costly turn's random draws again, and try the draws that take a rare branch."""
+
+from batchfit.programs.inside.chance import HIGHEST, LOWEST, Chance
+from batchfit.recording.cost_book import WIDEST
+from batchfit.recording.learned import Draw, States
+from batchfit.recording.loops import Loop, Pass
+from batchfit.recording.recording import Recording
+
+_USUAL_TURNS = 8  # that show what a turn costs without luck
+
+
+class Draws:
+    """A turn that is given a draw leaves the generators as it found them, so the turns after it draw afresh."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.chance = Chance()
+        self._recording = recording
+        self._before: dict[Loop, States] = {}
+        self._set_aside: dict[Loop, States] = {}
+        self._forced: dict[Loop, set[str]] = {}
+
+    def begin_turn(self, run: Pass, is_replaying: bool, is_at_mark: bool) -> None:
+        """Once its batch has been fetched. What is rare must also meet the widest input, as it may in the real run."""
+        loop = run.loop
+        run.replayed = loop.draws_left[0] if is_replaying else loop.draws.get(WIDEST) if is_at_mark else None
+        states = self.chance.states()
+        if run.replayed:
+            self._set_aside[loop] = {name: states[name] for name in run.replayed.states if name in states}
+            self.chance.restore(run.replayed.states)
+            states |= {name: run.replayed.states[name] for name in self._set_aside[loop]}
+        self._before[loop] = states
+
+    def end_turn(self, run: Pass) -> States:
+        """The states, as it began, of the generators that it drew from."""
+        before = self._before.pop(run.loop, {})
+        drawn = {name: before[name] for name, now in self.chance.states().items() if before.get(name, now) != now}
+        self.chance.restore(self._set_aside.pop(run.loop, {}))
+        return drawn
+
+    def has_untried_generators(self, loop: Loop) -> bool:
+        is_due = self._recording.request.scouts and loop.turns >= _USUAL_TURNS and not loop.inner
+        return is_due and not loop.generators <= self._forced.get(loop, set())
+
+    def try_luck(self, loop: Loop, has_waiting_branch: bool) -> None:
+        """``random() < p`` then holds, however small p is. A cost that varies is extrapolated instead."""
+        self._forced[loop] = set(loop.generators)
+        is_steady = len(loop.costs[False].draws) <= 1 if False in loop.costs else True
+        words = [LOWEST, HIGHEST] if has_waiting_branch and is_steady else [LOWEST]
+        if has_waiting_branch or is_steady:
+            loop.draws_left += [Draw(self.chance.forced(loop.generators, word), 0) for word in words]

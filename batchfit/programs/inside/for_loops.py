@@ -1,0 +1,103 @@
+"""What a ``for`` line goes through is swapped for a stand-in, for the moment in which the line begins its loop."""
+
+import ast
+import inspect
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from batchfit.programs.inside.batch_streams import BatchStreams
+from batchfit.programs.inside.frames import Place
+from batchfit.programs.inside.ranges import SkippingRange, go_through
+from batchfit.programs.inside.steering import Steering
+from batchfit.programs.source_lines import Source
+from batchfit.programs.source_loops import variable_of
+from batchfit.report.text import place
+
+_ENDLESS = 1 << 62
+_MOST_MISSES = 3  # after which a line is taken to go through nothing of interest, and costs nothing more
+
+
+class ForLoops:
+    """Elsewhere a name must stay what it is: ``range`` a type, say."""
+
+    def __init__(self, steering: Steering, streams: BatchStreams) -> None:
+        self.put_back: list[Callable[[], object]] = []
+        self._steering = steering
+        self._streams = streams
+        self._entries: dict[tuple[CodeType, int], int] = {}  # the line is also run for each further turn
+        self._misses: Counter[tuple[CodeType, int]] = Counter()
+
+    def see_line(self, frame: FrameType, source: Source, line: int) -> None:
+        key = frame.f_code, line
+        if self._entries.setdefault(key, frame.f_lasti) != frame.f_lasti or self._misses[key] >= _MOST_MISSES:
+            return
+        where = place(source.file, line)
+        if not self._steering.may_steer or self._steering.is_idle(where):
+            return
+        for node in source.iterated[line]:
+            is_call = isinstance(node, ast.Call)
+            variable = variable_of(node.func if isinstance(node, ast.Call) else node)
+            if variable and (home := Place.of(variable, frame)):
+                found = home.peek()
+                stand_in = self._for_callee(found, where) if is_call else self._streams.stand_in(found, where)
+                if stand_in is not found:
+                    self.put_back.append(home.shadow(stand_in))
+        self._misses[key] += not self.put_back
+
+    def restore_names(self) -> None:
+        while self.put_back:
+            self.put_back.pop()()
+
+    def _for_callee(self, callee: Any, where: str) -> object:
+        steering = self._steering
+
+        def calling(function: Callable[..., object]) -> Callable[..., object]:
+            def call(*arguments: object, **named: object) -> object:
+                self.restore_names()
+                return function(*arguments, **named)
+
+            return call
+
+        def counting(start: Any = 0, step: Any = 1) -> Iterator[object]:
+            if type(start) is not int or type(step) is not int or step <= 0:
+                return itertools.count(start, step)
+            return go_through(range(start, _ENDLESS, step), where, steering, has_no_length=True)
+
+        def numbering(iterable: Iterable[object], start: Any = 0) -> _Numbered:
+            numbered = _Numbered(iter(iterable), operator.index(start))
+            steering.foresight.counters.add(f"the index at {where}", Place(numbered, "count"))
+            return numbered
+
+        if callee is range:
+            return calling(lambda *bounds: SkippingRange(range(*bounds), where, steering))
+        if callee is enumerate:
+            return calling(numbering)
+        if callee is itertools.count:
+            return calling(counting)
+        if not inspect.isfunction(function := getattr(callee, "__func__", callee)):
+            return callee
+        if function.__name__ == "trange" and (bar := function.__globals__.get("tqdm")):
+            return calling(lambda *bounds, **named: bar(SkippingRange(range(*bounds), where, steering), **named))
+        if not steering.is_users(function.__code__):
+            return callee
+        return calling(lambda *arguments, **named: self._streams.stand_in(callee(*arguments, **named), where))
+
+
+class _Numbered:
+    """``enumerate``, with a count that can be moved on."""
+
+    def __init__(self, items: Iterator[object], start: int) -> None:
+        self.count = start
+        self._items = items
+
+    def __iter__(self) -> "_Numbered":
+        return self
+
+    def __next__(self) -> tuple[int, object]:
+        item = next(self._items)
+        self.count += 1
+        return self.count - 1, item

@@ -1,0 +1,71 @@
+"""What the program counts and tests, read as its lines run: where its loops end, and where they do something else."""
+
+import math
+import os
+from collections.abc import Mapping
+from types import FrameType
+
+from batchfit._compat import dynamo
+from batchfit.pacing import stops
+from batchfit.pacing.fast_forward import has_epochs_in
+from batchfit.programs.inside.conditions import Conditions
+from batchfit.programs.inside.counters import Counters
+from batchfit.programs.inside.held_values import stack
+from batchfit.programs.source_lines import Source
+from batchfit.programs.source_loops import Condition
+from batchfit.recording.loops import Pass
+from batchfit.recording.recording import Recording
+
+
+class Foresight:
+    """``see_line`` is called before each line that counts or tests, and ``look_ahead`` between a loop's turns."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.counters = Counters(may_write=not recording.earlier.keeps_counters)
+        self._conditions = Conditions(recording.course)
+        self._recording = recording
+
+    def see_line(self, frame: FrameType, source: Source, line: int) -> None:
+        if not self._recording.work and not any(not run.loop.is_range for run in self._recording.course.open_passes()):
+            return
+        if self._recording.compilations and dynamo.is_in_compiled_code():
+            return
+        file = os.path.basename(source.file)
+        if variable := source.counters.get(line):
+            scope = "" if frame.f_code.co_name == "<module>" else f" in {frame.f_code.co_name}"
+            self.counters.note(f"{variable.text}{scope} of {file}", variable, frame)
+        for condition in source.conditions_by_line.get(line, ()):
+            self._conditions.watch(condition, f"{file}:{line}", frame)
+
+    def look_ahead(self, run: Pass, own_counts: Mapping[str, float]) -> None:
+        """``own_counts`` are those that only the loop's stand-in knows, such as a range's value."""
+        loop = run.loop
+        self._conditions.next_turn()
+        if loop.driver or loop.leader:  # the other loop decides for both
+            loop.counts = {}
+            loop.targets = []
+            loop.is_being_read = False
+            return
+        if loop.trains and not loop.is_range and run.levels.turns <= 1 + loop.lag:
+            self.counters.find_trainers(stack())
+        self.counters.read(run, {**self._conditions.operands, **own_counts})
+        loop.is_being_read |= self._conditions.awaits_aftermath and not has_epochs_in(self._recording, run)
+        is_closing = stops.is_closing(self._recording, run)
+        trainers = [
+            target
+            for target in self.counters.trainers_targets()
+            if target.ends_loop or target.value > run.furthest_before.get(target.name, 0)
+        ]
+        loop.targets = [*self._conditions.targets(run, self.counters.fell_behind, is_closing), *trainers]
+        if loop.is_range and loop.has_no_length:
+            ends = [
+                loop.turns_until(target) for one in (loop, *loop.inner) for target in one.targets if target.ends_loop
+            ]
+            if (end := min((end for end in ends if end > 0), default=math.inf)) < math.inf:
+                run.length = run.levels.length = run.index + 1 + math.ceil(end - 1e-6)
+
+    def never_is(self, condition: Condition, outcome: bool) -> bool:
+        return self._conditions.never_is(condition, outcome, self.counters.fell_behind)
+
+    def is_foreseen(self, condition: Condition, _: bool) -> bool:
+        return self._conditions.is_foreseen(condition, self.counters.fell_behind)

@@ -1,0 +1,110 @@
+"""What a loop's turns cost: the memory that a turn takes for a moment, before and beside its gradients."""
+
+import itertools
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from batchfit.core.extremes import Tail
+
+NEARLY = 0.8  # of what a small batch led one to expect, for that to count as met
+_FIRST_TURNS = 5  # that show the usual cost
+_SAME = 1.02  # or a slow rise would be a record at every step
+_LEAST_DRAWS, _LEAST_DISTINCT = 8, 5  # fewer are a few kinds of step, not a distribution
+_ENOUGH_WALKED = 30  # draws; with fewer, as when each epoch draws once, those after the jumps are needed too
+_MOST_DRIFT = 0.8  # between the halves' medians, in spreads; a steady rise has 1
+
+
+@dataclass
+class Height:
+    """Of the turn in hand. Gradients and the optimizer's state would hide what a small batch takes."""
+
+    _parts: list[int] = field(default_factory=lambda: [0])
+    _lowest: int | None = None
+
+    def add(self, start_bytes: int, peak_bytes: int) -> None:
+        self._lowest = min(start_bytes, start_bytes if self._lowest is None else self._lowest)
+        self._parts[-1] = max(self._parts[-1], peak_bytes - self._lowest)
+
+    def interrupt(self) -> None:
+        self._lowest = None
+        if len(self._parts) == 1:
+            self._parts.append(0)
+
+    @property
+    def bytes(self) -> int:
+        return sum(self._parts)
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Of a cost that is drawn at random."""
+
+    size: int
+    usual: float
+    width: float  # between the quartiles
+    tail: Tail
+    draws_per_turn: float
+
+
+@dataclass
+class Costs:
+    """Of one loop's turns with batches of one size."""
+
+    size: int
+    top: float = 0.0
+    first: list[float] = field(default_factory=list)
+    of_worst_batch: float | None = None
+    # By the batch's weight, so that the data's own variety is left out. A cost that is repeated counts once.
+    _series: dict[Hashable, list[float]] = field(default_factory=lambda: defaultdict(list))
+    _turns: Counter[Hashable] = field(default_factory=Counter)
+    _walked: int | None = None  # of the series, before the first jump, after which a rising run is elsewhere
+
+    @property
+    def usual(self) -> float | None:
+        """With the worst batch, and nothing else out of the way."""
+        if self.of_worst_batch is not None:
+            return self.of_worst_batch
+        return statistics.median_low(self.first) if self.first else None
+
+    @property
+    def draws(self) -> list[float]:
+        series = self._series[max(self._turns, key=self._turns.__getitem__)] if self._turns else []
+        return series[: self._walked] if (self._walked or 0) >= _ENOUGH_WALKED else series
+
+    def add(self, cost: float, weight: Hashable | None, has_jumped: bool) -> bool:
+        """True if it is a record. Without a ``weight``, it is no fair draw."""
+        if has_jumped and self._walked is None:
+            self._walked = len(self.draws)
+        if len(self.first) < _FIRST_TURNS:
+            self.first.append(cost)
+        if weight is not None:
+            self._turns[weight] += 1
+            if self._series[weight][-1:] != [cost]:
+                self._series[weight].append(cost)
+        is_record = cost > _SAME * self.top or (cost > self.top and len(self.draws) >= _LEAST_DRAWS)
+        self.top = max(self.top, cost)
+        return is_record
+
+    def expected_of(self, spread: Spread) -> float:
+        """What the costliest of those draws would cost at this size, if all samples shared it."""
+        own = statistics.median(self.draws) if self.of_worst_batch is None and self.draws else self.usual
+        return (own or 0) + (spread.tail.top - spread.usual) * self.size / spread.size
+
+    def has_met(self, spread: Spread) -> bool:
+        return self.top >= NEARLY * self.expected_of(spread)
+
+    def spread(self) -> Spread | None:
+        """None unless the cost varies at random."""
+        draws = self.draws
+        if len(draws) < _LEAST_DRAWS or len(set(draws)) < _LEAST_DISTINCT:
+            return None
+        low, usual, high = statistics.quantiles(draws, n=4)
+        half = len(draws) // 2
+        drift = abs(statistics.median(draws[half:]) - statistics.median(draws[:half]))
+        falls = sum(after < before for before, after in itertools.pairwise(draws))
+        is_rising = drift > _MOST_DRIFT * (high - low) if len(draws) >= _ENOUGH_WALKED else falls < len(draws) / 4
+        if high <= _SAME * low or is_rising:
+            return None
+        return Spread(self.size, usual, high - low, Tail.of(draws), len(draws) / max(self._turns.values()))
