@@ -85,7 +85,9 @@ class CachingDevice(Device):
             self.api.set_per_process_memory_fraction(float(min(1.0, max(fraction, 1e-9))), self.index)
 
     def reserved_bytes(self) -> int:
-        return int(self.api.memory_reserved(self.index))
+        # ``memory_reserved`` flattens every figure first, which takes as long as a small model's step.
+        stats = self.api.memory_stats_as_nested_dict(self.index)
+        return int(stats["reserved_bytes"]["all"]["current"]) if stats else 0
 
     def tensor_bytes(self) -> int:
         return self._tensor_stat(self.api.memory_stats_as_nested_dict(self.index), "current")

@@ -22,6 +22,7 @@ _PILE_WALK = 48  # turns that the scout takes in every loop, to see the shape of
 _PILE_TURNS = 16  # at full size, from which a pile's rate is taken
 _MOST_DRAWS = 1000  # with small batches, from which the tail of a random cost is extrapolated
 _FULL_DRAWS = 60  # enough for a spread and a rough tail
+_QUICK_PILE_SECONDS = 3.0  # a probe builds such a pile, which is cheaper than a validation that fails on it
 _SMALL_PILE = 0.005  # of the budget; a smaller pile is only computed
 _NOT_WORTH_SKIPPING_SECONDS = 0.5  # a jump can miss something, so it must save more than this
 _MOST_EPOCHS = 500  # a longer range around other loops counts steps
@@ -109,7 +110,8 @@ def pile_goal(recording: Recording, run: Pass, time: TimeSpent) -> int | None:
     turns = min(filter(None, (span and span + run.index, run.length)), default=0)
     matters = piles.rate_of(run.levels) * turns > _SMALL_PILE * (recording.device.budget_bytes or 0)
     seconds = (turns - run.index) * sum(loop.full_seconds) / max(1, len(loop.full_seconds))
-    is_affordable = recording.request.validation and seconds < _FILL_SHARE * time.left
+    is_affordable = seconds < (_FILL_SHARE * time.left if recording.request.validation else _QUICK_PILE_SECONDS)
+    is_affordable &= not recording.request.scouts
     return turns if matters and is_affordable else 0
 
 

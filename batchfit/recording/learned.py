@@ -66,6 +66,7 @@ class Learned:
     spreads: dict[str, Spread] = field(default_factory=dict)
     draws: dict[str, dict[str, Draw]] = field(default_factory=dict)  # by what each brought about
     passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
+    lengths: dict[str, int] = field(default_factory=dict)  # of a range's longest pass, at the scout's size
     scans: dict[str, bytes] = field(default_factory=dict)
     opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     never_cut: set[str] = field(default_factory=set)
@@ -86,6 +87,7 @@ class Learned:
         self.marks |= other.marks
         self.piles = other.piles | self.piles
         self.passes = other.passes | self.passes
+        self.lengths = other.lengths | self.lengths
         self.scans |= other.scans
         self.opens_briefly |= other.opens_briefly
         self.never_cut |= other.never_cut

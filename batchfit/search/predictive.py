@@ -20,6 +20,8 @@ LEAST_SEEN_UNCACHED = 1 << 16  # bytes; less than this may lie in a gap of the h
 FIRST_STEP_DOWN = 0.04  # of the size; doubles with each miss
 CLOSE_ENOUGH = 0.06  # stop when no more than this share could be gained
 MAX_PREDICTIONS = 4  # after that many misses the estimate is plainly wrong, and bisection takes over
+MAX_FORECASTS = 2  # validations that may fail before the steps down stop following the replays
+USUAL_TRIALS, LARGE_GAIN = 8, 0.4  # beyond so many, only that share of the size is worth another
 GRID_LIMIT = 65535  # CUDA's grid size in y and z, the usual kernel limit on a batch
 
 
@@ -63,11 +65,9 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         return None
     estimate = Estimate.of(trials)
     misses = sum(map(bounds_from_above, trials))
-    if failure and failure.forecast_size and misses > MAX_PREDICTIONS:
-        # Replays refused that size. Probes are not replayed, so bisecting with them would only pass it by again.
-        size = space.usable(min(high, failure.forecast_size))
-        reason = f"replays of the failure at {failure.batch_size} expect it to pass"
-        return Attempt.validating(size, reason) if size and size > low else None
+    is_for_memory = failure and failure.outcome is Outcome.OUT_OF_MEMORY and not failure.ambiguous
+    if failure and is_for_memory and failure.validation and misses > MAX_FORECASTS:
+        return _close_in(trials, failure, misses, space)
     if failure and (failure.outcome is not Outcome.OUT_OF_MEMORY or failure.ambiguous or misses > MAX_PREDICTIONS):
         return _bisect(low, high, failure, space)
     if fit.cap_bytes is None or not fit.phase_bytes:
@@ -110,6 +110,20 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
         if size and size > low:
             return replace(Attempt.validating(size, reason), forecast_up_to=high if size < high else None)
     return None
+
+
+def _close_in(trials: Sequence[Trial], failure: Trial, misses: int, space: Space) -> Attempt | None:
+    """Validations have met what neither lines nor probes show, so only validations can tell, in ever larger steps."""
+    failed = failure.batch_size
+    if passed := best_validation(trials):
+        size = space.usable((passed.batch_size + failed) / 2) or 0
+        gain = failed / passed.batch_size - 1
+        is_worth_it = gain > (2 * CLOSE_ENOUGH if len(trials) < USUAL_TRIALS else LARGE_GAIN)
+        reason = f"it lies between {passed.batch_size}, which passed, and {failed}"
+        return Attempt.validating(size, reason) if is_worth_it and size > passed.batch_size else None
+    size = step_down(failed, FIRST_STEP_DOWN * 2 ** (misses - 1), space) or 0
+    size = space.usable(min(size, failure.forecast_size or size)) or size
+    return Attempt.validating(size, f"it is a step down from {failed}, which failed") if size else None
 
 
 def _expected_bytes(fit: Trial, cap_bytes: int, estimate: Estimate) -> float:

@@ -35,6 +35,8 @@ def lessons_of(recording: Recording) -> Learned:
                 learned.never_cut.add(loop.name)  # it would only make more, and shorter, epochs
         elif passes := passes_in_run(loop, course):
             learned.passes[loop.name] = passes
+        if loop.is_range:
+            learned.lengths[loop.name] = max(levels.length or 0 for levels in loop.passes)
         first, *later = (levels.length or math.inf for levels in loop.passes)
         if not loop.trains and first < max(later, default=0):
             learned.opens_briefly.add(loop.name)

@@ -20,6 +20,7 @@ class Projection:
     piled_bytes: dict[str, int] = field(default_factory=dict)  # of each phase, what no smaller batch would save
     missing_bytes: dict[str, int] = field(default_factory=dict)  # what was not built, by the loop's place in the code
     pile_bytes: int = 0  # in the real run
+    fixed_pile_bytes: int = 0  # of that, what is the same at any size
     is_piling: bool = False
     largest: tuple[Loop, PileShape] | None = None
     endless: dict[str, int] = field(default_factory=dict)  # bytes a step, of loops whose end is unknown
@@ -54,7 +55,7 @@ def project(recording: Recording) -> Projection:
     for name, used in projection.phase_bytes.items():
         if SMALL_BATCHES in name:  # these would bend the lines that the search draws, as they mix two sizes
             projection.piled_bytes[name] = used
-        elif projection.pile_bytes:
+        elif projection.fixed_pile_bytes:
             projection.piled_bytes[name] = used - recording.unpiled_phase_bytes.get(name, 0)
     return projection
 
@@ -68,8 +69,13 @@ def _add_pile(projection: Projection, recording: Recording, loop: Loop, pile: Pi
     piling_turns = turns if pile.grows_over_run and turns else min(filter(None, (pile.span, length)), default=0)
     rate = piles.rate_of(max(loop.passes, key=lambda levels: len(levels.full_rises)))
     join_factor = piles.join_factor(pile, loop.passes)
+    # Then larger batches make a larger pile. One over the whole data is the same at any size.
+    is_counted_in_steps = pile.span or (pile.grows_over_run and (loop.driver or is_limited_by_steps(loop)))
+    if not recording.request.scouts and length == recording.earlier.lengths.get(loop.name):
+        is_counted_in_steps = True
+    if not is_counted_in_steps:
+        projection.fixed_pile_bytes += int(rate * piling_turns)
     if rate * piling_turns > projection.pile_bytes / 2:
-        is_counted_in_steps = pile.span or (pile.grows_over_run and (loop.driver or is_limited_by_steps(loop)))
         traced_turns = loop.traced_turns or loop.full_turns
         shape = PileShape(piling_turns, traced_turns, not is_counted_in_steps, rate, join_factor, pile.grows_over_run)
         projection.largest = loop, shape
