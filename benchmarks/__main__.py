@@ -9,7 +9,7 @@ from benchmarks.command import OUT, move_to_emulated_gpu, record
 
 GPU_PARTS = ("named", "generated", "long", "piles", "ordered", "luck", "startup", "buckets", "sweep")
 CPU_PARTS = ("long_script", "speed", "heap", "throughput", "dicts", "scaling", "protection", "accumulator")
-PARTS = (*GPU_PARTS, "scripts", *CPU_PARTS)
+PARTS = (*GPU_PARTS, "scripts", "drawn_scripts", *CPU_PARTS)
 
 
 def main():
@@ -35,6 +35,8 @@ def main():
         "--seeds", nargs=2, type=int, metavar=("FIRST", "END"), help="of the parts that draw their workloads"
     )
     parser.add_argument("--memory-scale", type=float, default=1.0, help="multiplies the memory that scripts get")
+    parser.add_argument("--jobs", type=int, default=1, help="seeds of drawn_scripts to run at once")
+    parser.add_argument("--cold-starts", action="store_true", help="trials of drawn_scripts do their own imports")
     parser.add_argument("--seconds", type=float, help="for the hardware part, in place of its 8 minutes")
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - {*PARTS, "report", "hardware"}:

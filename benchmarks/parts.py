@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from benchmarks import overheads, programs
+from benchmarks.drawn import jobs
 from benchmarks.finders import FINDERS, measure
 from benchmarks.generated import generate
 from benchmarks.judge import Judge
@@ -125,6 +126,11 @@ def scripts(arguments):
     for name in programs.PROGRAMS:
         if not arguments.only or name in arguments.only:
             yield programs.on_gpu(name, arguments.memory_scale)
+
+
+def drawn_scripts(arguments):
+    seeds = range(*arguments.seeds or (0, 60))
+    yield from jobs.rows(seeds, arguments.out / "drawn_scripts", arguments.jobs, arguments.cold_starts)
 
 
 def long_script(arguments):

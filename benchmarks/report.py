@@ -207,6 +207,24 @@ def _scripts(rows, folder):
     return table(header, cells)
 
 
+def _drawn_scripts(rows, folder):
+    shares = sorted(_share(row) for row in rows if row["survived"])
+    failing = sorted((row for row in rows if not row["survived"]), key=lambda row: row["seed"])
+    figures = [
+        ["Validated sizes that fail", sum(row["validated"] for row in failing)],
+        ["Survive", f"{len(shares)} of {len(rows)}"],
+        ["Validated", f"{sum(row['validated'] for row in rows)} of {len(rows)}"],
+        [
+            "Share of those that survive: median, tenth percentile",
+            f"{median(shares):.1%}, {shares[len(shares) // 10]:.1%}" if shares else "",
+        ],
+        ["Most trials", max(row["trials"] or 0 for row in rows)],
+        ["Searches that raised", sum(bool(row["error"]) for row in rows)],
+        ["Seeds that fail", ", ".join(str(row["seed"]) for row in failing) or "none"],
+    ]
+    return table(["batchfit", "Emulated GPU"], figures)
+
+
 def _long_script(rows, folder):
     cells = [
         [
@@ -239,6 +257,7 @@ def _protection(rows, folder):
 # How to describe each part, and the fields that tell its rows apart.
 _PARTS = {
     "scripts": (_scripts, ["workload", "memory_mib"]),
+    "drawn_scripts": (_drawn_scripts, ["seed"]),
     "long_script": (_long_script, ["workload"]),
     "protection": (_protection, ["files", "level"]),
     "named": (_named, ("workload", "finder")),
