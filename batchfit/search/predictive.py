@@ -21,7 +21,7 @@ FIRST_STEP_DOWN = 0.04  # of the size; doubles with each miss
 CLOSE_ENOUGH = 0.06  # stop when no more than this share could be gained
 MAX_PREDICTIONS = 4  # after that many misses the estimate is plainly wrong, and bisection takes over
 MAX_FORECASTS = 2  # validations that may fail before the steps down stop following the replays
-USUAL_TRIALS, LARGE_GAIN = 8, 0.4  # beyond so many, only that share of the size is worth another
+WORTH_CLOSING_IN = 0.1  # of the size; on average half of it is there to be gained
 GRID_LIMIT = 65535  # CUDA's grid size in y and z, the usual kernel limit on a batch
 
 
@@ -117,8 +117,7 @@ def _close_in(trials: Sequence[Trial], failure: Trial, misses: int, space: Space
     failed = failure.batch_size
     if passed := best_validation(trials):
         size = space.usable((passed.batch_size + failed) / 2) or 0
-        gain = failed / passed.batch_size - 1
-        is_worth_it = gain > (2 * CLOSE_ENOUGH if len(trials) < USUAL_TRIALS else LARGE_GAIN)
+        is_worth_it = failed > (1 + WORTH_CLOSING_IN) * passed.batch_size
         reason = f"it lies between {passed.batch_size}, which passed, and {failed}"
         return Attempt.validating(size, reason) if is_worth_it and size > passed.batch_size else None
     size = step_down(failed, FIRST_STEP_DOWN * 2 ** (misses - 1), space) or 0

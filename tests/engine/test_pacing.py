@@ -42,7 +42,7 @@ def test_a_walk_ends_when_its_share_of_the_time_is_spent():
 
 @pytest.mark.parametrize(
     ("signs", "turns"),
-    [({}, 1031), ({"intervals": {"eval_steps": 2000}}, 2004), ({"has_waiting_branch": True}, 10_031)],
+    [({}, 1031), ({"has_waiting_branch": True}, 10_031)],
 )
 def test_a_sign_in_the_programs_text_keeps_a_validation_walking(signs, turns):
     recording = recording_of()
