@@ -1,8 +1,8 @@
 """Where a trial spends full batches, where it walks on with small ones, and where it jumps ahead.
 
-The scout walks a thousand steps and then rushes through the remaining epochs, marking all that is new. Later trials
-walk only as far as a mark lies ahead, and serve full batches around it. A validation also looks for itself, since
-only it has the real number of steps in an epoch.
+The scout walks a thousand steps and then jumps from stop to stop, marking all that is new. Later trials jump to the
+marks by the program's own counts, and serve full batches around them. Where it has none they walk, and a validation
+then also looks for itself, since only it has the real number of steps in an epoch.
 """
 
 import math
@@ -243,7 +243,8 @@ def _reason_to_walk(
             return "its cost is random, and the top of it has yet to recur"
     if not time.is_before(_MARK_SHARE):
         return ""
-    may_explore = is_cheap and (request.scouts or request.validation) and time.is_before(_WALK_SHARE)
+    explores = request.scouts or (request.validation and not (loop.driver or loop).counts)
+    may_explore = is_cheap and explores and time.is_before(_WALK_SHARE)
     if may_explore and (reason := _reason_to_explore(recording, loop)):
         return reason
     if marks.lies_ahead(recording, run, has_cheap_way_to_marks):

@@ -117,7 +117,7 @@ def _close_in(trials: Sequence[Trial], failure: Trial, misses: int, space: Space
     failed = failure.batch_size
     if passed := best_validation(trials):
         size = space.usable((passed.batch_size + failed) / 2) or 0
-        is_worth_it = failed > (1 + WORTH_CLOSING_IN) * passed.batch_size
+        is_worth_it = min(failed, failure.forecast_size or failed) > (1 + WORTH_CLOSING_IN) * passed.batch_size
         reason = f"it lies between {passed.batch_size}, which passed, and {failed}"
         return Attempt.validating(size, reason) if is_worth_it and size > passed.batch_size else None
     size = step_down(failed, FIRST_STEP_DOWN * 2 ** (misses - 1), space) or 0
