@@ -13,6 +13,8 @@ from batchfit.memory.events import FLUSH, Event, position_of
 _MOST_EVENTS = 3_000_000  # they are held in a list, in the host memory of the program
 _OVERLAP = 2  # stretches whose blocks may still be in use, without being part of the pile
 _REPEATED = 1 << 40  # keeps the names of repeated blocks apart from the trace's own
+_HEAVY = 1 << 43
+_HEAVY_TURNS = 16  # in a run, the last of them beside the whole pile
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class PileShape:
     bytes_per_turn: float
     join_factor: float
     spans_run: bool = False  # otherwise each epoch builds it anew
+    heavy_turn: Sequence[
+        Event
+    ] = ()  # one that comes now and then; the pile is cut from the large blocks that it leaves
 
 
 class PileRun:
@@ -86,6 +91,8 @@ class PileRun:
         period = [(block, scaled(count), scaled(more)) for block, count, more in self._period if block >= 0]
         for number in range(1, stretches):
             yield from ((later(block, number), count + number * more) for block, count, more in period)
+            if (stretches - 1 - number) % (1 + stretches // _HEAVY_TURNS) == 0:
+                yield from ((block + _HEAVY, scaled(count)) for block, count in self._shape.heavy_turn)
         joined = 0 if any(more for _, _, more in period) else int(pile_bytes * self._shape.join_factor)
         parts = range(-(-joined // max(1, pile_bytes)))
         yield from ((FLUSH - 1 - part, min(pile_bytes, joined - part * pile_bytes)) for part in parts)

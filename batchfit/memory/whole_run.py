@@ -1,6 +1,7 @@
 """A whole trial at other sizes, with its late phases and the cache that the earlier ones left."""
 
 import itertools
+import statistics
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,8 @@ from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import StepKind
 
 _MOST_EVENTS = 400_000  # of more, too few sizes could be replayed to find one
+_SETTLING_TURNS = 3  # which make the weights and the optimizer's state
+_CLEARLY = 1.1
 
 
 class WholeRun:
@@ -37,6 +40,23 @@ class WholeRun:
     def events(self, size: int) -> Iterator[Event]:
         scaled = {count: count // self._size * size for count in self._batch_counts}
         return ((block, scaled.get(count, count)) for block, count in self._events)
+
+
+def heaviest_turn(events: list[Event], turn_starts: Sequence[int]) -> list[Event]:
+    """Its own blocks, all freed by its end. Nothing, unless it takes clearly more for a moment than most turns do."""
+    heights = {}
+    for start, end in itertools.pairwise(sorted({at for at in turn_starts if at <= _MOST_EVENTS})[_SETTLING_TURNS:]):
+        sizes = {block: count for block, count in events[start:end] if count}
+        alive = list(itertools.accumulate(count or -sizes.get(block, 0) for block, count in events[start:end]))
+        if alive and alive[-1] < max(alive) / 2:  # else it makes a lasting change
+            heights[start, end] = max(alive)
+    span = max(heights, key=heights.__getitem__, default=None)
+    if span is None or heights[span] < _CLEARLY * statistics.median_high(heights.values()):
+        return []
+    born = dict.fromkeys(block for block, count in events[slice(*span)] if count)
+    own = [event for event in events[slice(*span)] if event[0] in born]
+    freed = {block for block, count in own if not count}
+    return [*own, *((block, 0) for block in born if block not in freed)]
 
 
 def heaviest_late_step(

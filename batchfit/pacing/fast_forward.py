@@ -11,7 +11,7 @@ from typing import NamedTuple
 from batchfit.pacing import marks, stops
 from batchfit.pacing.time_spent import TimeSpent
 from batchfit.recording import piles
-from batchfit.recording.loops import ORDINARY, SCOUT_RUSH, SMALL, Loop, Pass
+from batchfit.recording.loops import ORDINARY, SCOUT_RUSH, SMALL, WHOLE_RUN, Loop, Pass
 from batchfit.recording.recording import Recording
 
 _TRAINING_WALK, _OTHER_WALK, _LONGEST_WALK = 1030, 260, 10_030  # steps; just past the intervals that people choose
@@ -70,6 +70,8 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
     stride = _stride(run, has_epochs, time)
     if stride <= 1:
         return NextIndex(following, "there is time for every turn")
+    if any(inner.fills_run for inner in loop.inner):
+        return NextIndex(following, "a loop inside it builds its pile")
     if reason := _need_for_full_batches(recording, [loop, *driven], [loop, *driven], time):
         return NextIndex(following, reason)
     is_cheap = recording.request.scouts or any(other.can_lighten for other in driven)
@@ -99,8 +101,11 @@ def pile_goal(recording: Recording, run: Pass, time: TimeSpent) -> int | None:
     loop = run.loop
     if not _builds_pile(recording, run):
         return None
+    if loop.fills_run:
+        return WHOLE_RUN if time.has_overtime(_MARK_SHARE) else 0
     wanted = max(_PILE_TURNS, 5 * loop.turns_per_step)  # replays need three steps that are alike
-    if len(run.levels.full_rises) < wanted and run.index < 4 * wanted + loop.lag:
+    is_ending = run.index + 2 == run.length and _fills_whole_run(recording, run, time)
+    if len(run.levels.full_rises) < wanted and run.index < 4 * wanted + loop.lag and not is_ending:
         return None
     if not time.is_before(_PILE_SHARE):
         return 0
@@ -110,9 +115,25 @@ def pile_goal(recording: Recording, run: Pass, time: TimeSpent) -> int | None:
     turns = min(filter(None, (span and span + run.index, run.length)), default=0)
     matters = piles.rate_of(run.levels) * turns > _SMALL_PILE * (recording.device.budget_bytes or 0)
     seconds = (turns - run.index) * sum(loop.full_seconds) / max(1, len(loop.full_seconds))
+    if _fills_whole_run(recording, run, time):
+        return WHOLE_RUN
     is_affordable = seconds < (_FILL_SHARE * time.left if recording.request.validation else _QUICK_PILE_SECONDS)
     is_affordable &= not recording.request.scouts
     return turns if matters and is_affordable else 0
+
+
+def _fills_whole_run(recording: Recording, run: Pass, time: TimeSpent) -> bool:
+    """Whether a pile that spans the passes is built in all of them. Replays know too little of steps that differ."""
+    loop = run.loop
+    differ = loop.worst_count or recording.earlier.has_grown or recording.spread_of(loop)
+    if not (differ and recording.request.validation and recording.course.piles[loop.name].grows_over_run):
+        return False
+    ends = [turns for target in loop.targets if target.ends_loop and math.isfinite(turns := loop.turns_until(target))]
+    passes = recording.earlier.passes.get(loop.name)
+    turns_left = passes * run.length - loop.real_turns if passes and run.length else max(ends, default=math.inf)
+    return time._replace(seconds=time.seconds + turns_left * min(loop.full_seconds, default=0)).has_overtime(
+        _WALK_SHARE
+    )
 
 
 def driven_by(recording: Recording, loop: Loop) -> list[Loop]:

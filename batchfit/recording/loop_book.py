@@ -167,7 +167,7 @@ class LoopBook:
         if run.is_open and not run.at_end:
             run.levels.length = run.index + 1  # the program left it there, and will in the real run
         elif run.is_open and run.levels.is_whole and self._course.piles_up(run):
-            run.loop.has_filled = True
+            run.loop.has_filled = not run.loop.fills_run
         run.is_open = False
 
     @property

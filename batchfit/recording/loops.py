@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from batchfit.recording.piles import PassLevels
 # What a loader serves. From 0 up, it is one of the worst batches.
 SMALL, ORDINARY = -2, -1
 SMALL_SIZE = 2  # the least that BatchNorm takes
+WHOLE_RUN = sys.maxsize  # as the turns for which a pile is built: those of every pass
 SCOUT_RUSH = 5  # turns of each pass that the scout cuts short; they show whether memory piles up
 
 
@@ -102,6 +104,10 @@ class Loop:
     def is_replaying(self) -> bool:
         """Whether its next turn makes a draw again. The proof in hand comes first."""
         return bool(self.draws_left and self.works and (self.tries or not (self.worst_left or self.ordinary_left)))
+
+    @property
+    def fills_run(self) -> bool:
+        return self.fills_until == WHOLE_RUN
 
     @property
     def real_turns(self) -> int:

@@ -1,13 +1,14 @@
 """Cut a trial's trace into the parts that replays are built from."""
 
 import itertools
+from dataclasses import replace
 
 from batchfit.memory.events import Event
 from batchfit.memory.pile_epochs import PileEpochs
 from batchfit.memory.pile_run import PileRun, PileShape
 from batchfit.memory.thinning import reaching_outside
 from batchfit.memory.trace import StepKind
-from batchfit.memory.whole_run import heaviest_late_step
+from batchfit.memory.whole_run import heaviest_late_step, heaviest_turn
 from batchfit.recording.allocations import Allocations
 from batchfit.recording.loops import Loop
 from batchfit.recording.recording import Recording
@@ -40,6 +41,7 @@ def pile_run_of(recording: Recording, loop: Loop, shape: PileShape) -> PileRun |
     allocations = recording.allocations
     events = allocations.events[: loop.traced_until]
     weights_end = min(allocations.turn_starts, default=0)
+    shape = replace(shape, heavy_turn=heaviest_turn(allocations.events, allocations.turn_starts))
     return PileRun.of(events, loop.full_turn_ends, loop.turns_per_step, recording.request.size, weights_end, shape)
 
 

@@ -186,11 +186,13 @@ def _counts_of(seen: _Seen, counts: Mapping[str, Count]) -> dict[int, Count]:
 
 
 def _multiples(written: Sequence[int], counts: Collection[Count], stride: int, start: int) -> Iterator[int]:
-    """The strides around which a count next comes to a multiple of one of those numbers."""
-    for number, count in itertools.product(filter(None, written), counts):
+    """The strides around which a count, give or take another of those numbers, next comes to a multiple of one."""
+    offsets = {0, *written, *(-number for number in written)}
+    for number, offset, count in itertools.product(filter(None, written), offsets, counts):
         step = count.rate * stride
-        multiple = ((count.value + step * (start + 1)) // number + (step > 0)) * number
-        nearest = round((multiple - count.value) / step)
+        value = count.value + offset
+        multiple = ((value + step * (start + 1)) // number + (step > 0)) * number
+        nearest = round((multiple - value) / step)
         yield from range(nearest - 2, nearest + 3)
 
 

@@ -1,9 +1,10 @@
 """Which lines of the user's own files run, and which errors pass through them."""
 
+import contextlib
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from types import FrameType
 from typing import Any
 
@@ -33,6 +34,15 @@ class LineTracer:
 
     def stop(self) -> None:
         sys.settrace(None)
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        before = sys.gettrace()
+        sys.settrace(None)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
 
     def set_stage(self, stage: object) -> None:
         """A line is new once in each stage."""

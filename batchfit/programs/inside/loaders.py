@@ -75,11 +75,10 @@ class Loaders:
     def fetching(self) -> Iterator[None]:
         """What a dataset does is no step of the program, and the workers that it forks are no ranks."""
         self.recorder.is_paused = True
-        self._tracer.stop()
         try:
-            yield
+            with self._tracer.stopped():
+                yield
         finally:
-            self._tracer.start()
             self.recorder.is_paused = False
 
     @contextlib.contextmanager

@@ -30,7 +30,7 @@ from batchfit.programs.source_lines import Reach, Source
 from batchfit.recording import piles
 from batchfit.recording.cost_book import CostBook
 from batchfit.recording.loop_book import LoopBook, Reading
-from batchfit.recording.loops import SMALL, SMALL_SIZE, Loop, Pass
+from batchfit.recording.loops import SMALL, SMALL_SIZE, WHOLE_RUN, Loop, Pass
 from batchfit.report.text import place
 from batchfit.trial.listener import Listener
 from batchfit.trial.model_sizes import held_parameters
@@ -138,6 +138,10 @@ class Steering(Listener):
 
     def arrive(self, run: Pass, own_counts: Mapping[str, float] | None = None) -> None:
         """The program asks for the next item, so the turn of the one before is over."""
+        with self._tracer.stopped():  # it would be called for each of the many functions in here
+            self._arrive(run, own_counts)
+
+    def _arrive(self, run: Pass, own_counts: Mapping[str, float] | None) -> None:
         loop = run.loop
         recording = self.recording
         if recording.work:
@@ -337,6 +341,7 @@ class Steering(Listener):
             how = (
                 f"built for {goal:,} turns" if goal else "computed, since it is small or this trial has no time for it"
             )
+            how = "built for the whole run" if goal == WHOLE_RUN else how
             self.recording.note_decision(f"the pile of {loop.where} is {how}", (loop.name, "pile"))
             self.book.set_pile_goal(loop.current, goal)
 
