@@ -1,0 +1,176 @@
+"""Loops and data of every make are reached. On the CPU, up to size 16."""
+
+import pytest
+
+from batchfit.programs.source_lines import Source, never_returns
+
+
+def widths(program, name="train"):
+    return {note[2] for note in program.notes(16) if note[:2] == [name, 16]}
+
+
+def test_a_while_loop_is_jumped_through_by_its_counters_and_tests(script):
+    program = script("""
+        import types
+
+        def main():
+            state, seen, width = types.SimpleNamespace(n=0), 0, 2
+            while seen < 16_000_000:
+                x = torch.ones(size, width, 4)
+                for _ in range(2):
+                    model(x if x.device.type == "cpu" else x.to("meta")).sum().backward()
+                optimizer.step()
+                note("train", size, width)
+                state.n = state.n + 1
+                seen += size
+                if state.n % 200_001 == 0:
+                    width += 3
+                if (state.n + 5) % 654_321 == 0:
+                    note("rare", *model(x).shape[:2])
+                if state.n == 1_000_005:
+                    model(x.repeat(9, 1, 1))
+                if model.training:
+                    continue
+                model(x)
+            note("end", state.n, seen)
+
+        main()
+    """)
+    result = program.size()
+    assert widths(program) == {2, 5, 8, 11, 14} and widths(program, "rare") == {11}
+    assert ["end", 1_000_000, 16_000_000] in program.notes(16)
+    assert result.validated and not result.warnings
+    assert result.coverage.epochs == 1 and result.coverage.steps < 100
+
+
+def test_counters_move_on_with_the_epochs_that_are_cut(script):
+    program = script("""
+        loader, step = DataLoader(torch.ones(160_000, 4), size), 0
+        for epoch in range(3):
+            for index, x in enumerate(loader):
+                width = 1 + 9 * step // (3 * len(loader) - 1)
+                train(x[:, None].expand(-1, width, -1))
+                note("train", len(x), width)
+                if epoch == 1 and index == 7777:
+                    note("rare", len(model(x)), step)
+                step += 1
+        note("end", step)
+    """)
+    result = program.size()
+    assert 10 in widths(program) and widths(program, "rare") == {17_777} and ["end", 30_000] in program.notes(16)
+    assert result.validated and result.coverage.steps < 100
+
+
+def test_a_rare_draw_is_forced_and_made_again_with_a_full_batch(script):
+    program = script("""
+        import random
+
+        chance = random.Random()
+        for (x,) in DataLoader(TensorDataset(torch.ones(1, 1, 4).expand(1_600_000, -1, -1)), size):
+            width = 50 if chance.random() < 1e-5 else 1
+            train(x.expand(-1, width, -1))
+            note("train", len(x), width)
+    """)
+    assert program.size().validated and widths(program) == {1, 50}
+
+
+def test_the_longest_sample_is_found_in_slices_draws_generators_and_loaders_with_their_own_iterators(script):
+    program = script("""
+        import random
+
+        documents = [torch.ones(70 if n == 4321 else 1 + n % 5, 4) for n in range(9000)]
+
+        def pad(rows):
+            return nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+        def work(name, x):
+            train(x)
+            note(name, *x.shape[:2])
+
+        class Stateful(DataLoader):
+            def _get_iterator(self):
+                return super()._get_iterator()
+
+            def __iter__(self):
+                return self._get_iterator()
+
+        def read():
+            rows = []
+            for n in range(9000):
+                rows.append(torch.ones(70 if n == 4321 else 2, 4))
+                if len(rows) == size:
+                    yield pad(rows)
+                    rows = []
+
+        for start in range(0, len(documents), size):
+            work("slices", pad(documents[start : start + size]))
+        for step in range(5000):
+            work("draws", pad(random.sample(documents, size)))
+        for x in read():
+            work("generator", x)
+        for x in Stateful(documents, size, shuffle=True, collate_fn=pad):
+            work("stateful", x)
+        note("left as it was", [len(one) for one in documents[4320:4323]])
+    """)
+    result = program.size()
+    assert all(70 in widths(program, name) for name in ("slices", "draws", "generator", "stateful"))
+    assert ["left as it was", [1, 70, 3]] in program.notes(16)
+    assert result.validated and result.coverage.full_size_steps < 200
+
+
+def test_a_program_that_fails_when_its_counter_moves_is_sized_without_that(script):
+    program = script("""
+        losses, step = [], 0
+        for x in DataLoader(torch.ones(100_000, 4), size):
+            train(x)
+            losses.append(0)
+            losses[step]
+            step += 1
+    """)
+    result = program.size()
+    assert [str(trial.outcome) for trial in result.trials] == ["error", "fit", "fit"]
+    assert result.coverage.reached_end and result.coverage.full_size_steps < 20
+
+
+@pytest.mark.parametrize(
+    ("text", "counter"),
+    [
+        ("n += 1", "n"),
+        ("self.state.n = 4 + self.state.n", "self.state.n"),
+        ("counts['n'] -= k", "counts['n']"),
+        ("n = (n + 1) % 100", None),
+        ("n = min(n + 1, 100)", None),
+        ("rows[i] += 1", None),
+    ],
+)
+def test_only_plain_sums_are_counters(tmp_path, text, counter):
+    (file := tmp_path / "train.py").write_text(text)
+    assert [variable.text for variable in Source(str(file)).counters.values()] == [counter] * bool(counter)
+
+
+@pytest.mark.parametrize(
+    ("text", "operands"),
+    [
+        ("if step % args.every == 0: pass", {("step", "args.every")}),
+        ("if mask is not None and random() < p: pass", {("mask is not None",)}),
+        ("due = len(buffer) > max(n, 9)", {("len(buffer)", "n")}),
+        ("if queue.pop() > 1: pass", set()),
+    ],
+)
+def test_only_tests_without_effects_are_evaluated(tmp_path, text, operands):
+    (file := tmp_path / "train.py").write_text(text)
+    assert {condition.operands for condition in Source(str(file)).conditions.values()} == operands
+
+
+def test_an_endless_generator_is_told_from_one_that_ends():
+    def endless():
+        while True:
+            yield 1
+
+    def ending(rows):
+        while True:
+            if not rows:
+                return
+            yield rows.pop()
+
+    assert never_returns(endless()) and not never_returns(ending([1]))
