@@ -87,7 +87,7 @@ class Heaviest:
 
 
 def _filling(pool: list[SavedSample], count: int, total_weight: float) -> list[SavedSample]:
-    """That many samples that together weigh just over the total: a mix of the two nearest to the mean."""
+    """That many samples that together weigh just over the total: mostly the two nearest to the mean."""
     if count == 0:
         return []
     mean = total_weight / count
@@ -96,7 +96,9 @@ def _filling(pool: list[SavedSample], count: int, total_weight: float) -> list[S
     if light.weight >= heavy.weight:
         return [heavy] * count
     heavy_count = min(count, math.ceil((total_weight - count * light.weight) / (heavy.weight - light.weight)))
-    return [heavy] * heavy_count + [light] * (count - heavy_count)
+    # Lighter ones make up for rounding that count up, which can add a good share where the two are far apart.
+    lighter = [saved for saved in pool if saved.weight <= light.weight]
+    return [heavy] * heavy_count + _filling(lighter, count - heavy_count, total_weight - heavy_count * heavy.weight)
 
 
 class _SamplePickler(Pickler):

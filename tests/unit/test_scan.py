@@ -276,6 +276,12 @@ def test_a_packed_batch_has_a_heavy_sample_as_often_as_the_sampler_will_draw_it(
     assert total == 400 + 990 * count
 
 
+def test_a_packed_batch_is_filled_to_just_over_its_total():
+    scan = scan_samples(DataLoader(Lengths(4, [10, 100, 200, 1000].__getitem__), 4, collate_fn=torch.cat), None)
+    (batch,) = scan.heaviest.worst_batches(10, 4500)
+    assert sorted(saved.weight for saved in batch) == [10] + [100] * 5 + [1000] * 4
+
+
 def hidden(clock, length_at, count=None):
     class Batches:
         def __iter__(self):
