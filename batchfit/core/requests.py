@@ -46,6 +46,7 @@ class Beat:
     cap_bytes: int | None = None
     caps_host: bool = False  # the cap covers the host memory of the process and its children, so the watchdog keeps it
     is_busy: bool = False  # compiling, scanning, replaying or being timed, with no further sign for a while
+    scanning: str = ""  # how far a long scan of the data has got
 
 
 @dataclass(frozen=True)

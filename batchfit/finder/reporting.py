@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from batchfit.core import interrupts
+from batchfit.core import interrupts, scan_progress
 from batchfit.core.errors import InputError, ModelLeftOnHostError
 from batchfit.core.requests import SetupError
 from batchfit.finder.state import Search
@@ -13,6 +13,8 @@ from batchfit.protection.obstacles import out_of_space
 from batchfit.report.errors import error_for
 from batchfit.report.progress import Progress, is_first_rank
 from batchfit.report.text import describe_interruption, describe_plan
+
+_SCAN_LINE_SECONDS = 10.0  # at least, between two lines on a scan's progress
 
 
 class _Answer(Protocol):
@@ -35,7 +37,7 @@ def run_search(
 ) -> Answer:
     result = None
     try:
-        with interrupts.held(), search.exits:
+        with interrupts.held(), search.exits, scan_progress.reported_to(search.progress.say, _SCAN_LINE_SECONDS):
             result = find(search)
             search.progress.say(last_line(result), "bold")
             search.progress.warn(result.unseen, result.warnings)

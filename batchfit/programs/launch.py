@@ -127,7 +127,9 @@ class Launch:
         first, *others = (beat for beat, _ in beats.values())
         # Ranks can be each other's children, and then each has only its own limit.
         caps_host = first.caps_host and not others
-        self._watchdog.hear(Beat(first.cap_bytes, caps_host, any(beat.is_busy for beat in (first, *others))))
+        is_busy = any(beat.is_busy for beat in (first, *others))
+        scanning = max(beat.scanning for beat in (first, *others))
+        self._watchdog.hear(Beat(first.cap_bytes, caps_host, is_busy, scanning))
 
     def _without_torch(self) -> Failure | None:
         seconds = self._watchdog.seconds

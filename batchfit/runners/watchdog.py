@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from batchfit.core import host
+from batchfit.core import host, scan_progress
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Beat, Failure
 from batchfit.core.units import format_bytes
@@ -54,6 +54,7 @@ class Watchdog:
         self._size = size
         self._extra_seconds = extra_seconds
         self._started = self._heard_at = time.monotonic()
+        self._scan_seconds = 0.0  # which the user's timeout does not cover
         self._reserve_bytes = host.reserve_bytes()
 
     @property
@@ -64,6 +65,9 @@ class Watchdog:
         now = time.monotonic()
         if self.latest and not self.latest.is_busy:
             self.longest_silence = max(self.longest_silence, now - self._heard_at)
+        self._scan_seconds += self._latest_scan_seconds()
+        if beat.scanning and beat != self.latest:
+            scan_progress.report(beat.scanning)
         self.latest = beat
         self._heard_at = now
 
@@ -79,10 +83,13 @@ class Watchdog:
             return Failure(Outcome.OUT_OF_MEMORY, message, ruins_process=True)
         return None
 
+    def _latest_scan_seconds(self) -> float:
+        return time.monotonic() - self._heard_at if self.latest and self.latest.scanning else 0.0
+
     def _overdue(self) -> str:
         timeout = self._timeouts.timeout
         if self._size is not None and timeout is not None:
-            is_late = self.seconds > timeout
+            is_late = self.seconds - self._scan_seconds - self._latest_scan_seconds() > timeout
             return f"Timed out: the trial was still running after timeout={timeout:g} s." if is_late else ""
         if self.latest:
             allowed = self._timeouts.silence_allowed(self._size, self.latest.is_busy) + self._extra_seconds

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from batchfit.core.requests import TrialReply, TrialRequest
+from batchfit.core import scan_progress
+from batchfit.core.requests import Beat, TrialReply, TrialRequest
 from batchfit.core.settings import Settings
 from batchfit.data.one_shot import left_whole
 from batchfit.data.profile import DataProfile
@@ -67,7 +68,10 @@ def _open(parent: ParentConnection, opening: Open) -> tuple[DataProfile, Callabl
         raise _UnreadableError(f"{type(error).__name__}: {error}") from None
     profile = opening.profile
     if workload:
-        with left_whole(workload.owned(), is_copy=True):
+        with (
+            left_whole(workload.owned(), is_copy=True),
+            scan_progress.reported_to(lambda text: parent.send("beat", Beat(is_busy=True, scanning=text))),
+        ):
             profile = workload.profile(opening.settings, home)
     assert profile is not None
     del workload

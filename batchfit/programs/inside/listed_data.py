@@ -12,9 +12,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchfit.data import batches
-from batchfit.data.heaviest import heaviest_total
 from batchfit.data.loaders import is_dataset, length_of
 from batchfit.data.numpy_if_present import NumpyArray
+from batchfit.data.reader import load_samples
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.recording.loops import Loop, Pass
 
@@ -76,14 +76,16 @@ class ListedData:
             column[:] = items
 
     def _scan(self, loop: Loop, rows: _Rows, size: int) -> None:
-        scan = self._loaders.scan_for(loop, DataLoader(rows, size, shuffle=True, collate_fn=list))  # type: ignore[arg-type]
+        loader: DataLoader = DataLoader(rows, size, shuffle=True, collate_fn=list)  # type: ignore[arg-type]
+        scan = self._loaders.scan_for(loop, loader)
         if scan is None or scan.heaviest is None or not len(scan.weights):
             return
         size = min(size, len(rows))
-        groups = scan.heaviest.worst_batches(size, heaviest_total(scan.weights, size, scan.order))
+        groups = scan.heaviest.worst_batches(size, scan.heaviest_total(size))
         if self._steering.recording.request.scouts:  # as small batches are
             groups = [[saved] for saved in scan.heaviest.distinct_champions()]
-        loaded = {id(saved): saved.load(rows) for group in groups for saved in group}  # type: ignore[arg-type]
+        distinct = {id(saved): saved for group in groups for saved in group}
+        loaded: dict[int, Any] = dict(zip(distinct, load_samples(loader, list(distinct.values())), strict=True))
         self._worst[loop].append((rows, [[loaded[id(saved)] for saved in group] for group in groups]))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import os
 import threading
 import time
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from batchfit._compat.lightning import end_epoch_with_next_batch
 from batchfit._compat.training import makes_own_iterators
+from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS
 from batchfit.data.loaders import describe_loader, length_of
 from batchfit.data.scan import Scan
 from batchfit.programs.inside.feed import Feed, batch_size_of
@@ -38,7 +40,7 @@ class Loaders:
         self.read_elsewhere: set[str] = set()
         self.steering = steering
         self.recorder = steering.recorder
-        self.seconds = order.settings.scan_seconds
+        self.seconds = order.settings.scan_seconds or AUTOMATIC_SCAN_SECONDS
         self.for_life = contextlib.ExitStack()
         self.before_next_pass: list[Callable[[], None]] = []
         self._order = order
@@ -92,6 +94,7 @@ class Loaders:
 
     def worst_batches(self, loader: DataLoader, loop: Loop) -> list[Callable[[], object]]:
         feed = self.feeds[loop.name]
+        feed.epochs = self._epochs_of(loop)
         with self.scanning() if feed.scan is None else self.fetching():
             worst = feed.worst_batches(loader)
         self.steering.set_worst_count(loop, len(worst))
@@ -105,6 +108,11 @@ class Loaders:
         if feed.error or (feed.scan and len(feed.scan.weights)):
             self.feeds.setdefault(loop.name, feed)
         return feed.scan
+
+    def _epochs_of(self, loop: Loop) -> int | None:
+        """Where the loops around it all have a length, and count its passes rather than its batches."""
+        around = [outer.open_pass for outer in self._loops.values() if loop in outer.inner and outer.open_pass]
+        return math.prod(run.length or 0 for run in around) or None if around and not loop.driver else None
 
     def _stand_in_for(self, kind: type[DataLoader]) -> None:
         original = self._originals[kind] = kind.__iter__

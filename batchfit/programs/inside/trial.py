@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from batchfit.core import scan_progress
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Beat, Failure
 from batchfit.programs.inside.device_choice import DeviceChoice
@@ -64,6 +65,9 @@ class ProgramTrial:
         self._for_life = contextlib.ExitStack()
         self._for_life.enter_context(self._trial.watching())
         self._for_life.enter_context(self._devices.keeping_own_limit())
+        self._for_life.enter_context(
+            scan_progress.reported_to(lambda text: self._post_beat(Beat(is_busy=True, scanning=text)))
+        )
         self._timed_steps: TimedSteps | None = None
         self._steering: Steering | None = None
         self._summary: Summary | None = None

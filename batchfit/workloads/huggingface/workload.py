@@ -39,7 +39,8 @@ class _TrainerWorkload(Workload):
     def profile(self, settings: Settings, device: torch.device) -> DataProfile:
         trainer = self._completed()
         stages = {"train_dataset": training_loaders} | ({"eval_dataset": evaluation_loaders} if self.evaluates else {})
-        return profile_data({name: partial(make, trainer) for name, make in stages.items()}, settings)
+        epochs = trainer.args.num_train_epochs if trainer.args.max_steps <= 0 else None
+        return profile_data({name: partial(make, trainer) for name, make in stages.items()}, settings, epochs=epochs)
 
     def _run(self, trial: TrialContext, size: int, evaluation_size: int, absent_batches: float = 0) -> None:
         """``absent_batches`` are those of a real step that this one lacks. They are still alive in evaluation."""
