@@ -64,6 +64,9 @@ class PileEpochs:
         if is_rare:
             # In the last epoch it meets the whole pile.
             drawn[-1 if epoch == self._epochs - 1 else chance.randrange(len(drawn))] = self._kinds[-1]
+            # A run that is all one pass meets it as often as several epochs would.
+            for _ in range(seed % (2 * _EPOCHS) if self._epochs == 1 else 0):
+                drawn[chance.randrange(len(drawn))] = self._kinds[-1]
         return itertools.chain(self._head, *map(Step.in_place_of, drawn, self._steps), self._tail)
 
 

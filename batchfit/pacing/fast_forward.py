@@ -61,6 +61,8 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
     has_epochs = has_epochs_in(recording, run)
     if not run.works or following - run.landed_at < (1 if has_epochs else 3) or loop.is_being_read:
         return NextIndex(following, "it has only just got here")
+    if loop.driver:
+        return NextIndex(following, "it goes in step with another loop")
     if loop.name in recording.earlier.never_cut:
         return NextIndex(following, "the program needs every turn of it")
     if loop.hides_data and recording.request.validation and run.number == 0 and time.has_overtime(_PILE_SHARE):

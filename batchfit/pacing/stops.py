@@ -80,7 +80,11 @@ def landmarks(recording: Recording, run: Pass) -> list[Stop]:
         distances.update(math.ceil((number - value) / rate) - 1 for number in coming)
     if counts and run.length and run.number == 0:
         distances.update(int(run.length * share) - run.index - 1 for share in _SHARES)
-    return [Stop(distance, LANDMARK) for distance in distances if -1 <= distance < _turns_left(run)]
+    ends = (loop.turns_until(target) for target in loop.targets if target.ends_loop)
+    if (most := min([_turns_left(run), *ends])) == math.inf:
+        # Beyond its end, a program may ask for any amount of memory. A loop's own end is mostly a number that it names.
+        most = max(recording.course.named_numbers, default=0) - run.index if loop.is_range else 0
+    return [Stop(distance, LANDMARK) for distance in distances if -1 <= distance < most]
 
 
 def _turns_left(run: Pass) -> float:

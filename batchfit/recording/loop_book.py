@@ -239,7 +239,7 @@ class LoopBook:
             self._allocations.turn_starts.append(position)
         if not loop.full_turn_ends:
             loop.traced_from = position
-        elif not loop.traced_until:
+        elif not loop.traced_until and not loop.fills_run:
             loop.traced_until = position
             loop.traced_turns = loop.full_turns
 
@@ -279,14 +279,14 @@ class LoopBook:
         """Two loops that are asked in turn, with no work between, go in step."""
         loop = run.loop
         other = self._latest
-        if loop.is_range or run.index < 0 or other is None or other.loop is loop:
+        if run.index < 0 or other is None or other.loop is loop:
             return
         if not other.is_open or other.work != self._recording.work:
             return
-        if other.loop.is_range:
+        if other.loop.is_range and other.loop not in loop.inner:  # a range too can be taken from, inside a generator
             loop.driver = other.loop
             other.loop.inner.add(loop)
-        elif other.loop.leader is None:
+        elif not loop.is_range and not other.loop.is_range and other.loop.leader is None:
             loop.leader = other.loop
 
     def _keep_level(self, run: Pass, has_worked: bool, now: Reading) -> None:

@@ -17,7 +17,7 @@ from batchfit.protection.caches import compile_cache
 PACKAGE = Path(batchfit.__file__).parent
 _PRIVATE = re.compile(r"(?<![\w*])_[A-Za-z]\w*")
 # batchfit's own, namedtuple's, and the ends of names that are put together.
-NOT_THEIRS = {"_compat", "_batchfit_prepared", "_fields", "_asdict"}
+NOT_THEIRS = {"_compat", "_batchfit_prepared", "_fields", "_asdict", "_replace"}
 NOT_THEIRS |= {"_end", "_dataloader", "_batches", "_server", "_sdp", "_sdp_enabled", "_loop", "_enable"}
 # A documented keyword of Hydra's.
 NOT_THEIRS |= {"_global_"}
@@ -68,6 +68,9 @@ def combined_loader():
 
 
 OWNERS = {
+    "_get_iterator": lambda: torch.utils.data.DataLoader,
+    "_every_n_train_steps": source_of("lightning.pytorch.callbacks.model_checkpoint"),
+    "_inner_training_loop": lambda: pytest.importorskip("transformers").Trainer,
     "_C _dynamo _TorchCompileWrapper _TorchCompileInductorWrapper": lambda: torch,
     "_inductor _functorch": lambda: (imported("torch._inductor.config")(), torch)[1],
     "_cuda_hasPrimaryContext _cuda_clearCublasWorkspaces _cuda_isHistoryEnabled": lambda: (

@@ -1,5 +1,7 @@
 """Generators and lists of batches. They are read to their end once, and from then on are served as a loader is."""
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import inspect
@@ -32,7 +34,7 @@ class _Kept(NamedTuple):
     device: torch.device | None
 
     @classmethod
-    def of(cls, batch: object) -> "_Kept":
+    def of(cls, batch: object) -> _Kept:
         device = next((tensor.device for tensor in batches.tensors(batch) if not tensor.is_cpu), None)
         return cls(batches.move(batch, torch.device("cpu")) if device else batch, device)
 

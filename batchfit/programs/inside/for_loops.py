@@ -1,5 +1,7 @@
 """What a ``for`` line goes through is swapped for a stand-in, for the moment in which the line begins its loop."""
 
+from __future__ import annotations
+
 import ast
 import inspect
 import itertools
@@ -94,7 +96,7 @@ class _Numbered:
         self.count = start
         self._items = items
 
-    def __iter__(self) -> "_Numbered":
+    def __iter__(self) -> _Numbered:
         return self
 
     def __next__(self) -> tuple[int, object]:
