@@ -1,5 +1,6 @@
 """Size a whole program: scout it at a tiny size, and search on from there."""
 
+import contextlib
 import re
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from batchfit.finder.throughput import choose_by_objective
 from batchfit.programs.command import Command
 from batchfit.programs.records import Inputs
 from batchfit.programs.runner import ProgramRunner
+from batchfit.programs.second_start import RestartingRunner
 from batchfit.report import programs as prose
 from batchfit.report.errors import error_for, nothing_fits
 from batchfit.report.result import Result
@@ -31,7 +33,7 @@ def search_command(
 ) -> tuple[Result, Inputs]:
     if time_budget is not None:
         check_seconds(time_budget, "time_budget")
-    runner = ProgramRunner(command, settings, _device_name(device), time_budget)
+    runner = RestartingRunner(command, settings, _device_name(device), time_budget)
 
     def find(search: Search) -> Result:
         floor = scout(search, runner)
@@ -43,7 +45,8 @@ def search_command(
         notes = prose.about_command(command.shell_script, result.protection, result.plan, command.takes_accumulation)
         return replace(result, warnings=[*result.warnings, *notes], coverage=runner.coverage(result.batch_size))
 
-    return run_search(Search(Space.of(settings)), find), runner.inputs
+    with contextlib.closing(runner):
+        return run_search(Search(Space.of(settings)), find), runner.inputs
 
 
 def scout(search: Search, runner: ProgramRunner) -> int:

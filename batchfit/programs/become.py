@@ -5,11 +5,13 @@ import pickle
 import signal
 import subprocess
 import sys
+import tarfile
 from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from batchfit.core.errors import InputError
 from batchfit.programs.mailbox import Mailbox
+from batchfit.protection.carrying import unpack_what_was_sent
 from batchfit.protection.confine import confine
 from batchfit.runners.process.child import read_messages
 from batchfit.runners.process.keeper import fork_under_keeper
@@ -23,6 +25,11 @@ def main(_: object) -> None:
     fork_under_keeper(spec.folder)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     confine(spec, working_folder, words)
+    try:
+        unpack_what_was_sent(spec)
+    except (OSError, tarfile.TarError) as error:
+        Mailbox(spec.folder).post("refusal", f"Its files could not be put in the scratch copy: {error}.")
+        return
     try:
         become(words, variables | {name: os.environ[name] for name in _SET_BY_CONFINING if name in os.environ})
     except InputError as error:

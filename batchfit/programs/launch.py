@@ -14,9 +14,11 @@ from batchfit.core.records import Outcome
 from batchfit.core.requests import Beat, Failure
 from batchfit.programs import become
 from batchfit.programs.command import Command
+from batchfit.programs.journal import Journal
 from batchfit.programs.mailbox import Mailbox
-from batchfit.programs.records import Order, Report
+from batchfit.programs.records import Inputs, Order, Report
 from batchfit.protection.locations import native
+from batchfit.protection.scratch import view_of
 from batchfit.protection.spec import BOOT, LAUNCHING_VARIABLE, GuardSpec
 from batchfit.report import programs as prose
 from batchfit.runners.process.child import write_message
@@ -44,6 +46,7 @@ class Ending:
     seconds: float
     longest_silence: float
     left_nothing_running: bool
+    inputs: Inputs
 
 
 class Launch:
@@ -90,7 +93,15 @@ class Launch:
             self._watchdog.seconds,
             self._watchdog.longest_silence,
             is_clean,
+            self._inputs(list(reports.values())),
         )
+
+    def _inputs(self, reports: list[Report]) -> Inputs:
+        written = frozenset(path for path, _ in view_of(self._guard).lasting_changes())
+        inputs = Journal(self._guard.folder).inputs() | Inputs(written=written)
+        for report in reports:
+            inputs |= report.inputs
+        return inputs
 
     def _start_message(self) -> object:
         added = {"PYTHONFAULTHANDLER": "1", LAUNCHING_VARIABLE: "1"}

@@ -1,6 +1,6 @@
 """What the caller and the processes of a program's trial tell each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from batchfit.core.requests import CallerState, DataFacts, TrialReply, TrialRequest
 from batchfit.core.settings import Settings
@@ -17,6 +17,9 @@ class Order:
     may_extend: bool  # the user has set no time, so a trial may take what it needs
     learned: Learned
     caller: CallerState
+    packs_checkpoint: bool = False  # for a second start
+    # A second start that has read none of these by its first step ends there. With their times of modification.
+    must_read: dict[str, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,15 @@ class Inputs:
     files: frozenset[str] = frozenset()
     folders: frozenset[str] = frozenset()  # that it listed
     libraries: frozenset[str] = frozenset()  # folders of installed packages
+    sought: frozenset[str] = frozenset()  # paths of which it asked whether they exist
+    variables: frozenset[str] = frozenset()
+    samples: frozenset[str] = frozenset()  # files that its loaders' workers opened
+    sample_folders: frozenset[str] = frozenset()  # in which it opened too many files to list
+    hosts: frozenset[str] = frozenset()
+    written: frozenset[str] = frozenset()  # or removed; a new folder comes as one
+
+    def __or__(self, other: "Inputs") -> "Inputs":
+        return Inputs(*(getattr(self, part.name) | getattr(other, part.name) for part in fields(self)))
 
 
 @dataclass(frozen=True)

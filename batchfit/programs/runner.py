@@ -14,6 +14,7 @@ from batchfit.programs.command import Command
 from batchfit.programs.coverage import coverage_of
 from batchfit.programs.launch import Ending, Launch
 from batchfit.programs.records import Inputs, Line, Order, Report
+from batchfit.protection.spec import GuardSpec
 from batchfit.recording.learned import Learned
 from batchfit.report import programs as prose
 from batchfit.report.text import first_line
@@ -64,6 +65,10 @@ class ProgramRunner:
         self._coverage: dict[int, Coverage] = {}  # of each size's last validation
         self._sizes: dict[object, int] = {}  # the first to run these shapes
         self._surprises = 0
+
+    @property
+    def learned(self) -> Learned:
+        return self._learned
 
     def coverage(self, size: int) -> Coverage:
         return self._coverage[size]
@@ -124,7 +129,7 @@ class ProgramRunner:
         may_extend = not self._seconds
         order = Order(replace(request, scouts=scouts), self._settings, seconds, may_extend, self._learned, self._caller)
         with contextlib.closing(self._protector) as protector:
-            ending = Launch(self._command, order, protector.open(), self._timeouts).run()
+            ending = self._launch(order, protector.open())
             reply = protector.reviewed(self._reply(request, ending), ending.output)
             for report in ending.reports[:1]:
                 self.warnings += protector.slow_cache_warnings(*report.prepared)
@@ -135,6 +140,11 @@ class ProgramRunner:
             self._learned.keeps_every_file = True
             return self._run_once(request)
         return reply, ending
+
+    def _launch(self, order: Order, guard: GuardSpec) -> Ending:
+        ending = Launch(self._command, order, guard, self._timeouts).run()
+        self.inputs |= ending.inputs
+        return ending
 
     def _reply(self, request: TrialRequest, ending: Ending) -> TrialReply:
         reports = [report for report in ending.reports if report.has_worked or report.reply.failure]
@@ -153,7 +163,7 @@ class ProgramRunner:
             return TrialReply(replace(trial, outcome=Outcome.ERROR, available_size=request.size // 2))
         if failure is None and not reports:
             lacking = "running a model or a backward pass" if ending.imported_torch else "importing torch"
-            message = f"The program ended without {lacking}, so there is nothing to size."
+            message = f"{prose.ENDED_WITHOUT} {lacking}, so there is nothing to size."
             failure = Failure(Outcome.ERROR, prose.with_output(message, ending.output), bad_input=True)
         reply = replace(reply, trial=trial)
         return reply.failed_by(failure) if failure else reply
@@ -204,11 +214,6 @@ class ProgramRunner:
         self.scouted = self.scouted or reports
         for report in ending.reports:
             self._learned.add(report.learned)
-            mine = self.inputs
-            theirs = report.inputs
-            self.inputs = Inputs(
-                mine.files | theirs.files, mine.folders | theirs.folders, mine.libraries | theirs.libraries
-            )
         trial = reply.trial
         if trial.forecast_size and trial.cap_bytes and (estimate := Estimate.of([*self._trials, trial])):
             by_phases = max(trial.batch_size, estimate.size_for(_REPLAYED_FILL * trial.cap_bytes))

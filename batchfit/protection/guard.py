@@ -109,6 +109,18 @@ def pythons_patches() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def under(view: View) -> Iterator[None]:
+    """For a confined process that writes as the trial would, before it becomes the trial."""
+    enclosing = scope.this_thread
+    with pythons_patches():
+        scope.this_thread = view
+        try:
+            yield
+        finally:
+            scope.this_thread = enclosing
+
+
+@contextlib.contextmanager
 def guarded(allowed: Paths | None, open_files: list[Any] | None = None) -> Iterator[View]:
     """This thread, and the threads and forks that it starts. Other threads go on as they were.
 

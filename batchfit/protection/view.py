@@ -74,6 +74,10 @@ class View(ABC):
     def changes(self) -> Iterator[tuple[str, str | None]]:
         """Each path that was written, with its copy, or None if it was removed. A new folder comes as one."""
 
+    def copies(self) -> Iterator[tuple[str, str]]:
+        """Each path whose copy holds what was written at it, or below it."""
+        return ((path, copy) for path, copy in self.changes() if copy)
+
     def names_in(self, path: str) -> list[str]:
         """Of a folder that the trial has made."""
         return list(native.listdir(self.copy_of(path) or ""))
@@ -105,27 +109,27 @@ class View(ABC):
 
     def held_back(self) -> list[str]:
         found = {note.what for note in self.notes()}
-        for path, copy in self._lasting_changes():
+        for path, copy in self.lasting_changes():
             inside = (one.path for one in _files_below(path, copy))
             found |= {path, *itertools.islice(inside, _MOST_LISTED_IN_A_FOLDER)}
         return sorted(found)
 
     def written_files(self) -> Iterator[Written]:
         for path, copy in self.changes():
-            if not self._is_left_out(path, copy):
+            if not self.is_left_out(path, copy):
                 yield from _files_below(path, copy)
 
-    def _lasting_changes(self) -> Iterator[tuple[str, str | None]]:
+    def lasting_changes(self) -> Iterator[tuple[str, str | None]]:
         for path, copy in self.changes():
             now = status(copy)
             before = status(self.real_root + path)
             was_only_opened = (now and (now.st_mtime_ns, now.st_size)) == (
                 before and (before.st_mtime_ns, before.st_size)
             )
-            if not was_only_opened and not self._is_left_out(path, copy):
+            if not was_only_opened and not self.is_left_out(path, copy):
                 yield path, copy
 
-    def _is_left_out(self, path: str, copy: str | None) -> bool:
+    def is_left_out(self, path: str, copy: str | None) -> bool:
         """Python's bytecode, what will be copied out, and the trial's own temporary files."""
         if "__pycache__" in path or any(is_within(path, awaited) for awaited in self.spec.awaited):
             return True
@@ -167,6 +171,10 @@ class MountedView(View):
     def changes(self) -> Iterator[tuple[str, str | None]]:
         for folder, layer in self._layers.items():
             yield from self._changes_in(folder, layer)
+
+    def copies(self) -> Iterator[tuple[str, str]]:
+        """Inside the namespace, ``changes`` cannot tell a new folder from the user's, and misses an empty one."""
+        return iter(self._layers.items())
 
     def _changes_in(self, folder: str, layer: str) -> Iterator[tuple[str, str | None]]:
         try:

@@ -6,6 +6,7 @@ from batchfit.core.records import Coverage, Plan, Protection
 from batchfit.report.messages import GO_FURTHER
 from batchfit.report.text import first_line, listed_places, printable
 
+ENDED_WITHOUT = "The program ended without"
 NOT_REMEMBERED = "the answer could not be remembered ({reason}), so the next run will search again"
 REMEMBERED = "batch size {size}, remembered from an earlier search (--search-again makes a new one)"
 
@@ -55,6 +56,25 @@ def gaps(coverage: Coverage, unproved: Sequence[str], stopped_at: str) -> Iterat
             f"The heaviest work at {listed_places(unproved)} was seen only with small batches. "
             "The size may not survive it."
         )
+
+
+def in_second_start(sentence: str) -> str:
+    return f"When started again from its checkpoint: {sentence}"
+
+
+def second_start_failed(message: str) -> str:
+    return f"it failed ({printable(first_line(message)).rstrip('.')})"
+
+
+def checkpoint_not_copied(error: str) -> str:
+    return f"its checkpoint could not be copied ({printable(error)}); TMPDIR may need more room"
+
+
+def second_start_not_sized(obstacle: str) -> str:
+    return (
+        f"The program reads what it saves, and its second start was not sized, because {obstacle}. A resumed run may "
+        "need more memory. To size it, search again once a real checkpoint is in place, with --search-again for run."
+    )
 
 
 def about_command(script: str | None, level: Protection | None, plan: Plan, takes_accumulation: bool) -> Iterator[str]:

@@ -7,7 +7,6 @@ import contextlib
 import gc
 import io
 import os
-import site
 import sys
 import threading
 import time
@@ -18,11 +17,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchfit.core.collecting import without_collecting
-from batchfit.core.users_code import PACKAGE
+from batchfit.programs.inside.accesses import Accesses
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.preparation import Preparation
 from batchfit.programs.mailbox import Mailbox
-from batchfit.programs.records import Inputs, Order
+from batchfit.programs.records import Order
 from batchfit.protection.guard import guard_process
 from batchfit.protection.spec import LAUNCHING_VARIABLE, GuardSpec
 from batchfit.report.text import place
@@ -30,9 +29,6 @@ from batchfit.trial.failures import classify
 
 if TYPE_CHECKING:
     from batchfit.programs.inside.trial import ProgramTrial
-
-_MOST_INPUTS = 5000  # more are the samples of a dataset
-_WRITING = os.O_WRONLY | os.O_RDWR
 
 
 def start() -> None:
@@ -48,18 +44,7 @@ class WatchedProcess:
         self._view = guard_process(guard)
         self._tracer = LineTracer(self._on_error)
         self._trial: ProgramTrial | None = None
-        self._files: set[str] = set()
-        self._folders: set[str] = set()
-        self._libraries = frozenset([*site.getsitepackages(), site.getusersitepackages()])
-        self._not_inputs = (
-            *self._libraries,
-            PACKAGE,
-            os.path.dirname(os.__file__),
-            "/proc/",
-            "/sys/",
-            "/dev/",
-            guard.folder,
-        )
+        self._accesses = Accesses(guard)
         self._is_finding = False
         self._preparation = Preparation()
 
@@ -67,6 +52,7 @@ class WatchedProcess:
         self._enlist()
         sys.stdin = io.TextIOWrapper(io.BufferedReader(_NoInput(self)))
         sys.meta_path.insert(0, self)
+        self._accesses.install()
         sys.addaudithook(self._on_audit)
         atexit.register(self._at_exit)
         exit_at_once = os._exit
@@ -128,7 +114,7 @@ class WatchedProcess:
     def _new_trial(self) -> ProgramTrial:
         from batchfit.programs.inside.trial import ProgramTrial
 
-        return ProgramTrial(self._order, self._mailbox, self._view, self._tracer, self._preparation, self._inputs)
+        return ProgramTrial(self._order, self._mailbox, self._view, self._tracer, self._preparation, self._accesses)
 
     def _trace_lines(self) -> None:
         if not self._order.request.is_timing:
@@ -151,6 +137,7 @@ class WatchedProcess:
     def _after_fork(self) -> None:
         """A fork made before the run begins may be a rank. Later ones only help, as a loader's workers do."""
         if self._trial and self._trial.has_begun:
+            self._accesses.become_worker()
             self._trial.leave()
             self._trial = None
         else:
@@ -165,11 +152,6 @@ class WatchedProcess:
             self._on_uncaught(arguments[2])
         elif event == "import":
             self._preparation.note_import()
-        elif event in ("open", "os.listdir", "os.scandir") and isinstance(path := arguments[0], (str, os.PathLike)):
-            found = self._files if event == "open" else self._folders
-            is_read = event != "open" or not arguments[2] & _WRITING
-            if is_read and len(found) < _MOST_INPUTS and not (path := os.fsdecode(path)).startswith(self._not_inputs):
-                found.add(os.path.abspath(path))
 
     def _on_uncaught(self, error: BaseException) -> None:
         failure = self._trial.classify(error) if self._trial else classify(error)
@@ -178,12 +160,6 @@ class WatchedProcess:
         self._mailbox.post("error", failure)
         if self._trial and self._trial.has_begun:
             self._trial.halt(failure)
-
-    def _inputs(self) -> Inputs:
-        searched = set(map(os.path.abspath, sys.path))  # imports list these
-        files = frozenset([*self._files, *self._tracer.sources])
-        packages = {os.path.dirname(file) for file in self._tracer.sources}
-        return Inputs(files, frozenset(self._folders - searched - packages), self._libraries)
 
     def _at_exit(self) -> None:
         if self._trial:

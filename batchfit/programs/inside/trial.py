@@ -3,12 +3,15 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Beat, Failure
+from batchfit.programs.checkpoints import has_read_any
+from batchfit.programs.inside.accesses import Accesses
+from batchfit.programs.inside.checkpoint_watch import CheckpointWatch
 from batchfit.programs.inside.device_choice import DeviceChoice
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.preparation import Preparation
@@ -43,14 +46,16 @@ class ProgramTrial:
         view: View,
         tracer: LineTracer,
         preparation: Preparation,
-        inputs: Callable[[], Inputs],
+        accesses: Accesses,
     ) -> None:
         self.has_fitted = False
         self._order = order
         self._mailbox = mailbox
         self._tracer = tracer
         self._preparation = preparation
-        self._inputs = inputs
+        self._view = view
+        self._accesses = accesses
+        self._checkpoints: CheckpointWatch | None = None
         self._stops = Stops(view, tracer)
         self._series = SavedSeries(view)
         self._recording = Recording(order.request, order.learned)
@@ -162,8 +167,25 @@ class ProgramTrial:
 
     def _after_step(self) -> None:
         self._preparation.end()
+        if self._accesses.is_starting:
+            self._accesses.is_starting = False
+            self._after_first_step()
+        elif self._checkpoints:
+            self._checkpoints.after_step()
         if not self._order.learned.keeps_every_file and self._series.merge_if_due():
             self._mailbox.post("merged")
+
+    def _after_first_step(self) -> None:
+        if self._order.packs_checkpoint and own_rank() == 0:
+            say_busy = partial(self._trial.beat, is_busy=True)
+            self._checkpoints = CheckpointWatch(self._view, self._accesses, world_size() > 1, say_busy)
+        if self._order.must_read is not None:
+            if not has_read_any(self._view, self._order.must_read):
+                self.halt()
+            self._mailbox.post("resumed")
+
+    def _inputs(self) -> Inputs:
+        return self._accesses.inputs(frozenset(self._tracer.sources))
 
     def _halt_if_due(self, steering: Steering) -> None:
         if reason := "another rank has stopped" if self._must_stop else steering.reason_to_stop():
