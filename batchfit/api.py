@@ -46,7 +46,7 @@ def find_batch_size(
     progress: bool = True,
     *,
     validation_steps: int | None = None,
-    scan_seconds: float = 20.0,
+    scan_seconds: float | None = None,
     allow_writes: Paths | None = None,
     loop: str | None = None,
     objective: str = "largest",
@@ -74,7 +74,8 @@ def find_batch_size(
         isolation: ``"process"`` insists on worker processes, ``"none"`` avoids them, ``"auto"`` prefers them.
         progress: Whether to show progress and warnings on standard error.
         validation_steps: A longer validation run, for faults that show late.
-        scan_seconds: How long to look through each dataset for its heaviest samples.
+        scan_seconds: The most time to look through each dataset for its heaviest samples. By default five minutes,
+            or 5% of the real run if that is known to be longer.
         allow_writes: Files, folders and hosts that trials may really write to. All other writes are held back.
         loop: ``"ordinary"`` keeps the last step's output, loss and batch, and calls ``zero_grad`` late. ``"lean"``
             keeps no output, and calls it first. By default the ordinary loop is sized, unless only the lean one fits.
@@ -125,7 +126,7 @@ def size_program(
     max_trials: int | None = None,
     timeout: float | None = None,
     time_budget: float | None = None,
-    scan_seconds: float = 20.0,
+    scan_seconds: float | None = None,
     allow_writes: Paths | None = None,
     repeat_script: bool = False,
     progress: bool = True,

@@ -18,6 +18,7 @@ from batchfit.report import advice_text as prose
 _SHARE = 0.01  # of the samples, as the change's name says
 _DEEPEST = 4  # of a sample's nesting; it may refer to itself
 _REREAD = 32  # samples, to see whether their lengths are drawn at random
+_SECONDS = 20.0  # unless the user gives more; no size depends on it, so it does not get the scan's minutes
 _IMPORTS = ("from torch.utils.data import DataLoader, Subset",)
 _SELECTION = "kept = [index for index in range(len(loader.dataset)) if is_short(loader.dataset[index])]"
 _LOADER_OPTIONS = {
@@ -29,7 +30,7 @@ _LOADER_OPTIONS = {
 }
 
 
-def cutting(loader: object, seconds: float, can_replace: bool) -> Change | None:
+def cutting(loader: object, seconds: float | None, can_replace: bool) -> Change | None:
     """None where lengths do not vary, or are no property of the sample. ``can_replace`` is about the loader."""
     if not loaders.collates_samples(loader) or type(dataset := loader.dataset) is TensorDataset:
         return None
@@ -37,6 +38,7 @@ def cutting(loader: object, seconds: float, can_replace: bool) -> Change | None:
     if (first := next(_samples(dataset), None)) is None or not (fields := dict(_fields(first, "sample"))):
         return None
     measure = eval(f"lambda sample: [{', '.join(fields)}]")  # the very expressions that are printed
+    seconds = seconds or _SECONDS
     lengths, is_whole = _read(dataset, measure, seconds)
     if not is_stream and list(map(measure, itertools.islice(_samples(dataset), _REREAD))) != lengths[:_REREAD].tolist():
         return None

@@ -26,7 +26,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "multiple_of": _count("try only multiples of N"),
     "max_trials": _count("stop after about N trials"),
     "timeout": {"type": float, "metavar": "SECONDS", "help": "a longer trial counts as failed"},
-    "scan_seconds": {"type": float, "metavar": "SECONDS", "help": "for each dataset (default: 20)"},
+    "scan_seconds": {"type": float, "metavar": "SECONDS", "help": "at most, for each dataset (default: 300)"},
     "allow_writes": {"action": "append", "metavar": "PATH", "help": "a path or host that trials may really write to"},
 }
 _FLAGS = _SETTINGS | {

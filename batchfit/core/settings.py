@@ -21,6 +21,7 @@ _SHORT_PRECISIONS = {"32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed", "6
 
 # The first step allocates the optimizer's state; two more must run beside it.
 MIN_STEPS = 3
+AUTOMATIC_SCAN_SECONDS = 300.0  # for each dataset, unless the real run is known to be long
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Settings:
     isolation: str = "auto"
     progress: bool = True
     validation_steps: int | None = None
-    scan_seconds: float = 20.0
+    scan_seconds: float | None = None
     allow_writes: Paths | None = None
     objective: str = "largest"
     accumulation_steps: int = 1  # what the run accumulates when there is no target
@@ -65,7 +66,8 @@ class Settings:
             raise InputError(f"margin must be a share of memory from 0 to below 1, such as 0.05, not {self.margin!r}.")
         if self.timeout is not None:
             check_seconds(self.timeout, "timeout")
-        check_seconds(self.scan_seconds, "scan_seconds")
+        if self.scan_seconds is not None:
+            check_seconds(self.scan_seconds, "scan_seconds")
         if self.max_size is not None and self.max_size < self.smallest_size:
             raise InputError(
                 f"No size is left by min_size={self.min_size}, max_size={self.max_size} "

@@ -1,17 +1,11 @@
 """Keep the heaviest samples seen, field by field, and compose the worst batch from them."""
 
 import copy
-import heapq
 import io
-import itertools
 import math
-import operator
-import pickle
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -23,13 +17,7 @@ try:  # in a worker, the classes of the caller's main module cannot be imported 
 except ImportError:  # in a program they can
     from pickle import Pickler
 
-# How samples meet in a batch: in a fixed order, at random, or by a rule that may put all the heaviest together.
-Order = Literal["fixed", "random", "any"]
-
 _BUCKET_RATIO = 1.15  # between two kept samples' weights; a mix of two makes up any mean
-_BINS = 1024  # of weights; rounding up to one adds a thousandth of their spread
-# The chance, for each batch of a shuffled run, that it is heavier than the one that trials run.
-_ACCEPTED_RISK = 1e-9
 
 
 @dataclass(frozen=True)
@@ -39,11 +27,8 @@ class SavedSample:
     weight: int
     shapes: str
     position: int
-    pickled: bytes | None  # None if it cannot be pickled, and must be read again
+    pickled: bytes | None  # None if it cannot be pickled or is not kept, and must be read again
     key: object = None
-
-    def load(self, dataset: torch.utils.data.Dataset) -> object:
-        return dataset[self.key] if self.pickled is None else pickle.loads(self.pickled)
 
 
 @dataclass
@@ -78,6 +63,18 @@ class Heaviest:
             chosen.update({id(saved): saved for _, saved in best})
         return sorted(chosen.values(), key=lambda saved: -saved.weight)
 
+    def without_samples(self) -> "Heaviest | None":
+        """With their keys alone. None if they have none, as in a stream."""
+        kept = [*self.distinct_champions(), *self.by_weight.values()]
+        if any(saved.key is None for saved in kept):
+            return None
+        bare = {id(saved): replace(saved, pickled=None) for saved in kept}
+        return Heaviest(
+            self.per_field,
+            {axis: [(length, bare[id(saved)]) for length, saved in best] for axis, best in self.champions.items()},
+            {bucket: bare[id(saved)] for bucket, saved in self.by_weight.items()},
+        )
+
     def worst_batches(self, size: int, total_weight: float) -> list[list[SavedSample]]:
         """Batches with every champion, each filled up to the weight. More than one only if the champions overflow."""
         champions = self.distinct_champions()
@@ -100,34 +97,6 @@ def _filling(pool: list[SavedSample], count: int, total_weight: float) -> list[S
         return [heavy] * count
     heavy_count = min(count, math.ceil((total_weight - count * light.weight) / (heavy.weight - light.weight)))
     return [heavy] * heavy_count + [light] * (count - heavy_count)
-
-
-def heaviest_total(weights: Sequence[float], size: int, order: Order) -> float:
-    """The most that a batch will weigh, which is what counts when samples are packed rather than padded."""
-    if size >= len(weights):
-        return sum(weights) / len(weights) * size
-    sums = array("d", itertools.accumulate(weights, initial=0.0))
-    in_order: float = max(map(operator.sub, itertools.islice(sums, size, None), sums))
-    if order == "fixed":
-        return in_order
-    top = sum(heapq.nlargest(size, weights))
-    return top if order == "any" else max(in_order, min(top, _chernoff_bound(weights, size)))
-
-
-def _chernoff_bound(weights: Sequence[float], size: int) -> float:
-    counts = Counter(weights)
-    largest = max(counts)
-    spread = max(largest - min(counts), 1.0)
-    shares: dict[float, float] = defaultdict(float)  # by how far below the largest they are, rounded towards it
-    for weight, count in counts.items():
-        shares[(largest - weight) * _BINS // spread * spread / _BINS] += count / len(weights)
-
-    def bound(rate: float) -> float:
-        log_moment = math.log(sum(share * math.exp(-rate * below) for below, share in shares.items()))
-        return size * largest + (size * log_moment - math.log(_ACCEPTED_RISK)) / rate
-
-    # Every rate gives a bound. These span seven powers of ten.
-    return min(bound(10 ** (step / 28 - 4) / spread) for step in range(7 * 28 + 1))
 
 
 class _SamplePickler(Pickler):

@@ -16,6 +16,7 @@ from batchfit.data.numpy_if_present import NumpyArray
 Loader = Iterable[object]  # of batches; often a DataLoader
 Collate = Callable[[list[object]], object]
 FUNCTION_FORM = "{argument}=lambda batch_size: DataLoader(dataset, batch_size=batch_size, ...)"
+_STANDS_FOR_SHUFFLING = "batchfit_stands_for_shuffling"
 
 
 def lightning_instance(value: object, class_name: str) -> str | None:
@@ -87,13 +88,22 @@ def loader_at(data: Any, size: int, argument: str) -> Loader:
         return resized(data, size)
     if is_dataset(data):
         # How the real run orders the samples is unknown; shuffling is the usual and the more demanding case.
-        # Drawing with replacement spares each trial a permutation of the whole dataset.
-        sampler = None if isinstance(data, IterableDataset) else RandomSampler(data, replacement=True)
-        return DataLoader(data, size, sampler=sampler)
+        return DataLoader(data, size, sampler=None if isinstance(data, IterableDataset) else _as_if_shuffled(data))
     loader = data(size)
     if not isinstance(loader, IterableDataset) and not hasattr(loader, "__iter__"):
         raise InputError(f"The {argument} function must return a loader, but it returned a {type(loader).__name__}.")
     return _Restarting(data, size) if isinstance(loader, Iterator) else loader
+
+
+def _as_if_shuffled(dataset: Any) -> RandomSampler:
+    """Drawing with replacement spares each trial a permutation of the whole dataset."""
+    sampler = RandomSampler(dataset, replacement=True)
+    vars(sampler)[_STANDS_FOR_SHUFFLING] = True
+    return sampler
+
+
+def stands_for_shuffling(sampler: object) -> bool:
+    return hasattr(sampler, _STANDS_FOR_SHUFFLING)
 
 
 @dataclass
@@ -133,6 +143,13 @@ def batch_sampler_of(loader: object) -> BatchSampler | None:
     """PyTorch's own, whose size can be changed."""
     sampler = loader.batch_sampler if isinstance(loader, DataLoader) else None
     return sampler if type(sampler) is BatchSampler else None
+
+
+def unsharded(batch_sampler: object) -> object:
+    """Accelerate wraps it, to give each rank its share of the batches."""
+    inner = getattr(batch_sampler, "batch_sampler", None)
+    is_whole = type(inner) is BatchSampler and not getattr(batch_sampler, "split_batches", False)
+    return inner if is_whole else batch_sampler
 
 
 def index_batches(loader: DataLoader) -> Iterable[Any]:

@@ -133,9 +133,9 @@ def _forked(loader: Loader, parts: list[object]) -> DataLoader:
             loader,
             num_workers=loader.num_workers or 1,
             prefetch_factor=loader.prefetch_factor or 2,
-            worker_init_fn=partial(_detach_files, files, loader.worker_init_fn),
+            worker_init_fn=partial(detach_files, files, loader.worker_init_fn),
         )
-    start = partial(_detach_files, files, None)
+    start = partial(detach_files, files, None)
     return DataLoader(
         _Whole(loader), None, collate_fn=_same, num_workers=1, worker_init_fn=start, multiprocessing_context="fork"
     )
@@ -153,7 +153,7 @@ def _same(batch: object) -> object:
     return batch
 
 
-def _detach_files(descriptors: list[int], then: Callable[[int], None] | None, worker: int) -> None:
+def detach_files(descriptors: list[int], then: Callable[[int], None] | None, worker: int) -> None:
     """A fork shares each file's position with the caller, until the file is opened anew."""
     for descriptor in descriptors:
         if stat.S_ISREG(os.fstat(descriptor).st_mode):

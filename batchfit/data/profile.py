@@ -1,6 +1,7 @@
 """Look at a workload's loaders before the first trial."""
 
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -13,13 +14,14 @@ from batchfit.core.settings import Settings
 from batchfit.data import batches, loaders
 from batchfit.data.loaders import Loader
 from batchfit.data.one_shot import batches_of
-from batchfit.data.scan import Scan, scan_samples
+from batchfit.data.scan import Scan, scan_batches, scan_samples
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.report import messages
 from batchfit.report.lightning import IGNORED_SIZE
 
 # Budgets up to two million times the first; batches that give a mean.
 _BUDGET_SHIFTS, _BUDGET_BATCHES = range(0, 24, 3), 1000
+_SPARE = 1.5  # on the time that a whole scan is projected to take
 LoadersAt = Callable[[int], Sequence[Loader]]
 
 
@@ -33,8 +35,13 @@ class DataProfile:
     evaluation: BatchShapes
 
 
-def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool = True) -> DataProfile:
-    """The first of the data is that whose size is searched. Unless ``exact``, its loader need not take that size."""
+def profile_data(
+    data: Mapping[str, LoadersAt], settings: Settings, exact: bool = True, epochs: float | None = None
+) -> DataProfile:
+    """The first of the data is that whose size is searched. Unless ``exact``, its loader need not take that size.
+
+    ``epochs`` are those of the real run. Without them, it is taken to be long.
+    """
     small = max(settings.smallest_size, 2, 1 if exact else settings.world_size)
     large = 3 * small
     scans: dict[str, list[Scan]] = {}
@@ -43,8 +50,16 @@ def profile_data(data: Mapping[str, LoadersAt], settings: Settings, exact: bool 
     main = next(iter(data))
     pairs = {name: list(zip(at(small), at(large), strict=True)) for name, at in data.items()}
     for name, named_pairs in pairs.items():
-        seconds = settings.scan_seconds / max(1, len(named_pairs))
-        scans[name] = [_scan(*pair, small, large, seconds, settings.world_size == 1) for pair in named_pairs]
+        seconds = settings.scan_seconds and settings.scan_seconds / max(1, len(named_pairs))
+        scans[name] = []
+        for loader, larger_loader in named_pairs:
+            if loaders.collates_samples(loader):
+                trusts_order = settings.world_size == 1 and loaders.is_plain(loader)
+                scan = scan_samples(loader, seconds, trusts_order, epochs, name)
+            else:
+                scan = scan_batches(larger_loader, seconds, name)
+            _find_size_axis(scan, loader, larger_loader, small, large)
+            scans[name].append(scan)
         unseen += [partial_scan_warning(name, scan, seconds) for scan in scans[name] if not scan.complete]
 
     if not pairs[main] or any(scan.length == 0 for scan in scans[main]):
@@ -88,11 +103,7 @@ def shapes_of(scans: Sequence[Scan], length: int | None) -> BatchShapes:
     )
 
 
-def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds: float, is_alone: bool) -> Scan:
-    trusts_order = is_alone and loaders.is_plain(loader)
-    scan = (
-        scan_samples(loader, seconds, trusts_order) if loaders.collates_samples(loader) else Scan(seconds=seconds / 4)
-    )
+def _find_size_axis(scan: Scan, loader: Loader, larger_loader: Loader, small: int, large: int) -> None:
     if scan.length != 0 and not loaders.is_plain(loader):
         first = _first_extents(loader)
         larger = _first_extents(larger_loader)
@@ -101,7 +112,6 @@ def _scan(loader: Loader, larger_loader: Loader, small: int, large: int, seconds
         else:
             shows_size = (axis for axis, length in first.items() if length == small and larger.get(axis) == large)
             scan.size_axis = next((axis for axis in shows_size if axis[1] >= 0), None)
-    return scan
 
 
 def _whole_budget(loaders_at: LoadersAt, loader: Loader, size: int) -> int | None:
@@ -158,9 +168,18 @@ def _length_per_rank(loader: Loader, length: int | None, world_size: int) -> int
     return length if isinstance(loaders.sampler_of(loader), DistributedSampler) else max(1, length // world_size)
 
 
-def partial_scan_warning(name: str, scan: Scan, seconds: float) -> str:
-    whole = f"{scan.length:,}" if scan.length else "an unknown number of"
-    return (
-        f"The scan of {name} was partial: it read {scan.samples_read:,} of {whole} samples in {seconds:g} s. "
-        "If the others can be larger, the size may not survive them; raise scan_seconds."
-    )
+def partial_scan_warning(name: str, scan: Scan, seconds: float | None) -> str:
+    """``seconds`` is the limit that the user gave, if any."""
+    if scan.heaviest is None:
+        read = f"{scan.samples_read:,} batches without reaching the end"
+    elif scan.length:
+        read = f"{scan.samples_read:,} of {scan.length:,} samples"
+    else:
+        read = f"{scan.samples_read:,} samples without reaching the end"
+    if scan.length:
+        needed = math.ceil(_SPARE * scan.took_seconds * scan.length / max(1, scan.samples_read))
+        remedy = f"To read them all, pass scan_seconds={needed}."
+    else:
+        remedy = "If it has an end, raise scan_seconds; if not, size on a finite part that has its largest samples."
+    limit = f"scan_seconds={seconds:g}" if seconds and scan.took_seconds >= seconds else f"{scan.took_seconds:.0f} s"
+    return f"The scan of {name} was partial: in {limit} it read {read}, and the others may be larger. {remedy}"

@@ -10,14 +10,16 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from batchfit.data import batches, loaders
-from batchfit.data.heaviest import SavedSample, heaviest_total, shallow_copy
+from batchfit.data.collating import TRIAL_DRAWS
+from batchfit.data.heaviest import SavedSample, shallow_copy
 from batchfit.data.loaders import Collate, Loader
 from batchfit.data.one_shot import batches_of, has_kept_enough
+from batchfit.data.random_state import same_random_state, seed_all
+from batchfit.data.reader import load_samples
 from batchfit.data.scan import Scan
 from batchfit.data.splitting import filled
 
-_RANDOM_COLLATE_DRAWS = 64  # of a collate function that picks a size; it seldom has more than a dozen
-_RANDOM_COLLATE_SECONDS = 5.0  # for a slow one
+_RANDOM_COLLATE_SECONDS = 5.0  # for a slow collate function that draws at random
 _MOST_INDEX_BATCHES = 1_000_000  # a sampler may be endless
 _SAMPLER_DRAWS, _SAMPLER_SECONDS = 20_000, 1.0  # about a run's worth of batches, unless that holds up the trial
 
@@ -111,7 +113,7 @@ class BatchSource:
             size = min(size, scan.length)
         if scan.true_order and (starts := scan.true_order.heaviest_starts(size)):
             return [partial(self._batch_of, loader, range(start, start + size)) for start in starts]
-        groups = scan.heaviest.worst_batches(size, heaviest_total(scan.weights, size, scan.order))
+        groups = scan.heaviest.worst_batches(size, scan.heaviest_total(size))
         return [partial(self._collate, loader, group) for group in groups]
 
     def _batch_of(self, loader: DataLoader, keys: Sequence[int]) -> object:
@@ -122,16 +124,20 @@ class BatchSource:
 
     def _collate(self, loader: DataLoader, group: list[SavedSample]) -> object:
         distinct = {id(saved): saved for saved in group}
-        samples = {key: saved.load(loader.dataset) for key, saved in distinct.items()}
+        samples = dict(zip(distinct, load_samples(loader, list(distinct.values())), strict=True))
 
         def draw() -> object:
             # A collate function may change its samples, and one stands for many.
             copies = [(copy.deepcopy if saved.pickled else shallow_copy)(samples[id(saved)]) for saved in group]
             return loaders.collate(loader, copies)
 
-        batch = draw()
+        if not self.scan.random_collate:
+            return draw()
+        with same_random_state():
+            seed_all(self.scan.random_collate.seed)
+            batch = draw()
         deadline = time.monotonic() + _RANDOM_COLLATE_SECONDS
-        for _ in range(_RANDOM_COLLATE_DRAWS if self.scan.random_collate else 0):
+        for _ in range(TRIAL_DRAWS):
             batch = max(batch, draw(), key=lambda candidate: batches.extents(candidate)[1])
             if time.monotonic() > deadline:
                 break
@@ -144,7 +150,7 @@ class BatchSource:
         champions = {saved.key for saved in self.scan.heaviest.distinct_champions()}
         by_index = self.scan.complete and len(weights) >= (self.scan.length or 0) > 0
         best: dict[object, tuple[float, list[object]]] = {}
-        for keys in _with_short_one_filled(loader, self.size):
+        for keys in _over_epochs(loader, self.size):
             scores: dict[object, float] = dict.fromkeys(champions.intersection(keys), float(len(keys)))
             if by_index and isinstance(keys[0], int):
                 own = [weights[key] for key in keys]
@@ -154,6 +160,8 @@ class BatchSource:
 
     def _heaviest_batches(self) -> list[object]:
         """For a loader that hides its samples: look through its batches, and keep the largest of each field."""
+        if not self.scan.seconds:  # they all have one shape
+            return []
         deadline = time.monotonic() + self.scan.seconds
         best: dict[batches.Axis, tuple[int, object]] = {}
         least: dict[batches.Axis, int] = {}
@@ -163,10 +171,28 @@ class BatchSource:
             least |= {axis: min(length, least.get(axis, length)) for axis, length in lengths.items()}
             best |= {axis: (length, batch) for axis, length in lengths.items() if length > best.get(axis, (-1,))[0]}
             if time.monotonic() > deadline or has_kept_enough():
-                self.scan_was_partial = True
+                self.scan_was_partial = self.scan.complete  # otherwise that is said already
                 break
         heavier = [batch for axis, (length, batch) in best.items() if length > least[axis]]
         return list({id(batch): batch for batch in heavier}.values())
+
+
+def _over_epochs(loader: DataLoader, size: int) -> Iterator[list[Any]]:
+    """A sampler's batches: a whole epoch, and further ones if it draws them anew."""
+    deadline = time.monotonic() + _SAMPLER_SECONDS
+    drawn = 0
+    first_digest = None
+    while True:
+        digest = 0
+        for keys in _with_short_one_filled(loader, size):
+            yield keys
+            drawn += 1
+            digest = hash((digest, repr(keys)))
+            if first_digest is not None and time.monotonic() > deadline:
+                return
+        if not digest or digest == first_digest or drawn >= _SAMPLER_DRAWS:
+            return
+        first_digest = first_digest or digest
 
 
 def _with_short_one_filled(loader: DataLoader, size: int) -> Iterator[list[Any]]:

@@ -54,7 +54,7 @@ def estimate_batch_size(
     isolation: str = "auto",
     progress: bool = True,
     validation_steps: int | None = None,
-    scan_seconds: float = 20.0,
+    scan_seconds: float | None = None,
     allow_writes: Paths | None = None,
     loop: str | None = None,
     objective: str = "largest",

@@ -12,7 +12,7 @@ from batchfit.core import interrupts
 from batchfit.core.errors import CannotSendError
 from batchfit.core.log import logger
 from batchfit.core.requests import DataFacts, Failure, SetupError, TrialReply, TrialRequest
-from batchfit.core.settings import Settings
+from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS, Settings
 from batchfit.data.profile import DataProfile
 from batchfit.devices.kinds import kind_of
 from batchfit.protection.spec import GuardSpec
@@ -138,7 +138,8 @@ class WorkerRunner:
             process.send(
                 worker.Open(self._layout, self._torch_settings, station, self._settings, member, seed, profile)
             )
-        replies = self._wait(None, 4 * self._settings.scan_seconds)  # a workload can have several datasets
+        scan_seconds = self._settings.scan_seconds or AUTOMATIC_SCAN_SECONDS
+        replies = self._wait(None, 4 * scan_seconds)  # a workload can have several datasets
         answers = self._from_all_ranks(list(map(self._trouble_in_opening, replies)))
         if unreadable := next((answer for answer in answers if isinstance(answer, str)), None):
             raise CannotSendError(f"A worker process could not rebuild the workload ({unreadable}).")

@@ -139,9 +139,21 @@ def test_only_sizes_that_the_data_fills_count_as_fits(data, mode):
 
 
 def test_an_endless_stream_is_scanned_for_a_bounded_time_and_says_so():
-    result = in_process(data=Stream(), max_size=16, scan_seconds=0.3)
+    class Captioned(IterableDataset):
+        def __iter__(self):
+            return itertools.cycle([(X, Y, "a cat"), (X, Y, "a small dog")])
+
+    result = in_process(
+        data=Captioned(), max_size=16, scan_seconds=0.3, step=lambda model, batch: loss(model, batch[:2])
+    )
     assert result.batch_size == 16
     assert any("partial" in warning for warning in result.warnings)
+
+
+def test_an_endless_stream_of_one_shape_leaves_nothing_unseen():
+    result = in_process(data=Stream(), max_size=16, scan_seconds=0.1)
+    assert result.batch_size == 16
+    assert not any("partial" in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize("data", [lambda size: DataLoader(labelled(), 32), lambda size: hand_made_batches(8)])

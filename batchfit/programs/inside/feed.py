@@ -3,20 +3,20 @@
 import contextlib
 import itertools
 import pickle
-import random
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from batchfit._compat.training import attributes_without_workers
+from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS
 from batchfit.data import batches, loaders
 from batchfit.data.last_batch import last_batch_size, short_batches
-from batchfit.data.numpy_if_present import numpy
 from batchfit.data.one_shot import left_whole
+from batchfit.data.random_state import same_random_state
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.data.source import BatchSource
 from batchfit.recording.loops import SMALL_SIZE
@@ -27,12 +27,13 @@ _MOST_RESCANS = 8  # data that is made anew in every epoch would be scanned with
 class Feed:
     """One loop's data. It keeps no loader, which the program may want to be rid of."""
 
-    def __init__(self, name: str, scans: dict[str, bytes], seconds: float) -> None:
+    def __init__(self, name: str, scans: dict[str, bytes], seconds: float | None) -> None:
         self.scan: Scan | None = None
         self.error = ""
         self._name = name
         self._scans = scans
         self.seconds = seconds
+        self.epochs: float | None = None  # of the real run, if they are known before the scan
         self._rescans = 0
         self._dataset_id = 0
         self._heaviest_weight = 0
@@ -44,7 +45,7 @@ class Feed:
         plain = _plain(loader)
         try:
             with (
-                _same_random_state(),
+                same_random_state(),  # ranks that share a seed stay in step, however far each one's scan gets
                 left_whole([plain.dataset] if isinstance(plain.dataset, IterableDataset) else []),
             ):
                 if self.scan is None or self._has_changed(plain):
@@ -88,7 +89,11 @@ class Feed:
             # Each run splits the data anew, so the real one can get any sample.
             assert isinstance(dataset, Subset)
             loader = DataLoader(dataset.dataset, SMALL_SIZE, True, collate_fn=loader.collate_fn)
-        scan = scan_samples(loader, self.seconds / (4 if self._rescans else 1))
+        seconds = self.seconds
+        if self.scan and not self.scan.complete:  # it would not be finished this time either
+            seconds = (seconds or AUTOMATIC_SCAN_SECONDS) / _MOST_RESCANS
+        scan = scan_samples(loader, seconds, epochs=self.epochs, name=self._name.rpartition(" (")[0] or self._name)
+        scan.has_keys = loader.dataset is dataset
         with contextlib.suppress(Exception):  # a key may not pickle, and then each trial scans
             self._scans[key] = pickle.dumps((split if loader.dataset is dataset else None, scan))
         return scan
@@ -103,7 +108,7 @@ class Feed:
     def _reread_heaviest(self, loader: DataLoader) -> int:
         """With workers, a read in this process could open files that they would then share."""
         keys = self._heaviest_keys()[:1] if not isinstance(loader.dataset, Subset) else []
-        if not keys or self.scan is None or self.scan.samples_read < len(self.scan.weights):  # augmented at random
+        if not keys or self.scan is None or self.scan.is_augmented:
             return 0
         once = _plain(loader, batch_sampler=[keys], collate_fn=_weight, num_workers=min(1, loader.num_workers))
         return int(next(iter(loaders.altered(once, persistent_workers=False, pin_memory=False))))
@@ -114,20 +119,14 @@ class Feed:
 
 
 def batch_size_of(loader: DataLoader) -> int | None:
-    return getattr(_own_batch_sampler(loader), "batch_size", None) or loader.batch_size
-
-
-def _own_batch_sampler(loader: DataLoader) -> object:
-    """Accelerate wraps it, to give each rank its share of the batches."""
-    inner = getattr(loader.batch_sampler, "batch_sampler", None)
-    is_whole = type(inner) is BatchSampler and not getattr(loader.batch_sampler, "split_batches", False)
-    return inner if is_whole else loader.batch_sampler
+    return getattr(loaders.unsharded(loader.batch_sampler), "batch_size", None) or loader.batch_size
 
 
 def _plain(loader: DataLoader, **attributes: Any) -> DataLoader:
     """A subclass's own ``__iter__`` works on what is served, so it must not also run beneath it."""
     plain = object.__new__(DataLoader)
-    vars(plain).update(attributes_without_workers(loader), **{"batch_sampler": _own_batch_sampler(loader)} | attributes)
+    vars(plain).update(attributes_without_workers(loader), batch_sampler=loaders.unsharded(loader.batch_sampler))
+    vars(plain).update(attributes)
     return plain
 
 
@@ -137,14 +136,3 @@ def _as_list(indices: Any) -> Any:
 
 def _weight(samples: list[object]) -> int:
     return batches.extents(samples[0])[1]
-
-
-@contextlib.contextmanager
-def _same_random_state() -> Iterator[None]:
-    """Ranks that share a seed stay in step, however far each one's scan gets."""
-    with contextlib.ExitStack() as restore:
-        restore.callback(random.setstate, random.getstate())
-        restore.callback(torch.set_rng_state, torch.get_rng_state())
-        if numpy:
-            restore.callback(numpy.random.set_state, numpy.random.get_state())
-        yield
