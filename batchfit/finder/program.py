@@ -15,6 +15,7 @@ from batchfit.finder.throughput import choose_by_objective
 from batchfit.programs.command import Command
 from batchfit.programs.records import Inputs
 from batchfit.programs.runner import ProgramRunner
+from batchfit.programs.scans import RememberedScans
 from batchfit.programs.second_start import RestartingRunner
 from batchfit.report import programs as prose
 from batchfit.report.errors import error_for, nothing_fits
@@ -35,6 +36,9 @@ def search_command(
         check_seconds(time_budget, "time_budget")
     runner = RestartingRunner(command, settings, _device_name(device), time_budget)
 
+    scans = RememberedScans(command, settings)
+    runner.learned.scans |= scans.recall()
+
     def find(search: Search) -> Result:
         floor = scout(search, runner)
         world_size = max(report.world_size for report in runner.scouted)
@@ -46,7 +50,9 @@ def search_command(
         return replace(result, warnings=[*result.warnings, *notes], coverage=runner.coverage(result.batch_size))
 
     with contextlib.closing(runner):
-        return run_search(Search(Space.of(settings)), find), runner.inputs
+        result = run_search(Search(Space.of(settings)), find)
+    scans.keep(runner.lasting_scans, runner.inputs)
+    return result, runner.inputs
 
 
 def scout(search: Search, runner: ProgramRunner) -> int:

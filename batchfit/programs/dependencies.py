@@ -2,10 +2,13 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import re
 import secrets
 import shutil
+import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +42,10 @@ _OF_THE_SURROUNDINGS = re.compile(
 _LOG = re.compile(r".*\.(out|err|log|[oe]\d+)|.*tfevents.*|__pycache__|wandb|mlruns|\.nfs\w+|core(\.\d+)?")
 
 
+class TooSlowError(Exception):
+    pass
+
+
 class Dependencies:
     """Each is named by its kind and its path or name, as in "variable WIDTH"."""
 
@@ -60,10 +67,12 @@ class Dependencies:
         """A sample can change and keep its size, and C code reads files unseen, so this looks much closer."""
         inputs = self._inputs
         yield from self._common()
-        for path in self._kept(inputs.files | inputs.samples | self._named):
+        values = (os.environ.get(name, "") for name in self._texts & inputs.variables if not is_secret_name(name))
+        named = self._named | _existing(values) - {os.path.expanduser("~"), tempfile.gettempdir()}
+        for path in self._kept(inputs.files | inputs.samples | named):
             if not os.path.isdir(path):
                 yield f"{'path' if path.endswith('.py') else 'stamp'} {path}"
-            elif path in self._named:
+            elif path in named:
                 yield f"tree {path}"
         yield from (f"stamps {folder}" for folder in self._kept(inputs.sample_folders | set(self._folders())))
         yield from (f"stamp {path}" for path in self._kept(inputs.sought) if os.path.isfile(path))
@@ -112,15 +121,15 @@ class Dependencies:
     @cached_property
     def _named(self) -> set[str]:
         """Libraries written in C open files unseen, so whatever the user names counts too."""
-        texts = (text for text in self._texts | self._words if text.strip("./") and len(text) < 4096)
-        paths = {os.path.abspath(text) for text in texts if os.path.isfile(text) or os.path.isdir(text)}
-        return {path for path in paths if not path.startswith(("/proc", "/sys", "/dev"))}
+        return _existing(self._texts | self._words)
 
 
 class States:
     """Reads the present state of dependencies. Files of ``written_series`` are the program's own, and do not count."""
 
-    def __init__(self, written_series: Iterable[str] = ()) -> None:
+    def __init__(self, written_series: Iterable[str] = (), most_seconds: float = math.inf) -> None:
+        self.latest_change = 0.0  # of the files that it has looked at
+        self._deadline = time.monotonic() + most_seconds
         self._written_series = frozenset(written_series)
 
     def of(self, dependencies: Iterable[str]) -> dict[str, State]:
@@ -150,9 +159,11 @@ class States:
             return len(self._entries(path))
         if kind in ("stamps", "tree"):
             return self.digest(os.fsencode("\0".join(self._stamps(path, kind == "tree", set()))))
+        status = os.stat(path)
+        stamp = self._stamp(status)
         if kind == "stamp":
-            return _stamp(os.stat(path))
-        size = os.path.getsize(path)
+            return stamp
+        size = status.st_size
         is_large = size > _LARGEST_HASHED_BYTES and not path.endswith(".py")
         if kind == "size" or is_large or not os.path.isfile(path):  # reading a pipe would wait
             return size
@@ -168,10 +179,17 @@ class States:
             yield entry.path
             with contextlib.suppress(OSError):  # a broken link, or another user's folder
                 if not entry.is_dir():
-                    yield _stamp(entry.stat())
+                    yield self._stamp(entry.stat())
                 elif descends and (real := os.path.realpath(entry.path)) not in visited:
                     visited.add(real)
                     yield from self._stamps(real, descends, visited)
+
+    def _stamp(self, status: os.stat_result) -> str:
+        if time.monotonic() > self._deadline:
+            raise TooSlowError("there are too many files to look at")
+        if status.st_mtime <= time.time():
+            self.latest_change = max(self.latest_change, status.st_mtime)
+        return f"{status.st_size} {status.st_mtime_ns}"
 
     @cached_property
     def _key(self) -> bytes:
@@ -184,5 +202,7 @@ class States:
         return file.read_bytes()[: hashlib.blake2s.MAX_KEY_SIZE]
 
 
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns}"
+def _existing(texts: Iterable[str]) -> set[str]:
+    possible = (text for text in texts if text.strip("./") and len(text) < 4096)
+    paths = {os.path.abspath(text) for text in possible if os.path.isfile(text) or os.path.isdir(text)}
+    return {path for path in paths if not path.startswith(("/proc/", "/sys/", "/dev/"))}

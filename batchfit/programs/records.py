@@ -65,3 +65,6 @@ class Report:
     inputs: Inputs = field(default_factory=Inputs)
     prepared: tuple[float, float] = (0.0, 0.0)  # the seconds spent before the first step, and its ``time.time``
     stopped_at: str = ""  # the line at which protection ended it, if code after that could use the device
+    lasting_scans: dict[str, tuple[bytes, float]] = field(
+        default_factory=dict
+    )  # for later searches, with their seconds

@@ -55,6 +55,7 @@ class ProgramRunner:
         self.repeated: list[tuple[int, Trial]] = []  # runs that said nothing of the size, and how many came before
         self.scouted: list[Report] = []
         self.inputs = Inputs()
+        self.lasting_scans: dict[str, tuple[bytes, float]] = {}
         self._command = command
         self._settings = settings
         self._seconds = seconds
@@ -144,6 +145,8 @@ class ProgramRunner:
     def _launch(self, order: Order, guard: GuardSpec) -> Ending:
         ending = Launch(self._command, order, guard, self._timeouts).run()
         self.inputs |= ending.inputs
+        for report in ending.reports:
+            self.lasting_scans |= report.lasting_scans
         return ending
 
     def _reply(self, request: TrialRequest, ending: Ending) -> TrialReply:

@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 
 def entries_of(view: View) -> list[Entry]:
     """A folder comes before its contents."""
-    found = {}
+    found: dict[str, Entry] = {}
     for path, copy in sorted(view.copies()):
         if is_within(copy, view.spec.folder):  # else it is the user's own file, under a new name
             found |= {entry.path: entry for entry in _entries_below(view, path, copy)}

@@ -70,7 +70,7 @@ for epoch in range(2):
 """
 
 
-@pytest.mark.parametrize("level", LEVELS)
+@pytest.mark.parametrize("level", [LEVELS[0], LEVELS[1], pytest.param(LEVELS[2], marks=pytest.mark.slow)])
 def test_it_is_started_again_from_mid_run(script, level, monkeypatch):
     choose(level, monkeypatch)
     program = script(textwrap.dedent(WAYS["glob"]) + RESUMING)
@@ -87,15 +87,15 @@ def test_the_size_is_one_that_the_second_start_survives(script):
     assert failed.batch_size == 7 and failed.message.startswith("When started again from its checkpoint")
 
 
-@pytest.mark.parametrize(
-    "way", ["try", "folder", *(pytest.param(way, marks=pytest.mark.slow) for way in ("pathlib", "link"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["try", "folder", "pathlib", "link"])
 def test_however_it_finds_its_checkpoint(script, way):
     program = script(textwrap.dedent(WAYS[way]) + RESUMING)
     assert program.size(max_size=2).validated
     assert program.notes()[-1] == [2, 1]
 
 
+@pytest.mark.slow
 def test_a_users_own_checkpoint_stays_as_it_is(script):
     import torch
 
@@ -107,6 +107,7 @@ def test_a_users_own_checkpoint_stays_as_it_is(script):
     assert Path("last.pt").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_the_end_that_only_c_code_reads(script):
     pytest.importorskip("safetensors")
     head = """
@@ -140,6 +141,7 @@ note()"""
     assert program.notes() == [[2], [4]]
 
 
+@pytest.mark.slow
 def test_a_start_that_reads_nothing_is_tried_once_and_ends_at_its_first_step(script):
     head = "os.makedirs('runs', exist_ok=True)\nrun = len(os.listdir('runs'))\nnote('began', run)"
     program = script(head + LOOP + "    torch.save({}, f'runs/{run}.pt')\nnote('ended', run)")
@@ -147,6 +149,7 @@ def test_a_start_that_reads_nothing_is_tried_once_and_ends_at_its_first_step(scr
     assert program.notes() == [[2, "began", 0], [2, "ended", 0], [2, "began", 1], [4, "began", 0], [4, "ended", 0]]
 
 
+@pytest.mark.slow
 def test_a_program_that_is_done_at_its_second_start(script):
     head = "if os.path.exists('model.pt'):\n    torch.load('model.pt')\n    sys.exit()"
     result = script(head + LOOP + "torch.save({}, 'model.pt')").size(max_size=4)
@@ -159,3 +162,13 @@ def test_a_second_start_that_crashes_is_said_to_be_unseen(script):
     assert (result.batch_size, result.validated) == (4, False)
     (gap,) = result.unseen
     assert "second start was not sized" in gap and "KeyError: 'scaler'" in gap
+
+
+@pytest.mark.slow
+def test_a_compiled_function_may_read_a_variable(script):
+    head = """
+@torch.compile(backend="eager", fullgraph=True)
+def scale(x):
+    return x * int(os.environ.get("SCALE", "2"))
+scale(torch.ones(2))"""
+    assert script(head + LOOP).size(max_size=2).validated

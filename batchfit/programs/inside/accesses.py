@@ -14,6 +14,7 @@ from batchfit.core.users_code import PACKAGE
 from batchfit.programs.inside import askers
 from batchfit.programs.journal import Access, Journal
 from batchfit.programs.records import Inputs
+from batchfit.protection.locations import native
 from batchfit.protection.patching import Patches
 from batchfit.protection.spec import GuardSpec
 from batchfit.protection.view import View
@@ -29,6 +30,7 @@ class Accesses:
         self.journal = Journal(guard.folder)
         self.is_starting = True  # until the first step
         self.writes = 0  # files opened for writing, or renamed
+        self.is_compiling: Callable[[], bool] = lambda: False
         self._is_worker = False
         self._noted: dict[Access, set[str]] = defaultdict(set)
         self._replaced: set[str] = set()  # what is read from these is the process's own
@@ -74,9 +76,10 @@ class Accesses:
             self._replaced.add(path)
         if flags & os.O_WRONLY or path in self._replaced or path in self._noted[Access.FILE]:
             return
-        if not self._note(Access.SAMPLE if self._is_worker else Access.FILE, path):
+        is_noted = self._note(Access.SAMPLE if self._is_worker else Access.FILE, path)
+        if not is_noted:
             self._note(Access.SAMPLE_FOLDER, os.path.dirname(path))
-        if self.is_starting:
+        if self.is_starting and (is_noted or not native.access(path, os.F_OK)):
             self._note(Access.AT_START, path)
 
     def _on_status(self, _: View, original: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
@@ -95,8 +98,10 @@ class Accesses:
         return is_allowed
 
     def _on_look(self, arguments: tuple[Any, ...], named: dict[str, Any], exists: bool, by: FrameType | None) -> None:
-        sought = self._noted[Access.SOUGHT]
-        if self._is_worker or not arguments or named.get("dir_fd") is not None or len(sought) >= _MOST_OF_A_KIND:
+        if self._is_worker or not arguments or named.get("dir_fd") is not None:
+            return
+        may_be_checkpoint = self.is_starting and not exists
+        if len(self._noted[Access.SOUGHT]) >= _MOST_OF_A_KIND and not may_be_checkpoint:
             return
         if not (path := self._input_path(arguments[0])) or path in self._replaced or askers.is_incidental(by):
             return
@@ -105,7 +110,7 @@ class Accesses:
         # What libraries find is often the job's own, such as its temporary folder.
         if not exists or askers.is_users(by):
             self._note(Access.SOUGHT, path)
-        if self.is_starting and not exists:
+        if may_be_checkpoint:
             self._note(Access.AT_START, path)
 
     def _on_listing(self, _: View, original: Callable[..., object], /, *arguments: Any, **named: Any) -> object:
@@ -124,6 +129,8 @@ class Accesses:
         listed: deque[str] = deque()
 
         def get_and_note(variables: object, name: Any) -> object:
+            if self.is_compiling():  # noting it would break the graph
+                return get(variables, name)
             if listed and listed[0] == name:  # a copy of them all, as for a new process, depends on none
                 with contextlib.suppress(IndexError):  # another thread is making one too
                     listed.popleft()

@@ -9,7 +9,7 @@ from types import FrameType
 
 from batchfit.core.users_code import PACKAGE, installed_package, is_users_file
 
-_PYTHON = (os.path.dirname(os.__file__) + os.sep, "<frozen")
+_PYTHON = os.path.dirname(os.__file__)
 # Python's own functions that look at a path only on their way to something else.
 _IN_PASSING = re.compile(r"_?(makedirs|mkdir|(join)?realpath|resolve|copy\w*|move|rmtree|which|\w+cache|getsource\w*)")
 # Loggers number their folders, and the others search the import path.
@@ -22,13 +22,13 @@ _KEEPS_BOOKS = re.compile(
 def is_incidental(frame: FrameType | None) -> bool:
     """``frame`` is the one that called a function of ``os``."""
     while frame and _is_pythons(frame):
-        if _IN_PASSING.fullmatch(frame.f_code.co_name) or _keeps_books(frame.f_code.co_filename):
+        if _IN_PASSING.fullmatch(frame.f_code.co_name) or _keeps_books(frame.f_code.co_filename, _PYTHON):
             return True
         frame = frame.f_back
     if frame is None or frame.f_code.co_filename.startswith(PACKAGE):
         return True
     while frame and not is_users_file(file := frame.f_code.co_filename):
-        if _keeps_books(file):
+        if _keeps_books(file, os.path.dirname(installed_package(file) or os.__file__)):
             return True
         if "warn" in frame.f_code.co_name:  # as of a folder that is not empty
             return True
@@ -47,14 +47,14 @@ def only_creates_folder(frame: FrameType | None) -> bool:
     return asker is not None and asker.f_lineno in _lines_that_guard_a_creation(asker.f_code.co_filename)
 
 
-def _keeps_books(file: str) -> bool:
-    root = os.path.dirname(installed_package(file) or os.__file__)
+def _keeps_books(file: str, root: str) -> bool:
     return file.startswith(root) and bool(_KEEPS_BOOKS.search(file.removeprefix(root)))
 
 
 def _is_pythons(frame: FrameType) -> bool:
+    """By its name alone, since ``installed_package`` lists folders, and would come back here."""
     file = frame.f_code.co_filename
-    return file.startswith(_PYTHON) and not installed_package(file)
+    return file.startswith((_PYTHON + os.sep, "<frozen")) and "-packages" + os.sep not in file
 
 
 def _outside_python(frame: FrameType | None) -> FrameType | None:

@@ -7,12 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
+import torch
+
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Beat, Failure
 from batchfit.programs.checkpoints import has_read_any
 from batchfit.programs.inside.accesses import Accesses
 from batchfit.programs.inside.checkpoint_watch import CheckpointWatch
 from batchfit.programs.inside.device_choice import DeviceChoice
+from batchfit.programs.inside.lasting_scans import lasting_scans
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.preparation import Preparation
 from batchfit.programs.inside.ranks import Ranks, own_rank, world_size
@@ -55,6 +58,7 @@ class ProgramTrial:
         self._preparation = preparation
         self._view = view
         self._accesses = accesses
+        accesses.is_compiling = torch.compiler.is_dynamo_compiling
         self._checkpoints: CheckpointWatch | None = None
         self._stops = Stops(view, tracer)
         self._series = SavedSeries(view)
@@ -144,7 +148,8 @@ class ProgramTrial:
                 stopped_at=self._stopped_at,
             )
             if self._summary:
-                report = replace(self._summary.completed(report), inputs=self._inputs())
+                report = self._summary.completed(report)
+                report = replace(report, inputs=self._inputs(), lasting_scans=lasting_scans(report.learned.scans))
             self.has_fitted = report.has_worked and report.reply.trial.fits
             self._mailbox.post("report", report)
 
