@@ -25,9 +25,6 @@ class Looks:
         self._paths = paths | set(map(os.path.realpath, paths))
         self._on_the_way = {str(parent) for path in self._paths for parent in PurePath(path).parents}
 
-    def __bool__(self) -> bool:
-        return bool(self._paths)
-
     def would_find(self, entry: Entry) -> bool:
         """In a folder, only tensors count, as logs lie there too."""
         if stat.S_ISLNK(entry.status.st_mode):

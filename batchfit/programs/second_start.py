@@ -83,9 +83,9 @@ class RestartingRunner(ProgramRunner):
             self.from_mid_run.take(open(mid_run_archive(guard), "rb"))  # noqa: SIM115
         elif errors := mailbox.read("unpacked"):
             return prose.checkpoint_not_copied(next(iter(errors.values())))
-        if not self.from_end.is_dropped and (looks := Looks(Journal(guard.folder))):
+        if not self.from_end.is_dropped:
             entries = [entry for entry in carrying.entries_of(view_of(guard)) if not carrying.was_only_opened(entry)]
-            if looks.series_among(entries) - self._mid_run_series:
+            if Looks(Journal(guard.folder)).series_among(entries) - self._mid_run_series:
                 archive = tempfile.TemporaryFile()  # noqa: SIM115
                 carrying.pack(entries, archive)
                 self.from_end.take(archive, self._mid_run_series)

@@ -1,6 +1,7 @@
 """A program that reads what it wrote is sized for its second start too."""
 
 import os
+import sys
 import textwrap
 from pathlib import Path
 
@@ -172,3 +173,17 @@ def scale(x):
     return x * int(os.environ.get("SCALE", "2"))
 scale(torch.ones(2))"""
     assert script(head + LOOP).size(max_size=2).validated
+
+
+@pytest.mark.slow
+def test_each_rank_finds_its_own_part(script):
+    head = """
+torch.distributed.init_process_group("gloo")
+model = nn.parallel.DistributedDataParallel(model)
+part = f"rank-{os.environ['RANK']}.pt"
+find = lambda: os.path.exists(part) and part
+save = lambda epoch: torch.save({"epoch": epoch}, part)"""
+    program = script(head + RESUMING)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    assert program.size([*launcher, *program.command[1:]], max_size=2).validated
+    assert program.notes()[:4] == [[2, 0], [2, 0], [2, 1], [2, 1]]

@@ -14,6 +14,7 @@ from batchfit.protection.patching import Patches
 from batchfit.protection.view import View
 
 _PAUSE_FACTOR = 50  # so that looking for what C code has saved takes 2% of the time at most
+_QUICK_LOOK_SECONDS = 0.01  # a look follows every write, unless the program has made thousands of files
 _MOST_ARCHIVES = 5  # names with random parts would make each checkpoint the first of its series
 
 
@@ -33,12 +34,12 @@ class CheckpointWatch:
         self._packs_after_next_step = False
         self._writes = accesses.writes
         self._due_at = 0.0
+        self._look_seconds = 0.0
         self._for_life = contextlib.ExitStack()
-        if self._looks:
-            self._for_life.enter_context(Patches(View, {"torch": {"save": self._on_save}}).installed())
+        self._for_life.enter_context(Patches(View, {"torch": {"save": self._on_save}}).installed())
 
     def after_step(self) -> None:
-        if not self._looks or self._archives >= _MOST_ARCHIVES:
+        if self._archives >= _MOST_ARCHIVES:
             return
         if self._packs_after_next_step:
             self._packs_after_next_step = not self._pack()
@@ -59,7 +60,8 @@ class CheckpointWatch:
         return original(*arguments, **named)
 
     def _new_files(self) -> list[Entry]:
-        if self._accesses.writes == self._writes and time.monotonic() < self._due_at:
+        has_written = self._accesses.writes != self._writes
+        if time.monotonic() < self._due_at and not (has_written and self._look_seconds < _QUICK_LOOK_SECONDS):
             return []
         self._writes = self._accesses.writes
         started = time.thread_time()
@@ -70,7 +72,8 @@ class CheckpointWatch:
             and series_of(entry.path) not in self._series
             and self._looks.would_find(entry)
         ]
-        self._due_at = time.monotonic() + _PAUSE_FACTOR * (time.thread_time() - started)
+        self._look_seconds = time.thread_time() - started
+        self._due_at = time.monotonic() + _PAUSE_FACTOR * self._look_seconds
         return new
 
     def _pack(self) -> bool:
@@ -90,7 +93,7 @@ class CheckpointWatch:
                 os.unlink(partial)
                 mailbox.post("unpacked", str(error))
             return False
-        mailbox.post("packed", self._looks.series_among(entries))
+        mailbox.post("packed", frozenset(series_of(entry.path) for entry in entries))
         return self._sizes(entries) == self._sizes(entries_of(self._view))
 
     def _sizes(self, entries: list[Entry]) -> dict[str, int]:
