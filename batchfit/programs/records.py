@@ -54,8 +54,8 @@ class Report:
     epochs: int = 0
     full_size_steps: int = 0
     was_stopped: bool = False
-    unproved: tuple[str, ...] = ()  # what ran only with small batches, or only in earlier trials
-    is_surprised: bool = False  # some of that is new, so another run can prove it
+    unproved: tuple[str, ...] = ()  # what first came up with small batches, so that another run can prove it
+    has_moved_counters: bool = False
     shapes: tuple[int, ...] = ()  # all that shows the batch size
     altered: tuple[str, ...] = ()  # the loops that got small batches or were cut, the latest last
     lightened_last: str | None = None  # the loop whose small batch was the last one served

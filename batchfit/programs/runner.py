@@ -87,7 +87,8 @@ class ProgramRunner:
             )
             self.set_aside(reply.trial)
             reply, ending = self._run_once(request)
-            if reply.failure and reply.failure.message == first_error and not self._trials:
+            has_moved = any(report.has_moved_counters for report in ending.reports)
+            if reply.failure and reply.failure.message == first_error and not self._trials and not has_moved:
                 break
         reports = [report for report in ending.reports if report.has_worked]
         if reply.trial.fits:
@@ -221,7 +222,7 @@ class ProgramRunner:
         if trial.forecast_size and trial.cap_bytes and (estimate := Estimate.of([*self._trials, trial])):
             by_phases = max(trial.batch_size, estimate.size_for(_REPLAYED_FILL * trial.cap_bytes))
             trial = replace(trial, forecast_size=int(min(trial.forecast_size, by_phases)))
-        if request.validation and any(r.is_surprised for r in reports) and self._surprises < _MOST_SURPRISES:
+        if request.validation and any(report.unproved for report in reports) and self._surprises < _MOST_SURPRISES:
             # The next run knows where it happens, and brings full batches there.
             places = ", ".join(sorted({where for report in reports for where in report.unproved}))
             logger.info("the fit at %d is not accepted, since %s ran only with small batches", request.size, places)
@@ -231,7 +232,7 @@ class ProgramRunner:
             return replace(reply, trial=trial)
         self._coverage[request.size] = coverage = coverage_of(ending.reports, reports, self._own_lines)
         stopped_at = next((report.stopped_at for report in reports if report.stopped_at), "")
-        return replace(reply, trial=trial, unseen=(*prose.gaps(coverage, (), stopped_at), *reply.unseen))
+        return replace(reply, trial=trial, unseen=(*prose.gaps(coverage, stopped_at), *reply.unseen))
 
     def _size_changes_nothing(self, trial: Trial, reports: list[Report]) -> Failure | None:
         scout = next(other for other in self._trials if other.fits)

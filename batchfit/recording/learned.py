@@ -71,7 +71,6 @@ class Learned:
     opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     never_cut: set[str] = field(default_factory=set)
     never_lightened: set[str] = field(default_factory=set)
-    keeps_counters: bool = False  # the program failed when they were moved on
     keeps_every_file: bool = False  # as it may need each checkpoint's own values
 
     def add(self, other: "Learned") -> None:

@@ -1,6 +1,6 @@
 """What is said about a whole program."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from batchfit.core.records import Coverage, Plan, Protection
 from batchfit.report.messages import GO_FURTHER
@@ -35,7 +35,7 @@ def exit_status(code: object, output: str) -> str:
     return f"exit status {code}" + (f": {printable(first_line(errors[-1]))}" if errors else ".")
 
 
-def gaps(coverage: Coverage, unproved: Sequence[str], stopped_at: str) -> Iterator[str]:
+def gaps(coverage: Coverage, stopped_at: str) -> Iterator[str]:
     if stopped_at:
         yield (
             f"The validation ended at {stopped_at}, which needs a write that was held back. The code after it could "
@@ -50,11 +50,6 @@ def gaps(coverage: Coverage, unproved: Sequence[str], stopped_at: str) -> Iterat
         yield (
             f"These lines run a model or make tensors, and were never reached: {listed_places(coverage.unreached)}. "
             "If the real run reaches them, the size may not survive."
-        )
-    if unproved:
-        yield (
-            f"The heaviest work at {listed_places(unproved)} was seen only with small batches. "
-            "The size may not survive it."
         )
 
 

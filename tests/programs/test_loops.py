@@ -118,18 +118,17 @@ def test_the_longest_sample_is_found_in_slices_draws_generators_and_loaders_with
     assert result.validated and result.coverage.full_size_steps < 200
 
 
-def test_a_program_that_fails_when_its_counter_moves_is_sized_without_that(script):
+def test_a_program_that_fails_when_its_counter_moves_gets_every_turn(script):
     program = script("""
         losses, step = [], 0
-        for x in DataLoader(torch.ones(100_000, 4), size):
+        for x in DataLoader(torch.ones(600, 4), size):
             train(x)
             losses.append(0)
             losses[step]
             step += 1
+        note("steps", len(losses), step)
     """)
-    result = program.size()
-    assert [str(trial.outcome) for trial in result.trials] == ["error", "fit", "fit"]
-    assert result.coverage.reached_end and result.coverage.full_size_steps < 20
+    assert program.size().validated and program.notes(16)[-1] == ["steps", 38, 38]
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,9 @@ class Counters:
     ``read`` also follows values that can only be watched, such as a test's operands.
     """
 
-    def __init__(self, may_write: bool) -> None:
+    def __init__(self) -> None:
         self.fell_behind: set[str] = set()  # watched values that did not follow a jump
         self.has_moved = False
-        self._may_write = may_write
         self._places: dict[str, list[Place]] = {}
         self._frames: set[FrameType] = set()
         self._trainers: dict[str, progress.Count] = {}
@@ -101,7 +100,7 @@ class Counters:
             loop.counts[name] = Count(value + rate * turns, rate)
 
     def _shift(self, name: str, amount: float) -> None:
-        for place in self._places.get(name, ()) if self._may_write else ():
+        for place in self._places.get(name, ()):
             if _is_number(value := place.get()):
                 place.set(value + (round(amount) if type(value) is int else amount))
                 self.has_moved = True
@@ -110,7 +109,7 @@ class Counters:
         """So that a count of samples stays that of the real run."""
         for name, count in loop.counts.items():
             step = count.rate * loop.turns_per_step
-            if self._may_write and name in self._places and name in before and name in values:
+            if name in self._places and name in before and name in values:
                 gone = values[name] - before[name]
                 if type(gone) is int and 0 < gone / step < 1:
                     self._shift(name, step - gone)

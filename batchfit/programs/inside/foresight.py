@@ -21,7 +21,7 @@ class Foresight:
     """``see_line`` is called before each line that counts or tests, and ``look_ahead`` between a loop's turns."""
 
     def __init__(self, recording: Recording) -> None:
-        self.counters = Counters(may_write=not recording.earlier.keeps_counters)
+        self.counters = Counters()
         self._conditions = Conditions(recording.course)
         self._recording = recording
 

@@ -53,7 +53,6 @@ class Summary:
             scans={key: scan for key, scan in self._loaders.scans.items() if earlier_scans.get(key) != scan},
             main_loader=self._loaders.descriptions.get(main.name, "") if main else "",
         )
-        unproved = self._unproved()
         run = course.loader
         is_on_small_batch = run and not run.is_full and not run.was_exhausted and run.loop.was_lightened
         return replace(
@@ -64,8 +63,8 @@ class Summary:
             learned=learned,
             epochs=self._epochs(),
             full_size_steps=steps * main.full_turns // max(1, main.turns) if main else steps,
-            unproved=tuple(unproved),
-            is_surprised=bool(unproved),
+            unproved=tuple(self._unproved()),
+            has_moved_counters=self._steering.foresight.counters.has_moved,
             shapes=tuple(sorted(self._steering.largest_inputs.values())),
             altered=tuple(course.altered),
             lightened_last=run.loop.name if run and is_on_small_batch else None,
