@@ -6,7 +6,7 @@ batches, and on the cache that the last epoch's short batch, join and evaluation
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from batchfit.memory.events import Event
 from batchfit.memory.replay import LESS_ROOM, Runs
@@ -18,17 +18,28 @@ _OTHER_NAME = 1 << 42  # for every other epoch, as a block may outlive its own
 
 
 class PileEpochs:
-    def __init__(self, events: list[Event], start: int, step_ends: Sequence[int], following: list[Event]) -> None:
+    def __init__(
+        self,
+        events: list[Event],
+        start: int,
+        step_ends: Sequence[int],
+        following: list[Event],
+        unsteady_ends: Container[int] = (),
+        spans_run: bool = False,
+    ) -> None:
         """The epoch is from ``start`` on, and ``following`` is the next one's beginning, if there is one.
 
-        ``step_ends`` bound steps in a row that may stand in for each other.
+        ``step_ends`` bound steps in a row that may stand in for each other, but for those with ``unsteady_ends``.
         """
         first, last = (step_ends[0], step_ends[-1]) if step_ends else (start, start)
         self._before = events[:start]
         self._head = events[start:first]
         self._tail = events[last:]
         self._steps = [Step(events[a:b]) for a, b in itertools.pairwise(step_ends)]
-        self._kinds = sorted({step.counts: step for step in self._steps}.values(), key=lambda step: sum(step.counts))
+        self._is_steady = [end not in unsteady_ends for end in step_ends[1:]]
+        self._steady = list(itertools.compress(self._steps, self._is_steady))
+        self._kinds = sorted({step.counts: step for step in self._steady}.values(), key=lambda step: sum(step.counts))
+        self._spans_run = spans_run
         self._length = len(events) - start
         self._epochs = _EPOCHS if following else 1
         self._born = {block for block, count in events[start:] if count}
@@ -60,14 +71,21 @@ class PileEpochs:
     def _drawn(self, seed: int, chance: random.Random, epoch: int) -> Iterator[Event]:
         """A trial has the worst batch again and again. In three runs of four it comes once, as an outlier would."""
         is_rare = len(self._kinds) > 1 and seed % 4 < 3
-        drawn = chance.choices(self._kinds[:-1] if is_rare else self._steps, k=len(self._steps)) if self._steps else []
+        drawn = (
+            chance.choices(self._kinds[:-1] if is_rare else self._steady, k=len(self._steady)) if self._steady else []
+        )
+        head = self._head
         if is_rare:
             # In the last epoch it meets the whole pile.
             drawn[-1 if epoch == self._epochs - 1 else chance.randrange(len(drawn))] = self._kinds[-1]
-            # A run that is all one pass meets it as often as several epochs would.
-            for _ in range(seed % (2 * _EPOCHS) if self._epochs == 1 else 0):
+        if is_rare and self._spans_run:
+            for _ in range(seed % (2 * _EPOCHS)):  # as often as several epochs would bring it
                 drawn[chance.randrange(len(drawn))] = self._kinds[-1]
-        return itertools.chain(self._head, *map(Step.in_place_of, drawn, self._steps), self._tail)
+            head = reaching_outside(head)  # the trial's first worst batch leaves blocks in which a pile packs too well
+        others = iter(drawn)
+        steps = zip(self._steps, self._is_steady, strict=True)
+        middle = (next(others).in_place_of(step) if is_steady else step.events for step, is_steady in steps)
+        return itertools.chain(head, *middle, self._tail)
 
 
 class Step:

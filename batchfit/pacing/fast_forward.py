@@ -93,6 +93,9 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
 
 def has_epochs_in(recording: Recording, run: Pass) -> bool:
     inner = run.loop.inner - set(driven_by(recording, run.loop))
+    has_only_ranges = all(loop.is_range for loop in inner)
+    if has_only_ranges and 0 < recording.optimizer_steps <= run.loop.turns:
+        return False  # they are its micro-batches
     if run.length is None:
         return any(loop.trains and not loop.is_range for loop in inner)
     return bool(inner) and run.length <= _MOST_EPOCHS

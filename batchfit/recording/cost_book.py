@@ -64,7 +64,7 @@ class CostBook:
         costs = loop.costs.setdefault(is_full, Costs(size))
         cost = run.height.bytes if self._is_exact else run.input_elements
         is_first_proof = loop.turns <= (loop.worst_count + 3) * loop.turns_per_step + 2 * loop.lag
-        if loop.worst_count and is_first_proof and not is_replay:
+        if any(one.worst_count for one in (loop, *loop.inner)) and is_first_proof and not is_replay:
             costs.of_worst_batch = max(cost, costs.of_worst_batch or 0)
         usual = costs.usual
         is_record = costs.add(cost, None if is_replay else _steady_weight(run), loop.skipped_turns > 0)
@@ -144,6 +144,6 @@ class CostBook:
 def _steady_weight(run: Pass) -> int | None:
     """None where the batches differ, or may: what the one before has left counts too."""
     if run.loop.is_range:
-        return None if run.loop.worst_count else 0
+        return None if any(loop.worst_count for loop in (run.loop, *run.loop.inner)) else 0
     latest = {run.weights[-back] for back in range(1, min(run.loop.lag + 2, len(run.weights)) + 1)}
     return latest.pop() if len(latest) == 1 else None

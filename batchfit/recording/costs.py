@@ -11,7 +11,8 @@ from batchfit.core.extremes import Tail
 NEARLY = 0.8  # of what a small batch led one to expect, for that to count as met
 _FIRST_TURNS = 5  # that show the usual cost
 _SAME = 1.02  # or a slow rise would be a record at every step
-_LEAST_DRAWS, _LEAST_DISTINCT = 8, 5  # fewer are a few kinds of step, not a distribution
+_LEAST_DRAWS = 8
+_FEW_KINDS, _MOSTLY = 4, 0.75  # of step; if those make up that share of the draws, there is no distribution
 _ENOUGH_WALKED = 30  # draws; with fewer, as when each epoch draws once, those after the jumps are needed too
 _MOST_DRIFT = 0.8  # between the halves' medians, in spreads; a steady rise has 1
 
@@ -98,7 +99,8 @@ class Costs:
     def spread(self) -> Spread | None:
         """None unless the cost varies at random."""
         draws = self.draws
-        if len(draws) < _LEAST_DRAWS or len(set(draws)) < _LEAST_DISTINCT:
+        commonest = sum(count for _, count in Counter(draws).most_common(_FEW_KINDS))
+        if len(draws) < _LEAST_DRAWS or commonest >= _MOSTLY * len(draws):
             return None
         low, usual, high = statistics.quantiles(draws, n=4)
         half = len(draws) // 2

@@ -120,7 +120,8 @@ class LoopBook:
     def close_run(self, run: Pass) -> None:
         """The steps have grown, so all that was proved early is proved again on the last ones."""
         run.has_closed = True
-        run.loop.prove()
+        for loop in (run.loop, *run.loop.inner):
+            loop.prove()
         run.loop.draws_left = list(run.loop.draws.values())
 
     def serve_batch(self, run: Pass, kind: int, cuts_pass: bool, seconds: float, skipped: int = 0) -> None:
@@ -308,7 +309,8 @@ class LoopBook:
         if has_worked and (scouts or not any(were_small)):
             loop.lowest_level = min(level, loop.lowest_level or level)
         self._recording.piled_bytes = max(0, level - (loop.lowest_level or level))
-        if is_steady and has_worked:
+        is_filling = any(other.fills_run for other in self._course.loops.values())  # replays then place the worst batch
+        if is_steady and has_worked and not is_filling:
             self._prove_higher_level(run, level, were_small[0])
         if loop.level_proofs and not scouts and loop.name not in self._course.piles:
             # One that was lost in the noise at the scout's size, or that begins where the scout did not get.

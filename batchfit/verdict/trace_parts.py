@@ -54,7 +54,7 @@ def pile_epochs_of(recording: Recording, loop: Loop, shape: PileShape, computed:
         return PileEpochs(list(lengthened), loop.traced_from, (), following)
     ends = sorted({*(allocations.step_ends if loop.trains else allocations.turn_starts)})
     steady = {*loop.full_turn_ends} - {loop.last_turn_end}
-    steps = itertools.groupby(itertools.pairwise(ends), lambda span: span[1] in steady)
-    row = max((list(row) for is_steady, row in steps if is_steady), key=len, default=[])
-    bounds = sorted({bound for span in row for bound in span if bound >= loop.traced_from})
-    return PileEpochs(allocations.events[:until], loop.traced_from, bounds, following)
+    steady_spans = [span for span in itertools.pairwise(ends) if span[1] in steady and span[0] >= loop.traced_from]
+    bounds = [end for end in ends if steady_spans and steady_spans[0][0] <= end <= steady_spans[-1][1]]
+    unsteady = set(bounds) - steady
+    return PileEpochs(allocations.events[:until], loop.traced_from, bounds, following, unsteady, shape.spans_run)

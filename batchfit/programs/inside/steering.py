@@ -194,6 +194,8 @@ class Steering(Listener):
             return
         self.arrive(run, own_counts)
         index = run.index + 1
+        if loop.works and not run.works:
+            run.is_at_mark = not self.recording.request.scouts and stops.is_near(self.recording, run)
         if run.works:
             self._prepare(run, [loop, *fast_forward.driven_by(self.recording, loop)])
             choice = fast_forward.next_index(self.recording, run, self.clock.spent)
