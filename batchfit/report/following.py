@@ -5,6 +5,11 @@ from collections.abc import Sequence
 from batchfit.report import messages
 
 # Why short trials cannot stand for the run
+COUNTS_STEPS = "its code counts steps, or keeps something from each"
+SCHEDULES_NUMBER = "its code moves a number with each step"
+DRAWS = "its steps draw random numbers on the host"
+READS_A_DRAW = "a step reads a random draw at {place}"
+WAITING_BRANCH = "the branch at {place} rests on something that varies, and has not been taken"
 COUNTS_PASSES = "its data remembers earlier passes"
 READS_CLOCK = "{function} reads {name}"
 LATE_HOOK = "{function} runs between or after the steps"

@@ -13,8 +13,10 @@ from batchfit.pacing import short, timed
 from batchfit.trial.host_queues import note_queue
 from batchfit.trial.kernel_tuning import tuning_anew
 from batchfit.trial.run import TrialRun
+from batchfit.trial.signs import Signs
 from batchfit.trial.stopwatch import Stopwatch
-from batchfit.trial.user_code import Counts
+
+_TRACED_STEP = 2
 
 
 class Schedule:
@@ -24,7 +26,7 @@ class Schedule:
     """
 
     def __init__(self, trial: TrialRun) -> None:
-        self.counts = Counts()
+        self.signs = Signs()
         self.lead = 0  # ordinary steps, with an evaluation of their own, that come before all that
         self.steps_served = 0
         self.trains = False
@@ -84,6 +86,7 @@ class Schedule:
 
     def end_step(self) -> None:
         """A step whose batches have all been taken is over when the run asks for anything else."""
+        self.signs.end_turn()
         # Those of an epoch's end would read as a break in the trends, and as recompiling without end.
         is_recorded = self._is_in_step and not self._short_step
         self._is_in_step = False
@@ -92,7 +95,7 @@ class Schedule:
 
     def close(self) -> None:
         self._until_closed.close()
-        self.counts.close()
+        self.signs.close()
         if any(source.scan_was_partial for source in self._sources):
             self._recording.notes.unseen.append(
                 "The scan of the loader's batches was partial. If later ones can be larger, the size may not "
@@ -172,6 +175,7 @@ class Schedule:
             self.end_step()
 
     def _take_short(self, sources: Sequence[BatchSource]) -> list[object]:
+        self.signs.end_turn()
         sizes = list(map(_last_batch_size, sources))
         taken = [
             next(batches_of(short_batches(source.loader, size))) if size else source.ordinary()
@@ -182,18 +186,23 @@ class Schedule:
 
     def _take_for_evaluation(self, sources: Sequence[BatchSource], worst: int | None) -> list[object]:
         self._recorder.start_step("evaluation", trains=False)
-        return self._take(sources, worst, sum(source.size for source in sources))
+        return self._take(sources, worst, sum(source.size for source in sources), self.steps_served > 0)
 
-    def _take(self, sources: Sequence[BatchSource], worst: int | None, samples: int) -> list[object]:
+    def _take(
+        self, sources: Sequence[BatchSource], worst: int | None, samples: int, is_evaluation: bool = False
+    ) -> list[object]:
+        self.signs.end_turn()
         self._sources.update(sources)
         taken = [source.ordinary() if worst is None else source.heavy(worst) for source in sources]
         if worst is None:
             for source, batch in zip(sources, taken, strict=True):
                 note_queue(self._recording, id(source.scan), source.loader, batch, source.size)
-        if self._request.validation:
-            self.counts.look()
         in_first = sources[0].last_samples
         self._recorder.take_batch(taken, in_first if sources[0].sizes_vary else samples, in_first)
+        if self._request.validation:
+            # Tracing is slow, and would be compiled with the model. The first step imports and sets up too much.
+            is_telling = self.steps_served == _TRACED_STEP if self._is_in_step else is_evaluation
+            self.signs.begin_turn(traces=is_telling and not self._recording.compilations)
         return taken
 
 

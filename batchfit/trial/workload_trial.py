@@ -112,7 +112,7 @@ class _WorkloadTrial:
         )
         try:
             self._trial.beat()
-            schedule.counts.include(*workload.user_code())
+            schedule.signs.include(*workload.user_code())
             with interrupts.allowed():
                 workload.run(context)
             schedule.end_step()
@@ -143,6 +143,4 @@ class _WorkloadTrial:
             return "it has fewer steps than a trial takes"
         if trends.growth_bytes(self._recording):
             return "memory grows from step to step"
-        if self._schedule.counts.keep_changing():
-            return "its code counts steps, or keeps something from each"
-        return ""
+        return self._schedule.signs.reason

@@ -86,7 +86,7 @@ class UserWorkload(Workload):
     def run(self, trial: TrialContext) -> None:
         model = self._model()
         schedule = trial.schedule
-        schedule.counts.include(model)
+        schedule.signs.include(model)
         data = self._data()
         scans = trial.profile.scans
         source, size = self._source(data["data"], trial)
