@@ -14,7 +14,7 @@ from batchfit.core.settings import Paths, Settings
 from batchfit.data.length_ranges import members_of
 from batchfit.devices.backends import resolve_device
 from batchfit.devices.base import DeviceSpec
-from batchfit.finder.following import reason_to_follow
+from batchfit.finder.following import follow
 from batchfit.finder.reporting import run_search
 from batchfit.finder.state import Search
 from batchfit.finder.workload import open_workload
@@ -23,6 +23,7 @@ from batchfit.report.buckets import Buckets
 from batchfit.report.result import Result
 from batchfit.runners.stations import RealStation
 from batchfit.search.space import Space
+from batchfit.trial.workload import SampleRanges
 from batchfit.workloads.bucketed import BucketedWorkload
 from batchfit.workloads.plain import OptimizerSource, StepFunction
 
@@ -86,30 +87,34 @@ def find_bucket_sizes(
 
     def find(search: Search) -> Buckets:
         open_workload(search, workload, RealStation(DeviceSpec(device_name)))
-        ranges = BucketSearch(search)
-        result, mixture = ranges.run()
-        reason = reason_to_follow(workload, search.latest_fit(result.batch_size))
-        warnings = [prose.NOT_FOLLOWED.format(reason=reason)] if reason else []
-        return _buckets(search, ranges.lengths, result, mixture, warnings)
+        bucket_search = BucketSearch(search)
+        scales, result, mixture = bucket_search.run()
+        ranges = SampleRanges(mixture, _range_of_sample(bucket_search.lengths, mixture))
+        return _buckets(search, follow(scales, workload, result, search.runner, ranges), ranges)
 
     return run_search(Search(space), find, prose.headline)
 
 
-def _buckets(search: Search, lengths: np.ndarray, result: Result, mixture: Mixture, warnings: list[str]) -> Buckets:
-    scale = result.batch_size
-    range_of_sample = np.zeros(len(lengths), dtype=int)
+def _range_of_sample(lengths: np.ndarray, mixture: Mixture) -> list[int]:
+    numbers = np.zeros(len(lengths), dtype=int)
     for number, keys in enumerate(members_of(lengths, mixture.bounds)):
-        range_of_sample[keys] = number
+        numbers[keys] = number
+    return list(numbers.tolist())
+
+
+def _buckets(search: Search, result: Result, ranges: SampleRanges) -> Buckets:
+    scale = result.batch_size
+    mixture = ranges.mixture
     return Buckets(
         fields=list(search.facts.sample_lengths),
         ranges=list(map(LengthRange, mixture.bounds, mixture.sizes(scale), mixture.counts)),
-        range_of_sample=range_of_sample.tolist(),
+        range_of_sample=ranges.range_of_sample,
         token_budget=mixture.token_budget(scale),
         val_batch_size=mixture.evaluation_size(scale),
         limited_by=result.limited_by,
         validated=result.validated,
-        trials=search.trials,
-        warnings=[*result.warnings, *warnings],
+        trials=result.trials,
+        warnings=result.warnings,
         assumptions=result.assumptions,
         device=result.device,
         peak_bytes=result.peak_bytes,

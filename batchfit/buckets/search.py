@@ -9,8 +9,10 @@ from batchfit.buckets.sample_cost import SampleCost, telling_shapes
 from batchfit.core.errors import BatchFitError
 from batchfit.core.mixture import Lengths, Mixture
 from batchfit.core.records import Limit, Trial
+from batchfit.core.requests import Runner, TrialReply, TrialRequest
 from batchfit.data.length_ranges import SizesAt, choose_bounds, members_of
 from batchfit.finder.loop import conclude, run_attempt
+from batchfit.finder.room import with_room
 from batchfit.finder.state import Search
 from batchfit.report import buckets_text as prose
 from batchfit.report.errors import error_for, nothing_fits
@@ -33,14 +35,15 @@ class BucketSearch:
         columns = list(search.facts.sample_lengths.values())
         self.lengths = np.array(columns, dtype=np.int64).reshape(len(columns), search.facts.length or 0).T
 
-    def run(self) -> tuple[Result, Mixture]:
-        """The result's size is the mixture's scale."""
+    def run(self) -> tuple[Search, Result, Mixture]:
+        """A search whose sizes are the mixture's scales, from which later stages can go on, and its result."""
         # Until memory has been measured, it is taken to follow the padded length.
         tokens = 4 * _tokens(self.lengths).max()
         rough = self._bounds(lambda lengths: tokens / _tokens(lengths))
         cost = SampleCost.fit({shape: self._largest_size(shape) for shape in telling_shapes(rough)})
         mixture, scale = self._mixture(cost)
-        return self._validate(mixture, scale), mixture
+        branch, result = self._validate(mixture, scale)
+        return branch, with_room(branch, result), mixture
 
     def _largest_size(self, shape: Lengths) -> float:
         """At which the tensors of a batch of that shape fill the cap."""
@@ -87,7 +90,7 @@ class BucketSearch:
                 return bounds
             bounds = tight
 
-    def _validate(self, mixture: Mixture, scale: int) -> Result:
+    def _validate(self, mixture: Mixture, scale: int) -> tuple[Search, Result]:
         self._search.progress.say(prose.VALIDATING.format(count=len(mixture.bounds)), "dim")
         most = [min(count + mixture.multiple, mixture.ceiling) for count in mixture.counts]
         full = math.ceil(max(size / share for size, share in zip(most, mixture.shares, strict=True)))
@@ -114,7 +117,13 @@ class BucketSearch:
             trial = self._run(branch, Attempt.validating((scale + too_large.batch_size) // 2, why), mixture)
             scale, too_large = (trial.batch_size, too_large) if trial.fits else (scale, trial)
         branch.replies = [reply for reply in branch.replies if reply.trial.batch_size >= scale]
-        return conclude(branch, space)
+        result = replace(conclude(branch, space), trials=self._search.trials)
+        # Below this scale, the costliest range gets no smaller.
+        floor = min(scale, math.ceil(mixture.floor / mixture.shares[-1]))
+        branch.space = replace(space, floor=floor, first=floor)
+        branch.facts = replace(branch.facts, length=None)  # a scale is no count of samples
+        branch.runner = _AtMixture(branch.runner, mixture)
+        return branch, result
 
     def _nothing_fits(self, where: str, branch: Search) -> BatchFitError:
         error = nothing_fits(branch.replies, branch.runner.device_name, self.space.settings.margin)
@@ -127,6 +136,20 @@ class BucketSearch:
         if reply.failure and reply.failure.is_fatal:
             raise error_for(reply.failure, self._search.trials)
         return reply.trial
+
+
+class _AtMixture:
+    """A runner whose every trial has these ranges."""
+
+    def __init__(self, runner: Runner, mixture: Mixture) -> None:
+        self.device_name = runner.device_name
+        self.isolated = runner.isolated
+        self.warnings = runner.warnings
+        self._runner = runner
+        self._mixture = mixture
+
+    def run(self, request: TrialRequest) -> TrialReply:
+        return self._runner.run(replace(request, mixture=self._mixture))
 
 
 def _tokens(lengths: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Size a workload: search with short trials, and then follow its whole run if that changes as it goes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from batchfit.devices.base import DeviceSpec
 from batchfit.finder.crowding import wait_for_room
@@ -21,7 +22,7 @@ def search_workload(workload: Workload, space: Space, device_name: str, warnings
         open_workload(search, workload, RealStation(DeviceSpec(device_name)), warnings)
         result = run_trials(search)
         result = choose_by_objective(search, result)
-        return follow(search, workload, result)
+        return follow(search, workload, result, search.runner)
 
     return run_search(Search(space), find)
 
@@ -37,3 +38,4 @@ def open_workload(search: Search, workload: Workload, station: Station, warnings
             first_warnings,
         )
     search.runner.warnings += first_warnings
+    search.facts = replace(search.facts, unseen=(*search.facts.unseen, *workload.left_out()))

@@ -59,8 +59,9 @@ def tune(
         progress=progress,
         allow_writes=allow_writes,
     )
-    with shared_template(), sendable(trainer) as (duplicate, warnings):
-        result = search_both_sizes(duplicate, Space.of(settings), resolve_device(args.device), warnings)
+    warnings: list[str] = []
+    with shared_template(), sendable(trainer) as (duplicate, not_sent):
+        result = search_both_sizes(duplicate, Space.of(settings), resolve_device(args.device), not_sent, warnings)
 
     set_training_size(trainer, result.batch_size)
     if (size := duplicate.args.per_device_eval_batch_size) != args.per_device_eval_batch_size:

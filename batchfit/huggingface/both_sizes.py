@@ -18,17 +18,19 @@ from batchfit.workloads.huggingface.workload import EvaluationWorkload, HuggingF
 _LOWERED_SHARE = 0.9
 
 
-def search_both_sizes(trainer: Trainer, space: Space, device_name: str, warnings: list[str]) -> Result:
+def search_both_sizes(
+    trainer: Trainer, space: Space, device_name: str, not_sent: list[str], warnings: list[str]
+) -> Result:
     """Training's result. ``trainer`` is the copy for workers, and its evaluation size is lowered in place."""
     args = trainer.args
     asked = trainer.args.per_device_eval_batch_size
     evaluates_in_training = args.eval_strategy != "no" or bool(args.eval_on_start)
     if trainer.eval_dataset is None:  # a subclass may evaluate without one
-        return search_workload(HuggingFaceWorkload(trainer, evaluates_in_training), space, device_name)
+        return search_workload(HuggingFaceWorkload(trainer, evaluates_in_training, not_sent), space, device_name)
     try:
         with Progress(space.settings.progress and args.process_index == 0).doing("sizing evaluation"):
             set_evaluation_size(trainer, _evaluation_size(trainer, space.settings, device_name))
-        return _search_training(trainer, space, device_name)
+        return _search_training(trainer, space, device_name, not_sent)
     except DoesNotFitError as error:
         if not _is_from_evaluation(error):
             raise
@@ -37,7 +39,7 @@ def search_both_sizes(trainer: Trainer, space: Space, device_name: str, warnings
             raise DoesNotFitError(message, error.trials) from None
     set_evaluation_size(trainer, asked)
     warnings.append(prose.EVALUATION_LEFT_OUT.format(error=message))
-    return search_workload(HuggingFaceWorkload(trainer, False), space, device_name)
+    return search_workload(HuggingFaceWorkload(trainer, False, not_sent), space, device_name)
 
 
 def _evaluation_size(trainer: Trainer, settings: Settings, device_name: str) -> int:
@@ -61,11 +63,11 @@ def _evaluation_size(trainer: Trainer, settings: Settings, device_name: str) -> 
     return size if size == asked else max(1, round(size * _LOWERED_SHARE))
 
 
-def _search_training(trainer: Trainer, space: Space, device_name: str) -> Result:
+def _search_training(trainer: Trainer, space: Space, device_name: str, not_sent: list[str]) -> Result:
     """Fit is not monotonic, so an evaluation that passed alone can still fail after real steps."""
     while True:
         try:
-            return search_workload(HuggingFaceWorkload(trainer, True), space, device_name)
+            return search_workload(HuggingFaceWorkload(trainer, True, not_sent), space, device_name)
         except DoesNotFitError as error:
             if (size := trainer.args.per_device_eval_batch_size) == 1 or not _is_from_evaluation(error):
                 raise

@@ -18,6 +18,7 @@ from batchfit.finder.workload import search_workload
 from batchfit.lightning.doubling import DoublingSpace, doubled_past
 from batchfit.report import messages
 from batchfit.report.result import Result
+from batchfit.report.text import not_validated
 from batchfit.search.space import Space
 from batchfit.workloads.lightning.data import LoaderTree, current_size, has_size, set_size
 from batchfit.workloads.lightning.trainer_options import TrainerOptions, callbacks_of, check_strategy
@@ -152,7 +153,8 @@ class TunerOptions:
                 result = replace(result, warnings=[*result.warnings, note])
                 warnings.warn(note, stacklevel=2)
         if not settings.progress and trainer.is_global_zero:
-            for warning in result.warnings:
+            first = [not_validated(result.unseen)] if result.unseen else []
+            for warning in [*first, *(warning for warning in result.warnings if warning not in result.unseen)]:
                 warnings.warn(f"batchfit: {warning}", stacklevel=2)
         return result
 

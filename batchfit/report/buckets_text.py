@@ -10,10 +10,6 @@ NEEDS_INDEXED_DATA = (
     "A size for each length needs a batch sampler, so data must be a plain DataLoader over a dataset with an index and "
     "a length. For a stream, pass find_batch_size a function of a token budget."
 )
-NOT_FOLLOWED = (
-    "The run may change as it goes, since {reason}. Only its first steps were sized, and later work may need more "
-    "memory: raise margin, or validation_steps."
-)
 PROBING = "measuring {lengths}"
 VALIDATING = "validating {count} range(s) together; a size now counts the padded tokens in a batch of the longest"
 

@@ -1,13 +1,14 @@
 """A pre-flight report in words and rows, for the terminal and the page."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
-from batchfit.core.answers import PreflightFields
+from batchfit.core.answers import PreflightFields, ResultFields
 from batchfit.core.records import Protection
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict, value_of
 from batchfit.core.units import format_bytes
-from batchfit.report.text import printable, protection_rows, table
+from batchfit.report.text import framed, not_validated, printable, protection_rows, table
 
 _HEADLINES = {
     Verdict.FITS: "Every valid configuration checked fits as written.",
@@ -27,16 +28,37 @@ def describe_preflight(report: PreflightFields) -> str:
     )
     lines = [*table(config_rows(report)), "", headline(report), *table(summary_rows(report))]
     lines += [f"Reason: {printable(reason)}" for reason in list(reasons)[:5]]
-    return "\n".join([*lines, *(f"Warning: {warning}" for warning in report.warnings)])
+    gaps = _gaps(report.warnings)
+    return framed(lines, gaps, [warning for warning in report.warnings if not is_gap(warning)])
+
+
+def marked_warnings(result: ResultFields) -> list[str]:
+    """A pre-flight stores only warnings, so those that say what was not seen carry that in their text."""
+    return [not_validated([warning]) if warning in result.unseen else warning for warning in result.warnings]
+
+
+def is_gap(warning: str) -> bool:
+    return warning.startswith(not_validated([]))
+
+
+def kind_of_warning(warning: str) -> str:
+    """Warnings of one kind differ only in their figures."""
+    return re.sub(r"[\d.,]+( [KMG]iB)?", "", warning)[:60]
+
+
+def _gaps(warnings: Sequence[str]) -> list[str]:
+    return [warning.removeprefix(not_validated([])) for warning in warnings if is_gap(warning)]
 
 
 def describe_check(checked: Checked) -> str:
     detail = _plan(checked) if checked.plan else printable(checked.message)
-    return f"{checked.role}: {checked.verdict} ({detail})"
+    doubt = ", NOT validated" if _gaps(checked.warnings) else ""
+    return f"{checked.role}: {checked.verdict} ({detail}){doubt}"
 
 
 def headline(report: PreflightFields) -> str:
-    return _HEADLINES[report.verdict]
+    doubt = " That is NOT validated: a part of the run was not seen, and the sizes leave more room."
+    return _HEADLINES[report.verdict] + (doubt if _gaps(report.warnings) else "")
 
 
 def not_covered(checked: Checked, names: Sequence[str]) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from batchfit.core.errors import CannotSendError
 from batchfit.core.requests import DataFacts, Runner
 from batchfit.core.settings import Settings
+from batchfit.runners.hand_over import YieldingRunner
 from batchfit.runners.in_process import InProcessRunner
-from batchfit.runners.in_workers import WorkerRunner
 from batchfit.runners.launched_ranks import LaunchedRanks
 from batchfit.runners.stations import Station
 from batchfit.trial.workload import Workload
@@ -23,7 +23,7 @@ def open_runner(workload: Workload, settings: Settings, station: Station) -> Ite
         if settings.isolation != "none" or not station.is_real:
             try:
                 with contextlib.ExitStack() as attempt:
-                    workers = WorkerRunner(workload, settings, station, attempt, ranks)
+                    workers = YieldingRunner(workload, settings, station, attempt, ranks)
                     facts = workers.profile()
                     exits.enter_context(attempt.pop_all())
             except CannotSendError as error:

@@ -21,11 +21,17 @@ class SentWorkload:
     torch_settings: TorchSettings
     device_name: str
     caller: CallerState
+    world_size: int = 1  # of the real run
+    rank_devices: tuple[str, ...] = ()  # one for each rank that this machine runs
+    backend: str | None = None  # of the caller's own process group
 
-    @contextlib.contextmanager
-    def loaded(self) -> Iterator[Workload]:
+    def take_callers_settings(self) -> None:
+        """Before the device is touched."""
         adopt_callers_code(self.layout.module_files)
         self.torch_settings.apply()
-        workload: Workload = WorkloadReader(self.handle, self.layout, torch.device(self.device_name)).load()
+
+    @contextlib.contextmanager
+    def loaded(self, device: torch.device) -> Iterator[Workload]:
+        workload: Workload = WorkloadReader(self.handle, self.layout, device).load()
         with left_whole(workload.owned(), is_copy=True):
             yield workload

@@ -71,7 +71,8 @@ class RealStation(Station):
     def enter(self, torch_settings: TorchSettings, member: GroupMember | None) -> torch.device:
         self._device = open_device(self.spec)
         torch_settings.apply()
-        self._group = WorkerGroup(member, self._device) if member else None
+        backend = self._device.distributed_backend
+        self._group = WorkerGroup(member, self._device.torch_device, backend) if member else None
         if self._group:
             self.warnings += self._group.warnings
         return self._device.torch_device

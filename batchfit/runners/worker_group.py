@@ -9,7 +9,6 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from batchfit.devices.base import Device
 from batchfit.report import messages
 from batchfit.report.text import first_line
 
@@ -27,7 +26,7 @@ class GroupMember:
 
 
 class WorkerGroup:
-    def __init__(self, member: GroupMember, device: Device) -> None:
+    def __init__(self, member: GroupMember, device: torch.device, usual_backend: str) -> None:
         self.size = member.world_size
         self.warnings: list[str] = []
         if isinstance(member.meeting_point, str):
@@ -42,9 +41,9 @@ class WorkerGroup:
             prefixed = dist.PrefixStore(f"{member.generation}/{backend}", store)
             dist.init_process_group(backend, store=prefixed, rank=member.rank, world_size=self.size, timeout=_TIMEOUT)
             # The communicator's buffers lie outside the allocator, and must exist before the budget is read.
-            dist.all_reduce(torch.zeros(1, device=device.torch_device))
+            dist.all_reduce(torch.zeros(1, device=device))
 
-        backend = member.backend or device.distributed_backend
+        backend = member.backend or usual_backend
         try:
             join(backend)
         except (RuntimeError, ValueError) as error:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 
 from batchfit.core.sweep_records import Checked, Effect, SafeSizeCoverage, Verdict, is_number
@@ -149,11 +148,11 @@ def cautions(space: SweepSpace, valid: Sequence[Entry], found: Sequence[Effect],
         yield messages.HEAVIER_THAN_CORNERS
     if unknown := [effect.parameter for effect in found if effect.direction == "unknown"]:
         yield messages.NOT_ISOLATED.format(names=", ".join(unknown))
-    # Warnings of one kind differ only in their figures; the heaviest configuration's stands for them.
+    # The heaviest configuration's warning stands for those of its kind.
     by_kind: dict[str, str] = {}
     for checked in sorted(checks, key=lambda checked: -weight(checked, size)):
         for warning in checked.warnings:
-            by_kind.setdefault(re.sub(r"[\d.,]+( [KMG]iB)?", "", warning)[:60], warning)
+            by_kind.setdefault(preflight_text.kind_of_warning(warning), warning)
     yield from by_kind.values()
 
 

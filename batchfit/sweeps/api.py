@@ -16,7 +16,7 @@ from batchfit.core.units import GIB
 from batchfit.estimates.gpus import find_gpu
 from batchfit.report import estimates, messages
 from batchfit.report.preflight import Preflight
-from batchfit.report.preflight_text import describe_check
+from batchfit.report.preflight_text import describe_check, kind_of_warning
 from batchfit.report.progress import Progress
 from batchfit.report.text import first_line
 from batchfit.sweeps import analysis
@@ -148,12 +148,14 @@ def preflight(
         if any(checked.verdict is not Verdict.INVALID for checked in draft.configs):
             Progress(True).say(f"what was measured so far:\n{draft}")
         raise
-    return save(replace(report, warnings=[*report.warnings, *late]))
+    told = set(map(kind_of_warning, report.warnings))
+    new = {kind: warning for warning in late if (kind := kind_of_warning(warning)) not in told}
+    return save(replace(report, warnings=[*report.warnings, *new.values()]))
 
 
 def _safe_size_or_why_not(log: CheckLog) -> tuple[int | None, int, list[str]]:
     try:
-        return *safe_size(log), []
+        return safe_size(log)
     except BatchFitError as error:
         return None, 0, [messages.SAFE_SIZE_FAILED.format(error=first_line(str(error)))]
 

@@ -14,6 +14,7 @@ from batchfit.core.settings import Settings, positive_int, taken_by
 from batchfit.core.sweep_records import Checked, Verdict
 from batchfit.estimates.api import estimate_user_workload
 from batchfit.factory import call_factory, load_factory, merged
+from batchfit.report.preflight_text import marked_warnings
 from batchfit.report.result import Result
 from batchfit.report.text import first_line
 from batchfit.search.estimate import Estimate
@@ -201,7 +202,7 @@ def _from_result(checked: Checked, result: Result) -> Checked:
         peak_bytes=result.peak_bytes,
         budget_bytes=result.budget_bytes,
         memory_lines=_undominated([[round(fixed), round(slope)] for fixed, slope in lines]),
-        warnings=[*checked.warnings, *result.warnings],
+        warnings=[*checked.warnings, *marked_warnings(result)],
         held_back_writes=result.held_back_writes,
         protection=result.protection,
     )

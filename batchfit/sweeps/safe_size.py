@@ -5,6 +5,7 @@ from functools import partial
 from batchfit.core.errors import BatchFitError, DoesNotFitError
 from batchfit.core.records import Limit
 from batchfit.core.sweep_records import Checked, Verdict
+from batchfit.report.preflight_text import is_gap, marked_warnings
 from batchfit.report.result import Result
 from batchfit.sweeps.analysis import reference_size, weight
 from batchfit.sweeps.check import in_one_line
@@ -15,12 +16,12 @@ _NEAR_SHARE = 0.9
 _MOST_VALIDATED = 3  # of the heaviest configurations; each costs a search
 
 
-def safe_size(log: CheckLog) -> tuple[int | None, int]:
-    """The size, and on how many configurations it was validated: the heaviest that fit at all."""
+def safe_size(log: CheckLog) -> tuple[int | None, int, list[str]]:
+    """The size, on how many of the heaviest configurations it ran, and warnings of what those runs did not see."""
     size = reference_size(log.measured)
     planned = sorted((checked for _, checked in log.measured if checked.plan), key=lambda c: -weight(c, size))
     if not planned:
-        return None, 0
+        return None, 0, []
     largest = max(c.plan.micro_batch_size * c.plan.accumulation_steps for c in planned if c.plan)
     # Parameters that do not move memory give copies of the heaviest, which would prove nothing more.
     distinct = list({round(weight(c, size) / weight(planned[0], size), 3): c for c in reversed(planned)}.values())[::-1]
@@ -33,6 +34,8 @@ def safe_size(log: CheckLog) -> tuple[int | None, int]:
     if tightest.verdict is Verdict.NEEDS_PLAN and tightest not in chosen:
         chosen.append(tightest)
 
+    gaps: list[str] = []
+
     def search(checked: Checked, most: int, expect_fit: bool) -> int:
         try:
             result: Result = log.executor.call(log.checker.largest_micro_batch, checked.config, most, expect_fit)
@@ -41,6 +44,7 @@ def safe_size(log: CheckLog) -> tuple[int | None, int]:
         except BatchFitError as error:
             log.mark_failed(checked, in_one_line(error))
             raise
+        gaps.extend(filter(is_gap, marked_warnings(result)))
         return most if result.limited_by is Limit.DATASET else result.batch_size
 
     safe = search(chosen[0], largest, expect_fit=chosen[0].verdict is Verdict.FITS)
@@ -52,4 +56,4 @@ def safe_size(log: CheckLog) -> tuple[int | None, int]:
             c for c, s in zip(others, sizes, strict=True) if s == min(sizes)
         ]
         safe = min(sizes)
-    return safe or None, len(passed)
+    return safe or None, len(passed), gaps

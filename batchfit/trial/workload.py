@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from batchfit.core.mixture import Mixture
 from batchfit.core.requests import TrialRequest
 from batchfit.core.settings import Settings
 from batchfit.data.profile import DataProfile
@@ -30,11 +31,21 @@ class TrialContext:
 
 
 @dataclass(frozen=True)
+class SampleRanges:
+    """For a run that has a size for each range of lengths. Its one size is then the mixture's scale."""
+
+    mixture: Mixture
+    range_of_sample: list[int]
+
+
+@dataclass(frozen=True)
 class RealRun:
     size: int
     accumulation_steps: int
     device: torch.device
     least_steps: int  # for a workload that does not know its length; with none, it runs as few epochs as it can
+    world_size: int = 1
+    ranges: SampleRanges | None = None
 
 
 class Workload(ABC):
@@ -50,7 +61,7 @@ class Workload(ABC):
         """Run on the batches of the trial's schedule, until there are no more."""
 
     def run_whole(self, run: RealRun) -> None:
-        """Run as the user would, on their own loaders, to the end. Without it, a run that changes gets a warning."""
+        """Run as the user would, on their own loaders, to the end. Without it, a run that changes is unseen."""
         raise NotImplementedError(f"{type(self).__name__} cannot run to its end")
 
     def user_code(self) -> list[object]:
@@ -67,6 +78,13 @@ class Workload(ABC):
 
     def has_known_end(self) -> bool:
         return True
+
+    def real_steps(self, batches_in_epoch: int | None, accumulation_steps: int) -> int | None:
+        return None
+
+    def left_out(self) -> list[str]:
+        """Sentences: what the real run has, and trials go without."""
+        return []
 
     def owned(self) -> list[object]:
         """The caller's objects that trials change: modules, optimizers, loaders and the like."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from batchfit.core.bucket_sampler import BucketSampler
 from batchfit.core.errors import InputError
 from batchfit.core.requests import DataFacts
 from batchfit.core.settings import Settings
@@ -16,7 +17,7 @@ from batchfit.data.profile import DataProfile, LoadersAt, profile_data, shapes_o
 from batchfit.data.scan import Scan, scan_samples
 from batchfit.data.source import BatchSource
 from batchfit.report import buckets_text as prose
-from batchfit.trial.workload import TrialContext
+from batchfit.trial.workload import RealRun, TrialContext
 from batchfit.workloads.user import UserWorkload
 
 
@@ -26,18 +27,32 @@ class BucketedWorkload(UserWorkload):
         scan = scan_samples(_in_order(data["data"]), math.inf, trusts_order=True)
         _check_lengths_are_known(scan)
         others = list[Scan]()
-        warnings = tuple[str, ...]()
+        of_others = DataFacts()
         if data["val_data"](2):
             found = profile_data({"val_data": data["val_data"]}, settings)
             # Replays take a true order at the trial's size, which is not theirs.
             others = [replace(one, true_order=None) for one in found.scans["val_data"]]
-            warnings = found.facts.warnings
+            of_others = found.facts
         columns = scan.true_order.lengths.T.tolist() if scan.true_order else []
         lengths = {prose.field_name(*axis): array("q", column) for axis, column in zip(scan.axes, columns, strict=True)}
-        facts = DataFacts(scan.length, warnings=warnings, sample_lengths=lengths)
+        facts = DataFacts(
+            scan.length,
+            warnings=of_others.warnings,
+            unseen=of_others.unseen,
+            stretch=of_others.stretch,
+            sample_lengths=lengths,
+        )
         return DataProfile(
             facts, {"data": [scan], "val_data": others}, shapes_of([scan], None), shapes_of(others, None)
         )
+
+    def _real_loaders(self, data: dict[str, LoadersAt], run: RealRun) -> tuple[loaders.Loader, list[loaders.Loader]]:
+        assert run.ranges is not None
+        mixture = run.ranges.mixture
+        rank = torch.distributed.get_rank() if run.world_size > 1 else 0
+        sampler = BucketSampler(run.ranges.range_of_sample, mixture.sizes(run.size), 0, rank, run.world_size)
+        loader = loaders.altered(_in_order(data["data"]), batch_size=None, batch_sampler=sampler)
+        return loader, list(data["val_data"](mixture.evaluation_size(run.size)))
 
     def _source(self, loaders_at: LoadersAt, trial: TrialContext) -> tuple[BatchSource, int | None]:
         request = trial.request

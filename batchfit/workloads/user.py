@@ -1,5 +1,6 @@
 """The arguments of ``find_batch_size`` as a workload."""
 
+import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from batchfit._compat.dynamo import uncompiled
 from batchfit.core.errors import InputError
@@ -121,14 +122,19 @@ class UserWorkload(Workload):
     def run_whole(self, run: RealRun) -> None:
         model = self._model()
         data = self._data()
-        loader = data["data"](run.size)[0]
-        others = list(data["val_data"](run.size))
+        loader, others = self._real_loaders(data, run)
         if self._runs_in_trainer(model):
             self._default_trainer(model, Notes()).run_whole(run, self.task, loader, others)
-        elif self.task == "train":
-            self._plain_loop(model, run.device, 1, Notes()).train(_epochs(loader, others, run), run.accumulation_steps)
+            return
+        loop = self._plain_loop(model, run.device, run.world_size, Notes())
+        if self.task == "train":
+            loop.train(_epochs(loader, others, run), run.accumulation_steps)
         else:
-            self._plain_loop(model, run.device, 1, Notes()).evaluate([loader, *others])
+            loop.evaluate([loader, *others])
+
+    def _real_loaders(self, data: dict[str, LoadersAt], run: RealRun) -> tuple[loaders.Loader, list[loaders.Loader]]:
+        """Evaluation is not shared out, since many runs leave all of it to one rank."""
+        return _own_share(data["data"](run.size)[0], run.world_size), list(data["val_data"](run.size))
 
     def _source(self, loaders_at: LoadersAt, trial: TrialContext) -> tuple[BatchSource, int | None]:
         """And the size at which ``val_data`` runs, if it does."""
@@ -195,6 +201,22 @@ _STAGES = {"test_dataloader": "test", "predict_dataloader": "predict"}
 
 def _alone(served: Iterator[list[object]]) -> Iterator[object]:
     return (batch for (batch,) in served)
+
+
+def _own_share(loader: loaders.Loader, world_size: int) -> loaders.Loader:
+    """A loader that reads every sample alike is shared out among the ranks, as the real run's would be."""
+    if world_size == 1 or not loaders.is_resizable(loader):
+        return loader
+    sampler = loaders.sampler_of(loader)
+    if type(sampler) not in (RandomSampler, SequentialSampler):
+        return loader
+    shared: DistributedSampler[int] = DistributedSampler(
+        loader.dataset, world_size, torch.distributed.get_rank(), shuffle=type(sampler) is RandomSampler
+    )
+    batches = copy.copy(loaders.batch_sampler_of(loader))
+    assert batches is not None
+    batches.sampler = shared
+    return loaders.altered(loader, sampler=shared, batch_sampler=batches)
 
 
 def _epochs(loader: loaders.Loader, others: list[loaders.Loader], run: RealRun) -> Iterator[object]:

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import lightning
 import pytest
@@ -62,9 +63,54 @@ def test_what_a_step_function_does_every_so_often_is_reached(gpu):
     assert not gpu.survives(MEMORY_MIB, train_with_a_late_step, int(result.batch_size / 0.8))
 
 
-def test_a_run_that_cannot_be_followed_says_so(gpu):
-    result = gpu.run(MEMORY_MIB, size_with_a_late_step, isolation="none")
-    assert any("Only its first steps were sized" in warning for warning in result.warnings)
+def briefly(search, *arguments, **options):
+    """Just past the late step, however slow the machine is."""
+    with (
+        mock.patch("batchfit.trial.user_code._USUAL_STEPS", 15),
+        mock.patch("batchfit.finder.following._RUNNING_ON_SECONDS", 1e6),
+    ):
+        return search(*arguments, **options)
+
+
+def test_in_this_process_the_trials_run_on_and_the_rest_is_said(gpu):
+    result = gpu.run(MEMORY_MIB, briefly, size_with_a_late_step, isolation="none")
+    assert not result.validated
+    assert "Only its first 45 steps were sized" in result.unseen[0]
+    assert gpu.survives(MEMORY_MIB, train_with_a_late_step, int(result.batch_size * 1.15))
+    assert not gpu.survives(MEMORY_MIB, train_with_a_late_step, int(result.batch_size / 0.65))
+
+
+def of_many_lengths(**options):
+    return DataLoader([torch.zeros(16 << (key % 4), 4) for key in range(6000)], collate_fn=padded, **options)
+
+
+def padded(sequences):
+    return [nn.utils.rnn.pad_sequence(sequences, batch_first=True)]
+
+
+def buckets_with_a_late_step(isolation):
+    arguments = network(), of_many_lengths(), regularised_every(40)
+    return batchfit.find_bucket_sizes(*arguments, loop="lean", isolation=isolation)
+
+
+def train_in_buckets(buckets, share):
+    ranges = [replace(one, batch_size=int(one.batch_size * share)) for one in buckets.ranges]
+    loader = of_many_lengths(batch_sampler=replace(buckets, ranges=ranges).batch_sampler())
+    model, step = network().cuda(), regularised_every(40)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for (inputs,) in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), 200):
+        optimizer.zero_grad()
+        step(model, [inputs.cuda()]).backward()
+        optimizer.step()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("isolation", ["process", "none"])
+def test_late_work_is_reached_with_a_size_for_each_length(gpu, isolation):
+    buckets = gpu.run(MEMORY_MIB, briefly, buckets_with_a_late_step, isolation)
+    assert (buckets.validated, len(buckets.unseen)) == ((True, 0) if isolation == "process" else (False, 1))
+    assert gpu.survives(MEMORY_MIB, train_in_buckets, buckets, 1.0)
+    assert not gpu.survives(MEMORY_MIB, train_in_buckets, buckets, 1.4 if buckets.validated else 1.7)
 
 
 class Growing(lightning.LightningModule):

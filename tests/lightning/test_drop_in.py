@@ -13,7 +13,7 @@ from batchfit.lightning import BatchSizeFinder, Tuner
 from tests.lightning.modules import Module, make_module_class, trainer
 from tests.support.small import labelled
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("short_trials_only")]
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,6 @@ class BuildsInSetup(pl.LightningDataModule):
         return self.loader
 
 
-@pytest.mark.usefixtures("short_trials_only")
 def test_a_size_that_is_read_in_setup_survives():
     model, data, fitting = Module(fits=20, local=False), BuildsInSetup(), trainer(limit_val_batches=0)
     assert Tuner(fitting).scale_batch_size(model, datamodule=data) == 16
@@ -157,7 +156,6 @@ def test_the_size_is_found_on_a_datamodules_hparams():
     assert data.hparams.per_device == 32
 
 
-@pytest.mark.usefixtures("short_trials_only")
 def test_a_datamodule_is_set_up_only_when_its_loader_is_read():
     data, tuned = Data(), trainer(limit_val_batches=0)
     Tuner(tuned).scale_batch_size(Module(local=False), datamodule=data, batch_arg_name="per_device", max_val=4)

@@ -14,6 +14,8 @@ from batchfit import WorkloadError
 from batchfit.data.batches import plain_signature
 from tests.support.small import classifier, in_process, labelled, loss
 
+pytestmark = pytest.mark.usefixtures("short_trials_only")
+
 X, Y = torch.ones(4), 1
 Pair = collections.namedtuple("Pair", "features label")
 

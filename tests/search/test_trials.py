@@ -12,6 +12,8 @@ from batchfit import Result, WorkloadError
 from batchfit.devices.backends import BACKENDS
 from tests.support.small import classifier, in_process, labelled, loss
 
+pytestmark = pytest.mark.usefixtures("short_trials_only")
+
 
 def shapes_seen(loader, size, **options):
     """The first field's shapes in each training step, and in validation."""

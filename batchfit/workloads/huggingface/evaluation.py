@@ -78,7 +78,7 @@ class ShortEvaluation:
             if self._has_batches_left or failure.ruins_process:
                 raise
             said = first_line(failure.message).rstrip(".") + "."
-            self._trial.notes.warnings.append(prose.FAILED_AFTER_BATCHES.format(name=name, error=said))
+            self._trial.notes.unseen.append(prose.FAILED_AFTER_BATCHES.format(name=name, error=said))
             return {}
 
     def _loader(self, own: Callable[..., Loader], eval_dataset: Any = None) -> Loader:
@@ -131,7 +131,7 @@ class ShortEvaluation:
         if is_large and samples > source.size * self._trial.world_size:
             self._remedy = prose.gathered_remedy(samples, window_bytes, self._is_on_host)
         if source.scan.length is None and self._trainer.compute_metrics is not None:
-            notes.warnings.append(prose.UNKNOWN_LENGTH.format(samples=source.scan.samples_read))
+            notes.unseen.append(prose.UNKNOWN_LENGTH.format(samples=source.scan.samples_read))
         if not self._is_on_host and 2 * total_bytes > (available := host.available_bytes()):
             notes.warnings.append(prose.too_much_for_host(total_bytes, available))
 

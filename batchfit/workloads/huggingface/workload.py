@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -106,6 +106,11 @@ class _TrainerWorkload(Workload):
 @dataclass
 class HuggingFaceWorkload(_TrainerWorkload):
     """The size is training's. Evaluation keeps the one in the Trainer's arguments."""
+
+    not_sent: Sequence[str] = ()  # sentences on what the copy of the Trainer lacks
+
+    def left_out(self) -> list[str]:
+        return list(self.not_sent)
 
     def run(self, trial: TrialContext) -> None:
         self._run(trial, trial.request.size, self.trainer.args.per_device_eval_batch_size)

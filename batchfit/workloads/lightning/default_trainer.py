@@ -48,6 +48,12 @@ class DefaultTrainer:
             others = others if defines(uncompiled(self.model), "validation_step") else []
             stage = "fit"
             data = self._fit_data(loader, others)
+            if (
+                datamodule := data.get("datamodule")
+            ) is not None:  # its own loaders are not yet resized, shared out or bucketed
+                vars(datamodule).update(
+                    train_dataloader=lambda: loader, val_dataloader=lambda: _one_or_several(others) or []
+                )
         # Two epochs show whether a pile is let go.
         steps_in_epoch = (length_of(loader) or run.least_steps or 1) / run.accumulation_steps
         epochs = max(UNKNOWN_EPOCHS, math.ceil(run.least_steps / steps_in_epoch)) if run.least_steps else 2

@@ -95,6 +95,9 @@ class TrainerOptions:
         ddp_options = lightning.ddp_options(trainer.strategy) if is_a(trainer.strategy, "DDPStrategy") else {}
         callbacks = trial_callbacks(callbacks_of(trainer, "Callback"))
         timetable = {name: getattr(trainer, name) for name in _TIMETABLE if getattr(trainer, name) != math.inf}
+        # Only the part of the Trainer that picks the strategy keeps this argument.
+        shares_out = all(getattr(part, "use_distributed_sampler", True) for part in vars(trainer).values())
+        timetable["use_distributed_sampler"] = shares_out
         timetable.setdefault("num_sanity_val_steps", -1)  # Lightning stores that argument as infinity
         return cls(
             package,
@@ -124,7 +127,7 @@ class TrainerOptions:
 
     def build(self, device: torch.device, folder: str, callback: Callback, **options: object) -> Trainer:
         pl = importlib.import_module(self.package)
-        options = {"num_sanity_val_steps": 0} | self.arguments | options
+        options = {"num_sanity_val_steps": 0, "use_distributed_sampler": False} | self.arguments | options
         if self.precision_plugin is not None:
             options["plugins"] = [copy.deepcopy(self.precision_plugin)]
         if dist.is_available() and dist.is_initialized():
@@ -142,7 +145,6 @@ class TrainerOptions:
                 enable_checkpointing=False,
                 enable_model_summary=False,
                 enable_progress_bar=False,
-                use_distributed_sampler=False,
                 **options,
             )
         finally:

@@ -58,6 +58,11 @@ class TrainerWorkload(Workload):
             return following.RELOADS
         return following.FOREIGN_CALLBACK.format(name=name) if (name := self.trainer.late_callback()) else ""
 
+    def real_steps(self, batches_in_epoch: int | None, accumulation_steps: int) -> int | None:
+        return (
+            self.trainer.real_steps(batches_in_epoch, accumulation_steps) if self.stage == "fit" else batches_in_epoch
+        )
+
     def run_whole(self, run: RealRun) -> None:
         set_size(self.model, self.datamodule, self.batch_arg_name, run.size)
         package = self.trainer.package
