@@ -153,6 +153,7 @@ def test_a_combined_loader():
 
 
 @pytest.mark.parametrize(("fits", "size", "single_trial"), [(999, 32, True), (20, 16, False)])
+@pytest.mark.usefixtures("short_trials_only")
 def test_resuming_reuses_the_stored_plan_where_it_still_fits(fits, size, single_trial):
     first = trainer(BatchSizeFinder(target_batch_size=128))
     first.fit(Module(fits=40))
