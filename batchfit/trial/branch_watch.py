@@ -64,8 +64,8 @@ class BranchWatch:
     def _noting(self, convert: Callable[[torch.Tensor], object]) -> Callable[[torch.Tensor], object]:
         @functools.wraps(convert)
         def note_and_convert(tensor: torch.Tensor) -> object:
-            caller = sys._getframe(1)
-            if function := self.functions.get(id(caller.f_code)):
+            caller = getattr(inspect.currentframe(), "f_back", None)
+            if caller and (function := self.functions.get(id(caller.f_code))):
                 function.reads.add(caller.f_lasti)
             return convert(tensor)
 

@@ -131,7 +131,7 @@ def _varying(statements: Sequence[_Statement]) -> list[_Statement]:
 
 
 def _leaves_work_out(function: FunctionRun, jump: dis.Instruction) -> bool:
-    if "JUMP" not in jump.opname or "_IF_" not in jump.opname or jump.opname.endswith("NONE"):
+    if "JUMP" not in jump.opname or not {"TRUE", "FALSE"} & set(jump.opname.split("_")):
         return False
     instructions = list(_instructions(function))
     sides = ([entry for entry in instructions if entry[0].offset >= start] for start in (jump.offset + 1, jump.argval))
