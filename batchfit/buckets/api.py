@@ -49,7 +49,7 @@ def find_bucket_sizes(
     isolation: str = "auto",
     progress: bool = True,
     validation_steps: int | None = None,
-    scan_seconds: float = 20.0,
+    scan_seconds: float | None = None,
     allow_writes: Paths | None = None,
     loop: str | None = None,
     accumulation_steps: int = 1,
@@ -60,7 +60,7 @@ def find_bucket_sizes(
         data: A DataLoader over an indexed dataset, with your collate function; or a function or a
             LightningDataModule that makes one. Every sample is read once.
         val_data: It runs at one size, ``val_batch_size``.
-        scan_seconds: How long to look through ``val_data``.
+        scan_seconds: The longest time to look through ``val_data``.
         accumulation_steps: The batches that your run takes to each optimizer step.
 
     The other arguments, and the errors, are those of ``find_batch_size``.
