@@ -44,7 +44,6 @@ RECURRENT = (
 )
 NO_BF16 = "{name} has no bfloat16 arithmetic. PyTorch emulates it slowly, without fused attention; use 16-mixed."
 ALLOCATOR_SETTINGS = "{variable} is set, but the estimate is for the allocator's default settings."
-TRACING_ON = "tracing {steps} steps, since {reason}"
 MAY_CHANGE = (
     "The run may change as it goes, since {reason}. Only its first {steps:,} steps were traced, and later work may "
     "need more memory."

@@ -24,8 +24,7 @@ from batchfit.runners.pickling.workload_file import WorkloadFile
 from batchfit.runners.process.parent import Process
 from batchfit.runners.process.template import shared_template
 from batchfit.runners.protecting import Protector
-from batchfit.runners.sent_workload import SentWorkload
-from batchfit.runners.stations import RealStation, Station
+from batchfit.runners.stations import Station
 from batchfit.runners.table_template import with_table
 from batchfit.runners.torch_settings import TorchSettings
 from batchfit.runners.waiting import PendingReply, wait_for
@@ -109,14 +108,6 @@ class WorkerRunner:
         if is_doubtful or not reply.reusable:
             self._end_workers()
         return self.run(request) if is_doubtful else reply
-
-    def hand_over(self) -> SentWorkload:
-        """Ends the workers, so that another process has the device to itself."""
-        self._end_workers()
-        self._table.close()
-        (station,) = self._stations
-        assert isinstance(station, RealStation)
-        return SentWorkload(self._file.handle, self._layout, self._torch_settings, station.name, station.spec.caller)
 
     def _wait(self, size: int | None, extra_seconds: float = 0.0) -> list[PendingReply]:
         replies = [PendingReply(process, Watchdog(self._timeouts, size, extra_seconds)) for process in self._workers]
