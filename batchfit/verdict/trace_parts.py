@@ -23,7 +23,7 @@ def opening_of(allocations: Allocations) -> tuple[list[Event], dict[int, StepKin
     if not firsts:
         return [], {}
     starts = {at: kind for at, kind in allocations.step_starts.items() if firsts[0] < at < end}
-    worst = allocations.worst_steps or {1}
+    worst = {number for number in allocations.worst_steps if number < len(firsts) - 1} or {1}  # an ordinary one follows
     for number, at in enumerate(firsts):
         starts[at] = "worst" if number in worst else "ordinary"
     opening = events[:end]
