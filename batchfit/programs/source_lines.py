@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
 
 from batchfit.programs.records import Line
-from batchfit.programs.source_loops import Condition, Variable, conditions_in, conjuncts, counted_by, iterated_by
+from batchfit.programs.source_loops import Condition, Update, conditions_in, conjuncts, iterated_by, update_in
 
 _MAKES_TENSORS = {"to", "cuda", "backward", "generate", "deepcopy", "AveragedModel", "requires_grad_", "to_device"}
 _MODEL_NAME = re.compile(r"(.*_)?(model|net|generator|discriminator|encoder|decoder|critic|teacher|vae|unet)|net[A-Z]")
@@ -52,8 +52,8 @@ class Source:
         return {loop.lineno: loop.body[-1].end_lineno or loop.lineno for loop in loops}
 
     @cached_property
-    def counters(self) -> dict[int, Variable]:
-        return {one.lineno: variable for one in self.statements if (variable := counted_by(one))}
+    def updates(self) -> dict[int, Update]:
+        return {one.lineno: update for one in self.statements if (update := update_in(one))}
 
     @cached_property
     def conditions(self) -> dict[ast.expr, Condition]:
@@ -70,7 +70,7 @@ class Source:
 
     @cached_property
     def loop_lines(self) -> frozenset[int]:
-        return frozenset([*self.iterated, *self.while_loops, *self.counters, *self.conditions_by_line])
+        return frozenset([*self.iterated, *self.while_loops, *self.updates, *self.conditions_by_line])
 
     def settled_lines(self, never_is: Callable[[Condition, bool], bool], early: Container[int]) -> Iterator[int]:
         """Where the branches begin that the real run does not take. ``early`` lines ran only before the first step."""

@@ -24,13 +24,21 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Condition:
-    """A test with no effects, as a function of the values that it reads, so that it can be tried on others."""
+    """A test, or another expression, with no effects, as a function of the values that it reads, so that it can be tried on others."""
 
     operands: tuple[str, ...]
     read: CodeType  # gives their values
     holds: Callable[..., object]
     numbers: tuple[int, ...]  # that are written in it
     ends_loop_if: bool | None
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """An assignment of a variable from its own value."""
+
+    variable: Variable
+    rule: Condition | None  # gives the next value; None for a plain sum, which its rate tells
 
 
 def variable_of(node: ast.expr) -> Variable | None:
@@ -43,15 +51,23 @@ def variable_of(node: ast.expr) -> Variable | None:
     return Variable(ast.unparse(node), _compiled(ast.unparse(node.value)), key, isinstance(node, ast.Subscript))
 
 
-def counted_by(statement: ast.stmt) -> Variable | None:
-    """What ``step += 1`` or ``step = step + 1`` counts in. One that wraps around or has a cap is no counter."""
-    if isinstance(statement, ast.AugAssign) and isinstance(statement.op, (ast.Add, ast.Sub)):
-        return variable_of(statement.target)
-    if isinstance(statement, ast.Assign) and isinstance(value := statement.value, ast.BinOp):
-        terms = ast.unparse(value.left), ast.unparse(value.right)
-        if isinstance(value.op, (ast.Add, ast.Sub)) and ast.unparse(statement.targets[0]) in terms:
-            return variable_of(statement.targets[0])
-    return None
+def update_in(statement: ast.stmt) -> Update | None:
+    """``step += 1``, or one with a rule, such as ``length = min(length + 1, longest)``."""
+    if isinstance(statement, ast.AugAssign):
+        target: ast.expr = statement.target
+        value: ast.expr = ast.BinOp(target, statement.op, statement.value)
+    elif isinstance(statement, ast.Assign):
+        target = statement.targets[0]
+        value = statement.value
+    else:
+        return None
+    if (variable := variable_of(target)) is None or variable.text not in ast.unparse(value):
+        return None
+    is_sum = isinstance(value, ast.BinOp) and isinstance(value.op, (ast.Add, ast.Sub))
+    if is_sum and variable.text in map(ast.unparse, ast.iter_child_nodes(value)):
+        return Update(variable, None)
+    rule = _condition_of(value, None)
+    return Update(variable, rule) if rule and variable.text in rule.operands else None
 
 
 def iterated_by(loop: ast.For, statements: Sequence[ast.stmt]) -> Iterator[ast.expr]:

@@ -45,19 +45,25 @@ def test_a_while_loop_is_jumped_through_by_its_counters_and_tests(script):
 
 def test_counters_move_on_with_the_epochs_that_are_cut(script):
     program = script("""
-        loader, step = DataLoader(torch.ones(160_000, 4), size), 0
+        import itertools
+
+        loader, step = DataLoader(TensorDataset(torch.ones(160_000, 4)), size), 0
+        calls, capped = itertools.count(1), 0
         for epoch in range(3):
-            for index, x in enumerate(loader):
+            for index, (x,) in enumerate(loader):
                 width = 1 + 9 * step // (3 * len(loader) - 1)
                 train(x[:, None].expand(-1, width, -1))
                 note("train", len(x), width)
                 if epoch == 1 and index == 7777:
                     note("rare", len(model(x)), step)
                 step += 1
-        note("end", step)
+                called = next(calls)
+                capped = min(capped + 2, 50_000)
+        note("end", step, called, capped)
     """)
     result = program.size()
-    assert 10 in widths(program) and widths(program, "rare") == {17_777} and ["end", 30_000] in program.notes(16)
+    assert 10 in widths(program) and widths(program, "rare") == {17_777}
+    assert ["end", 30_000, 30_000, 50_000] in program.notes(16)
     assert result.validated and result.coverage.steps < 100
 
 
@@ -137,14 +143,14 @@ def test_a_program_that_fails_when_its_counter_moves_gets_every_turn(script):
         ("n += 1", "n"),
         ("self.state.n = 4 + self.state.n", "self.state.n"),
         ("counts['n'] -= k", "counts['n']"),
-        ("n = (n + 1) % 100", None),
-        ("n = min(n + 1, 100)", None),
+        ("n = min(n + 1, 100)", "n"),
+        ("n = draw(n)", None),
         ("rows[i] += 1", None),
     ],
 )
-def test_only_plain_sums_are_counters(tmp_path, text, counter):
+def test_only_updates_of_a_variable_from_itself_are_counters(tmp_path, text, counter):
     (file := tmp_path / "train.py").write_text(text)
-    assert [variable.text for variable in Source(str(file)).counters.values()] == [counter] * bool(counter)
+    assert [update.variable.text for update in Source(str(file)).updates.values()] == [counter] * bool(counter)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,11 @@ def test_late_and_rare_work_gets_full_batches_in_a_small_share_of_the_steps(scri
     assert sum(note[:2] == ["train", 16] for note in notes) < 60  # of 60,000
     assert (result.coverage.epochs, result.coverage.reached_end) == (20, True)
     assert result.coverage.unreached == (program.place("model(x).sum().item()"),)
-    assert "for PART of the program" in str(result) and result.coverage.unreached[0] in result.warnings[0]
+    first_line = str(result).splitlines()[0]
+    assert (
+        not result.validated and first_line.startswith("NOT validated") and result.coverage.unreached[0] in first_line
+    )
+    assert result.unseen == result.warnings[:1]
     assert batchfit.Result.from_json(result.to_json()) == result
     assert Path("model.pt").read_text() == "the user's" and result.held_back_writes == [os.path.abspath("model.pt")]
 
@@ -81,14 +85,31 @@ def test_a_run_that_never_ends_is_cut_short_and_says_so(script):
     assert program.place("model(torch.ones(4))") in result.warnings[1]
 
 
-def test_an_interval_that_was_not_walked_to_is_named(script):
+def test_a_trainers_interval_is_jumped_to(script):
     program = script("""
-        options = dict(eval_steps=50_000, save_interval=9_000_000, log_every=10)
-        for (x,) in DataLoader(TensorDataset(torch.ones(1, 4).expand(2_000_000, -1)), size):
-            train(x)
+        import lightning
+
+        class Module(lightning.LightningModule):
+            def training_step(self, batch):
+                return model(batch[0]).sum()
+
+            def validation_step(self, batch):
+                note("validated", len(model(batch[0])), self.global_step)
+
+            def configure_optimizers(self):
+                return optimizer
+
+        def loader(samples):
+            return DataLoader(TensorDataset(torch.ones(1, 4).expand(samples, -1)), size)
+
+        options = dict(accelerator="cpu", logger=False, enable_checkpointing=False, enable_progress_bar=False)
+        trainer = lightning.Trainer(max_steps=70_001, val_check_interval=51_234, num_sanity_val_steps=0, **options)
+        trainer.fit(Module(), loader(2_000_000), loader(32))
+        note("end", trainer.global_step)
     """)
-    (warning,) = program.size(time_budget=3).warnings
-    assert "cut short before these came round: eval_steps (50,000)." in warning
+    result = program.size(time_budget=30)
+    assert ["validated", 16, 51_234] in program.notes(16) and ["end", 70_001] in program.notes(16)
+    assert result.coverage.reached_end and result.coverage.steps < 100
 
 
 def test_a_loop_that_needs_every_batch_gets_them(script):
@@ -161,11 +182,11 @@ def test_only_unreached_lines_that_could_take_memory_are_named(tmp_path):
         "if __name__ == '__main__':",  # 15
         "    sample()",
         "if args.mixup:",
-        "    decode(y)",
+        "    decode(y)",  # which the run has shown to be settled
     ]
     (file := tmp_path / "train.py").write_text("\n".join(lines))
     ran = [(str(file), line) for line in (2, 4, 5, 8, 10, 12, 15, 17)]
-    reach = Reach([Source(str(file))], ran, [(str(file), 5)])
+    reach = Reach([Source(str(file))], ran, [(str(file), 5)], settled=[(str(file), 18)])
     assert sorted(line for _, line in reach.unreached()) == [11, 14]
     assert reach.has_waiting_branch({(str(file), 12)}) and not reach.has_waiting_branch({(str(file), 8)})
 

@@ -1,16 +1,61 @@
 """The program's counts of steps and samples. When turns are left out, these move on as if they had run."""
 
+import contextlib
+import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 
 from batchfit._compat import progress
-from batchfit.programs.inside.frames import Place, variables_of
-from batchfit.programs.source_loops import Variable
+from batchfit.programs.inside.frames import MISSING, Place, evaluate, variables_of
+from batchfit.programs.source_loops import Update
 from batchfit.recording.loops import SMALL, Count, Loop, Pass, Target
 
 Values = Mapping[str, float]
+_MOST_UPDATES = 1_000_000  # in one jump; by then a rule has reached its cap, or goes round
+
+
+class _Counting:
+    """An ``itertools.count``."""
+
+    def __init__(self, count: Iterator[int]) -> None:
+        self._count = count
+
+    @property
+    def value(self) -> int:
+        return int(repr(self._count)[len("count(") : -1])
+
+    @value.setter
+    def value(self, wanted: int) -> None:
+        deque(itertools.islice(self._count, max(0, wanted - self.value)), maxlen=0)
+
+
+class _Repeating:
+    """How often an update with a rule has been made."""
+
+    def __init__(self, update: Update, place: Place, operands: Sequence[float], times: int) -> None:
+        self.place = place
+        self._update = update
+        self._operands = list(operands)
+        self._times = times
+
+    @property
+    def value(self) -> int:
+        return self._times
+
+    @value.setter
+    def value(self, wanted: int) -> None:
+        rule = self._update.rule
+        assert rule is not None
+        position = rule.operands.index(self._update.variable.text)
+        operands = self._operands
+        operands[position] = self.place.get()
+        with contextlib.suppress(ArithmeticError, TypeError):  # the program's own line will raise it too
+            for _ in range(min(wanted - self._times, _MOST_UPDATES)):
+                operands[position] = rule.holds(*operands)  # type: ignore[assignment]
+            self.place.set(operands[position])
+        self._times = wanted
 
 
 class Counters:
@@ -23,14 +68,19 @@ class Counters:
         self.fell_behind: set[str] = set()  # watched values that did not follow a jump
         self.has_moved = False
         self._places: dict[str, list[Place]] = {}
+        self._own: dict[str, _Counting | _Repeating] = {}  # which their places refer to only weakly
         self._frames: set[FrameType] = set()
         self._trainers: dict[str, progress.Count] = {}
         self._history: dict[Loop, deque[Values]] = {}  # of the turns since its last jump
         self._known: set[Loop] = set()  # whose rates have been read
         self._promised: dict[Loop, Values] = {}  # how far the last jump should at least have moved each value
 
-    def note(self, name: str, variable: Variable, frame: FrameType) -> None:
-        """The program is about to add to it."""
+    def note(self, name: str, update: Update, frame: FrameType) -> None:
+        """The program is about to make that update."""
+        variable = update.variable
+        if update.rule:
+            self._note_rule(f"the updates of {name}", update, frame)
+            return
         known = self._places.get(name)
         if known and not variable.owner and known[0].frame in (None, frame):
             return
@@ -42,10 +92,18 @@ class Counters:
         if place.frame:
             self._frames.add(place.frame)
 
+    def include(self, held: Mapping[str, object]) -> None:
+        for name, value in held.items():
+            if type(value) is itertools.count and repr(value)[len("count(") : -1].isdigit():
+                self._add_own(f"the count in {name}", _Counting(value))
+
     def forget(self, frame: FrameType) -> None:
         if frame in self._frames:
             self._frames.remove(frame)
-            self._places = {name: places for name, places in self._places.items() if places[0].frame is not frame}
+            own = (name for name, one in self._own.items() if isinstance(one, _Repeating) and one.place.frame is frame)
+            for name in [*own, *(name for name, places in self._places.items() if places[0].frame is frame)]:
+                self._places.pop(name, None)
+                self._own.pop(name, None)
 
     def find_trainers(self, frames: Iterable[FrameType]) -> None:
         owners = []
@@ -98,6 +156,21 @@ class Counters:
         for name, (value, rate) in loop.counts.items():
             self._shift(name, rate * turns)
             loop.counts[name] = Count(value + rate * turns, rate)
+
+    def _add_own(self, name: str, counter: _Counting | _Repeating) -> None:
+        self._own[name] = counter
+        self._places[name] = [Place(counter, "value")]
+
+    def _note_rule(self, name: str, update: Update, frame: FrameType) -> None:
+        """What is counted is how often it runs. To move that on is to apply the rule as often."""
+        assert update.rule is not None
+        operands = evaluate(update.rule.read, frame)
+        if operands is MISSING or not all(map(_is_number, operands)) or not (place := Place.of(update.variable, frame)):
+            return
+        earlier = self._own.get(name)
+        self._add_own(name, _Repeating(update, place, operands, 1 + (earlier.value if earlier else 0)))
+        if place.frame:
+            self._frames.add(place.frame)
 
     def _shift(self, name: str, amount: float) -> None:
         for place in self._places.get(name, ()):

@@ -322,6 +322,7 @@ class Steering(Listener):
             self._looked_at.add(loop)
             held = held_values(self._tracer.sources)
             self._draws.chance.include(held)
+            self.foresight.counters.include(held)
             is_fed = run.has_other_batches or loop.driver or any(inner.worst_count for inner in loop.inner)
             if self.own_data and loop.is_range and not is_fed:
                 self.own_data.find(run, held)

@@ -1,0 +1,103 @@
+"""What was met only with small batches is bounded, what varies is extrapolated, and the size keeps room for both."""
+
+import random
+
+import pytest
+
+from batchfit.core.records import Limit, Outcome, Trial
+from batchfit.core.requests import DataFacts, TrialReply
+from batchfit.core.settings import Settings
+from batchfit.recording.costs import Costs
+from batchfit.recording.learned import Learned, Mark, Position
+from batchfit.recording.loops import Loop
+from batchfit.search.headroom import stretch_of, with_headroom
+from batchfit.search.space import Space
+from batchfit.verdict.bounds import bounds_of
+from tests.engine.runs import recording_of
+
+
+def costs_of(size, values):
+    costs = Costs(size)
+    for value in values:
+        costs.add(value, 0, has_jumped=False)
+    return costs
+
+
+def validation_with(full_costs, real_turns=5000, **learned):
+    recording = recording_of(earlier=Learned(**learned))
+    loop = Loop(
+        "train", "train.py:5", is_range=False, works=True, was_cut=True, turns=20, skipped_turns=real_turns - 20
+    )
+    loop.costs[True] = costs_of(16, full_costs)
+    recording.course.loops["train"] = loop
+    recording.course.reached_end = True
+    return recording
+
+
+@pytest.mark.parametrize(
+    ("excess", "turn", "stretch", "has_gap"),
+    [
+        (("train", 100, 2), 700, 1.5, False),  # 800 at size 16, on top of 1600
+        (("train", 0, 2), 700, 1.0, False),
+        (("train", 100, 2), 7000, 1.0, False),  # the real run is over by then
+        (("train", 10_000, 2), 700, 1.0, True),
+        (None, 700, 1.0, True),
+    ],
+)
+def test_a_turn_that_only_the_scout_met_is_computed_at_full_size_or_said(excess, turn, stretch, has_gap):
+    recording = validation_with([1600] * 5)
+    position = Position(0, turn, turn, False, turn)
+    recording.course.novelty.awaited["train.py:9"] = Mark(1, {"train": position}, turn, "train.py:9", excess)
+    bounds = bounds_of(recording)
+    assert bounds.stretch == stretch
+    assert ["train.py:9" in gap for gap in bounds.gaps] == [True] * has_gap
+
+
+@pytest.mark.parametrize(
+    ("values", "is_random"),
+    [
+        ([random.Random(n).uniform(100, 200) for n in range(200)], True),
+        ([100 + n for n in range(200)], False),
+        ([100, 300, 110] * 60 + [140, 420, 150], False),
+    ],
+    ids=["drawn", "rising", "periodic"],
+)
+def test_only_a_cost_that_is_drawn_has_a_spread(values, is_random):
+    assert (costs_of(2, values).spread() is not None) == is_random
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("is_made_again", [True, False])
+def test_a_random_cost_is_sized_for_its_extreme_in_the_whole_run(seed, is_made_again):
+    chance = random.Random(seed)
+    small = [200 * chance.lognormvariate(0, 0.2) for _ in range(1000)]
+    full = [1600 * chance.lognormvariate(0, 0.2) for _ in range(60)] + [8 * max(small)] * is_made_again
+    bounds = bounds_of(validation_with(full, spreads={"train": costs_of(2, small).spread()}))
+    extreme = 1600 * 2.51  # exceeded once in 500,000 draws
+    assert 0.9 * extreme < bounds.stretch * max(full) < 1.4 * extreme and not bounds.gaps
+
+
+def test_a_few_draws_validate_nothing():
+    small = [200 * random.Random(n).uniform(1, 1.5) for n in range(20)]
+    (gap,) = bounds_of(validation_with([8 * max(small)], spreads={"train": costs_of(2, small).spread()})).gaps
+    assert "only 20 draws" in gap
+
+
+def fit(size, validation=False):
+    return Trial(size, Outcome.FIT, validation=validation, cap_bytes=1000, phase_bytes={"forward": 150 + size})
+
+
+@pytest.mark.parametrize(
+    ("reply", "max_size", "ceiling"),
+    [
+        ({}, 5000, 5000),
+        ({"stretch": 2.0}, 5000, 400),
+        ({"unseen": ("a gap",)}, 5000, 695),
+        ({"stretch": 2.0}, 300, 300),
+    ],
+)
+def test_the_size_keeps_room_only_where_memory_limits_it(reply, max_size, ceiling):
+    replies = [TrialReply(fit(2)), TrialReply(fit(200), **reply)]
+    stretch = stretch_of(replies, DataFacts())
+    space = with_headroom(Space.of(Settings(max_size=max_size)), [one.trial for one in replies], stretch)
+    assert (space.ceiling, space.ceiling_reason) == (ceiling, Limit.MEMORY if ceiling < max_size else Limit.MAX_SIZE)
