@@ -214,7 +214,10 @@ def never_returns(generator: object) -> bool:
         is_unbounded |= (
             isinstance(last, ast.For) and isinstance(last.iter, ast.Call) and _name(last.iter) in ("count", "cycle")
         )
-        return is_unbounded and not any(isinstance(node, (ast.Break, ast.Return)) for node in ast.walk(last))
+        inner = (node for node in ast.walk(last) if isinstance(node, (ast.For, ast.While)) and node is not last)
+        theirs = {node for loop in inner for node in ast.walk(loop) if isinstance(node, ast.Break)}
+        exits = {node for node in ast.walk(last) if isinstance(node, (ast.Break, ast.Return))}
+        return is_unbounded and exits <= theirs
     return False
 
 

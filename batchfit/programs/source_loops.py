@@ -24,7 +24,7 @@ class Variable:
 
 @dataclass(frozen=True, eq=False)
 class Condition:
-    """A test, or another expression, with no effects, as a function of the values that it reads, so that it can be tried on others."""
+    """An expression with no effects, as a function of the values that it reads, so that it can be tried on others."""
 
     operands: tuple[str, ...]
     read: CodeType  # gives their values

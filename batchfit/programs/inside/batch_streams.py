@@ -2,44 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from batchfit.core.extremes import Tail
 from batchfit.data import batches
-from batchfit.data.splitting import filled
+from batchfit.data.batch_survey import BatchSurvey, KeptBatch
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.source_lines import never_returns
 from batchfit.recording.loops import Loop, Pass
 
 _LEAST_LISTED = 64  # a shorter list is more likely one of stages or tasks, and is soon run through
-_KEPT_BATCHES = 32  # ordinary ones, for the pass whose generator the scan has used up
 _ENDLESS_DRAWS = 5000  # of a generator with no end, whose tail is extrapolated
+_MOST_UNSURVEYED = 64  # turns; a loop that is not ready for its scan by then runs no model
 _LONG_RUN = 1_000_000  # batches, where the run's length is not known
 _UNREAD = (
     "The batches at {where} were not read to their end in {seconds:g} s; later ones may be larger. Raise scan_seconds."
 )
-
-
-class _Kept(NamedTuple):
-    """On the host, so that it takes none of the device's memory."""
-
-    batch: object
-    device: torch.device | None
-
-    @classmethod
-    def of(cls, batch: object) -> _Kept:
-        device = next((tensor.device for tensor in batches.tensors(batch) if not tensor.is_cpu), None)
-        return cls(batches.move(batch, torch.device("cpu")) if device else batch, device)
-
-    def served(self) -> object:
-        return batches.move(self.batch, self.device) if self.device else copy.copy(self.batch)
 
 
 class BatchStreams:
@@ -47,7 +29,8 @@ class BatchStreams:
         self._loaders = loaders
         self._steering = loaders.steering
         self._recording = loaders.steering.recording
-        self._worst: dict[str, list[_Kept]] = {}
+        self._worst: dict[str, list[KeptBatch]] = {}
+        self._surveys: dict[str, BatchSurvey] = {}  # until each is complete
         self._lengths: dict[str, int] = {}
 
     def stand_in(self, value: Any, where: str) -> object:
@@ -82,7 +65,8 @@ class BatchStreams:
         while True:
             steering.arrive(run)
             # Shards, or the like, are no batches: what a loop inside takes from them is.
-            if run.loop.works and name not in self._worst and not run.has_other_batches:
+            is_ready = run.loop.works and not run.loop.is_being_read and not run.has_other_batches
+            if is_ready and name not in self._worst:
                 items = self._scan(run, items, never_returns(source))
             if run.at_end:
                 break
@@ -92,6 +76,8 @@ class BatchStreams:
                 batch = [worst[kind % len(worst)].served()] if kind >= 0 and worst else list(itertools.islice(items, 1))
             if not batch:
                 break
+            if name not in self._worst and not run.has_other_batches and run.index < _MOST_UNSURVEYED:
+                self._surveys.setdefault(name, BatchSurvey(self._recording.request.size)).add(batch[0])
             steering.hand_over(run, batch[0])
             yield batch.pop()
         steering.book.exhaust(run)
@@ -99,50 +85,40 @@ class BatchStreams:
     def _scan(self, run: Pass, items: Iterator[object], is_endless: bool) -> Iterator[object]:
         """Returns what serves the rest of this pass."""
         loop = run.loop
-        size = self._recording.request.size
-        ordinary: list[_Kept] = []
-        heaviest: dict[batches.Axis, tuple[int, _Kept]] = {}
-        weights: list[int] = []
-        size_axis = None
-        is_cut = False
-        with self._loaders.scanning() as is_overdue:
-            for batch in itertools.islice(items, _ENDLESS_DRAWS if is_endless else None):
-                lengths, weight = batches.extents(batch)
-                if not weights:
-                    size_axis = next(
-                        (axis for axis, length in lengths.items() if axis[1] >= 0 and length == size), None
-                    )
-                if size_axis and 0 < (count := lengths.get(size_axis, size)) < size:
-                    with contextlib.suppress(Exception):  # in another epoch, its samples may be in a full batch
-                        batch = filled(batch, count, size, size_axis[1])
-                    lengths, weight = batches.extents(batch)
-                weights.append(weight)
-                if len(ordinary) < _KEPT_BATCHES:
-                    ordinary.append(_Kept.of(batch))
-                totals = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
-                if records := [axis for axis, length in totals.items() if length > heaviest.get(axis, (0,))[0]]:
-                    kept = _Kept.of(batch)
-                    heaviest |= {axis: (totals[axis], kept) for axis in records}
-                if is_cut := is_overdue():
-                    self._recording.notes.unseen.append(_UNREAD.format(where=loop.where, seconds=self._loaders.seconds))
-                    break
-            batch = None
-        varies = len({*weights, *filter(None, run.weights)}) > 1
-        self._worst[loop.name] = list({id(kept): kept for _, kept in heaviest.values()}.values()) * varies
+        survey = self._surveys.pop(loop.name, None) or BatchSurvey(self._recording.request.size)
+        before = len(survey.weights)
+        ends = (loop.turns_until(target) for target in loop.targets if target.ends_loop)
+        turns_left = min(ends, default=math.inf)
+        most = _ENDLESS_DRAWS if is_endless and turns_left == math.inf else max(_ENDLESS_DRAWS, turns_left)
+        if self._recording.request.scouts and (is_endless or turns_left < math.inf):
+            most = _ENDLESS_DRAWS
+        is_whole = self._read(loop, items, survey, most)
+        self._worst[loop.name] = survey.worst()
         self._steering.set_worst_count(loop, len(self._worst[loop.name]))
+
         # Padded batches of finite data are bounded by its longest sample. Packed ones change with every shuffle.
-        if varies and (
-            is_endless or is_cut or (size_axis is None and self._recording.earlier.passes.get(loop.name, 2) > 1)
-        ):
-            draws = (
-                _LONG_RUN if is_endless or is_cut else len(weights) * self._recording.earlier.passes.get(loop.name, 1)
-            )
+        passes = self._recording.earlier.passes.get(loop.name, 1)
+        if self._worst[loop.name] and (not is_whole or (survey.size_axis is None and passes > 1)):
+            draws = passes * len(survey.weights) if is_whole else min(turns_left, _LONG_RUN)
             notes = self._recording.notes
-            notes.stretch = max(notes.stretch, Tail.of(weights).extreme(draws) / max(weights))
-        if is_endless or is_cut:
+            notes.stretch = max(notes.stretch, Tail.of(survey.weights).extreme(draws) / max(survey.weights))
+        if not is_whole:
             return items
-        run.length = run.levels.length = self._lengths[loop.name] = run.index + 1 + len(weights)
-        return (kept.served() for kept in itertools.islice(itertools.cycle(ordinary), len(weights)))
+        count = len(survey.weights) - before
+        run.length = run.levels.length = self._lengths[loop.name] = run.index + 1 + count
+        return (kept.served() for kept in itertools.islice(itertools.cycle(survey.ordinary), count))
+
+    def _read(self, loop: Loop, items: Iterator[object], survey: BatchSurvey, most: float) -> bool:
+        """Whether that was all of them."""
+        with self._loaders.scanning() as is_overdue:
+            for batch in items:
+                survey.add(batch)
+                if len(survey.weights) >= most:
+                    return False
+                if is_overdue():
+                    self._recording.notes.unseen.append(_UNREAD.format(where=loop.where, seconds=self._loaders.seconds))
+                    return False
+        return True
 
 
 class _Listed:
