@@ -6,6 +6,7 @@ import math
 import numbers
 import pickle
 import time
+import traceback
 import warnings
 from array import array
 from collections import deque
@@ -185,9 +186,10 @@ class Reader:
                         break
                 else:
                     return
-            except Exception:
+            except Exception as error:
                 if workers == self.loader.num_workers:
                     raise
+                traceback.clear_frames(error.__traceback__)  # they hold the iterator, and so its workers, in a cycle
                 self._workers = self.loader.num_workers  # if the fault is the data's own, it comes again
             left = itertools.chain(*pending, left)
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import gc
+import re
 import sys
 import threading
 import time
+from _io import FileIO
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
@@ -19,6 +20,8 @@ from batchfit.devices.gauge import Gauge
 from batchfit.devices.heap_watch import HeapWatch
 
 _WASTE_ALLOWANCE = 1.15  # the heap's waste makes the largest size about this much smaller than its tensors would
+
+_STATUS_FIELD = re.compile(rb"(VmData|VmRSS|VmHWM|RssAnon):\s*(\d+)")
 
 
 class CpuDevice(Device):
@@ -162,7 +165,8 @@ class LinuxCpuDevice(CpuDevice):
     def take_peak(self) -> Peak:
         status = _status()
         try:
-            Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
+            with FileIO("/proc/self/clear_refs", "w") as file:
+                file.write(b"5")  # resets VmHWM
         except OSError:
             return Peak(None, None)
         # Only resident memory has a high-water mark; what it lost since the peak, VmData lost too.
@@ -171,9 +175,9 @@ class LinuxCpuDevice(CpuDevice):
 
 
 def _status() -> dict[str, int]:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    fields = (line.split() for line in lines if line.startswith(("Vm", "RssAnon")))
-    status = {name.rstrip(":"): int(kib) * 1024 for name, kib, _ in fields}
+    """It is read several times in each step, so it goes past ``pathlib`` and what guards ``open``."""
+    with FileIO("/proc/self/status") as file:
+        status = {name.decode(): int(kib) * 1024 for name, kib in _STATUS_FIELD.findall(file.readall())}
     status.setdefault("VmHWM", status["VmRSS"])
     return status
 

@@ -6,6 +6,7 @@ own, since it meets other things at other steps. The trial's record is the worse
 """
 
 import contextlib
+import re
 import tempfile
 from dataclasses import replace
 from typing import IO, Any
@@ -27,6 +28,7 @@ from batchfit.protection.spec import GuardSpec
 from batchfit.report import programs as prose
 from batchfit.runners.merge import merge_replies
 
+_IN_THE_WAY = re.compile(r"FileExistsError|already exists|not empty")
 _CURED_BY_A_SMALLER_SIZE = (Outcome.OUT_OF_MEMORY, Outcome.HOST_OUT_OF_MEMORY, Outcome.KERNEL_LIMIT)
 
 
@@ -176,6 +178,8 @@ class SecondStart(ProgramRunner):
             return reply
         if not self._has_read:
             logger.info("the second start read nothing that the first wrote, so it is not sized")
+        elif reply.failure and not self._has_worked and _IN_THE_WAY.search(reply.failure.message):
+            logger.info("the second start refused the first one's files, so the program does not resume")
         elif reply.failure and (self._has_worked or not _found_nothing_to_do(reply.failure)):
             self.obstacle = prose.second_start_failed(reply.failure.message)
         else:

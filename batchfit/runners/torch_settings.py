@@ -3,17 +3,16 @@
 import contextlib
 import importlib
 import pickle
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 
 import cloudpickle
-import numpy as np
 import torch
 
 from batchfit._compat import dynamo
+from batchfit.data.random_state import same_random_state
 from batchfit.devices.cuda_settings import CudaSettings
 from batchfit.report import messages
 
@@ -92,15 +91,10 @@ class TorchSettings:
 
 @contextlib.contextmanager
 def preserving_random_state() -> Iterator[None]:
-    python = random.getstate()
-    numpy = np.random.get_state()
-    host = torch.get_rng_state()
     devices = [(api, api.get_rng_state_all()) for api in (torch.cuda, torch.xpu) if api.is_initialized()]
     try:
-        yield
+        with same_random_state():
+            yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
         for api, states in devices:
             api.set_rng_state_all(states)

@@ -47,8 +47,8 @@ def test_mps_is_capped_by_a_share_of_the_recommended_size_and_has_no_peak(monkey
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
 def test_the_shared_backend_calls_what_each_api_has_with_arguments_that_it_takes(kind, monkeypatch):
     api = create_autospec(getattr(torch, kind))
-    figures = {"all": {"peak": 700, "current": 500}}
-    api.memory_stats_as_nested_dict.return_value = {"reserved_bytes": figures, "requested_bytes": figures}
+    reserved, requested = ({"all": {"peak": 700, "current": current}} for current in (1000, 500))
+    api.memory_stats_as_nested_dict.return_value = {"reserved_bytes": reserved, "requested_bytes": requested}
     api.mem_get_info.return_value, api.memory_reserved.return_value = (3000, 8000), 1000
     api.get_per_process_memory_fraction.return_value = 0.75
     backend = type("Backend", (CachingDevice,), {"api": api})

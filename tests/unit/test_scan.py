@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import multiprocessing
 import os
 import pickle
 import random
@@ -164,12 +165,14 @@ class Records(Lengths):
 @pytest.mark.parametrize("fails_in_forks", [False, True])
 def test_more_workers_read_each_sample_once_or_else_the_loaders_own_do(clock, monkeypatch, tmp_path, fails_in_forks):
     monkeypatch.setattr(extra_workers, "worker_count", lambda _: 2)
+    children = set(multiprocessing.active_children())
     lengths = [1 + index % 199 for index in range(400)]
     (tmp_path / "records").write_bytes(bytes(lengths))
     with open(tmp_path / "records", "rb", buffering=0) as file:
         scan = scan_samples(DataLoader(Records(file, clock, fails_in_forks), 4, collate_fn=pad), None)
     assert list(scan.weights) == lengths
     assert (clock.now > 200) is fails_in_forks
+    assert set(multiprocessing.active_children()) <= children
 
 
 def test_data_with_a_connection_or_a_position_is_not_shared_among_forks():
