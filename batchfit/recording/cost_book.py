@@ -67,7 +67,9 @@ class CostBook:
         if any(one.worst_count for one in (loop, *loop.inner)) and is_first_proof and not is_replay:
             costs.of_worst_batch = max(cost, costs.of_worst_batch or 0)
         usual = costs.usual
-        is_record = costs.add(cost, None if is_replay else _steady_weight(run), loop.skipped_turns > 0)
+        is_record = costs.add(
+            cost, None if is_replay else _steady_weight(run), loop.skipped_turns > 0, bool(drawn) or not loop.generators
+        )
         excess = None if usual is None else cost - usual if cost > (1 + _NOTABLE) * usual else 0
         self._course.records += bool(is_record and excess)
         self._look_at_spread(loop, costs, is_full)

@@ -1,6 +1,7 @@
 """What a loop's turns cost: the memory that a turn takes for a moment, before and beside its gradients."""
 
 import itertools
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -11,6 +12,7 @@ from batchfit.core.extremes import Tail
 NEARLY = 0.8  # of what a small batch led one to expect, for that to count as met
 _FIRST_TURNS = 5  # that show the usual cost
 _SAME = 1.02  # or a slow rise would be a record at every step
+_LEFT_OVER = 0.04  # of a cost; the last turn's inputs can make that much difference
 _LEAST_DRAWS = 8
 _FEW_KINDS, _MOSTLY = 4, 0.75  # of step; if those make up that share of the draws, there is no distribution
 _ENOUGH_WALKED = 30  # draws; with fewer, as when each epoch draws once, those after the jumps are needed too
@@ -74,7 +76,7 @@ class Costs:
         series = self._series[max(self._turns, key=self._turns.__getitem__)] if self._turns else []
         return series[: self._walked] if (self._walked or 0) >= _ENOUGH_WALKED else series
 
-    def add(self, cost: float, weight: Hashable | None, has_jumped: bool) -> bool:
+    def add(self, cost: float, weight: Hashable | None, has_jumped: bool, has_drawn: bool = True) -> bool:
         """True if it is a record. Without a ``weight``, it is no fair draw."""
         if has_jumped and self._walked is None:
             self._walked = len(self.draws)
@@ -82,8 +84,11 @@ class Costs:
             self.first.append(cost)
         if weight is not None:
             self._turns[weight] += 1
-            if self._series[weight][-1:] != [cost]:
-                self._series[weight].append(cost)
+            series = self._series[weight]
+            if series and not has_drawn and math.isclose(cost, series[-1], rel_tol=_LEFT_OVER):
+                series[-1] = cost  # the same draw, now without what the one before it had left
+            elif series[-1:] != [cost]:
+                series.append(cost)
         is_record = cost > _SAME * self.top or (cost > self.top and len(self.draws) >= _LEAST_DRAWS)
         self.top = max(self.top, cost)
         return is_record
@@ -91,7 +96,9 @@ class Costs:
     def expected_of(self, spread: Spread) -> float:
         """What the costliest of those draws would cost at this size, if all samples shared it."""
         own = statistics.median(self.draws) if self.of_worst_batch is None and self.draws else self.usual
-        return (own or 0) + (spread.tail.top - spread.usual) * self.size / spread.size
+        scale = self.size / spread.size
+        # The usual cost is known only roughly, from few draws. At most, all of the top follows the batch.
+        return min((own or 0) + (spread.tail.top - spread.usual) * scale, spread.tail.top * scale)
 
     def has_met(self, spread: Spread) -> bool:
         return self.top >= NEARLY * self.expected_of(spread)
