@@ -3,8 +3,9 @@
 import linecache
 
 from batchfit.core.records import Coverage
+from batchfit.programs.reach import Reach
 from batchfit.programs.records import Line, Report
-from batchfit.programs.source_lines import Reach, Source
+from batchfit.programs.source_lines import Source
 from batchfit.report.text import place
 
 
@@ -14,7 +15,8 @@ def coverage_of(reports: list[Report], working: list[Report], own_lines: set[Lin
     sources = map(Source, sorted({file for file, _ in lines}))
     model_lines = {line for report in reports for line in report.model_lines}
     settled = frozenset.intersection(*(report.settled_lines for report in working))
-    unreached = Reach(sources, lines, model_lines, settled).unreached()
+    model_names = {name for report in reports for name in report.model_names}
+    unreached = Reach(sources, lines, model_lines, settled, model_names).unreached()
     main = max(working, key=lambda report: report.reply.trial.steps)
     reached_end = not any(report.was_stopped for report in reports)
     places = tuple(place(*line) for line in sorted(set(unreached)) if own_lines is None or line in own_lines)

@@ -5,10 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from batchfit.programs.records import Line
-from batchfit.programs.source_lines import Source, may_take_memory
+from batchfit.programs.source_lines import SCOPES, Source, may_take_memory
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _ONLY_TIDIES_UP = re.compile(
     r"exit|close|finish|end_run|barrier|destroy_process_group|open|dumps?|save|write_text|remove|rename|rmtree|log"
 )
@@ -41,5 +40,5 @@ def _holds(statement: ast.stmt, line: int) -> bool:
 
 
 def _scope_at(source: Source, line: int) -> ast.stmt | None:
-    scopes = (one for one in source.statements if isinstance(one, _SCOPES) and _holds(one, line))
+    scopes = (one for one in source.statements if isinstance(one, SCOPES) and _holds(one, line))
     return max(scopes, key=lambda scope: scope.lineno, default=None)

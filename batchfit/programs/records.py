@@ -61,6 +61,7 @@ class Report:
     lightened_last: str | None = None  # the loop whose small batch was the last one served
     lines: frozenset[Line] = frozenset()
     settled_lines: frozenset[Line] = frozenset()  # first lines of branches that the real run does not take either
+    model_names: frozenset[str] = frozenset()  # of the variables and attributes that hold one
     model_lines: frozenset[Line] = frozenset()
     inputs: Inputs = field(default_factory=Inputs)
     prepared: tuple[float, float] = (0.0, 0.0)  # the seconds spent before the first step, and its ``time.time``

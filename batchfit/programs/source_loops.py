@@ -28,7 +28,7 @@ class Condition:
 
     operands: tuple[str, ...]
     read: CodeType  # gives their values
-    holds: Callable[..., object]
+    holds: Callable[..., Any]
     numbers: tuple[int, ...]  # that are written in it
     ends_loop_if: bool | None
 

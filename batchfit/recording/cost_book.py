@@ -11,6 +11,7 @@ from batchfit.recording.recording import Recording
 
 WIDEST = "the widest input"  # among a loop's draws
 _NOTABLE = 0.02  # of the usual cost; less is no excess
+_LASTING = 0.3  # of what a turn takes; a turn with new code that keeps more has made something to stay
 _MOST_DRAWS = 6  # of a loop; each costs a later trial some full steps
 _MOST_TRIES = 32  # turns for which a draw is held ready, since a program may draw only every so many steps
 _LOOK_EVERY = 1.25  # times as many draws, until their spread is worked out again
@@ -46,14 +47,18 @@ class CostBook:
         for other in self._course.open_passes() if weight is not None else ():
             other.has_other_batches |= other is not run and not other.loop.goes_with(run.loop)
 
-    def close_turn(self, run: Pass, drawn: States, where: str) -> None:
-        """``drawn`` has the states, as it began, of the generators that it drew from."""
+    def close_turn(self, run: Pass, drawn: States, where: str, kept_bytes: int) -> None:
+        """``drawn`` has the states, as it began, of the generators that it drew from. It left ``kept_bytes`` more."""
         loop = run.loop
         is_replay = run.replayed is not None
         self._count_try(run, drawn)
         loop.generators |= drawn.keys()
         is_mixed = len({kind == SMALL for kind in run.latest(loop.lag + 1)}) > 1
         if run.has_other_batches or is_mixed or loop.turns <= 1 + loop.lag:  # the first makes what is made once
+            return
+        has_new_code = any(not key.startswith(WIDTH) for key in run.marked)
+        is_lasting_change = self._is_exact and has_new_code and kept_bytes > _LASTING * run.height.bytes
+        if is_lasting_change or (loop.is_range and loop.driver):  # a proof follows the one; its driver costs the other
             return
         size = loop.batch_size or self._recording.request.size
         is_full = run.is_full and not self._recording.request.scouts

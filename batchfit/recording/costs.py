@@ -14,7 +14,7 @@ _FIRST_TURNS = 5  # that show the usual cost
 _SAME = 1.02  # or a slow rise would be a record at every step
 _LEFT_OVER = 0.04  # of a cost; the last turn's inputs can make that much difference
 _LEAST_DRAWS = 8
-_FEW_KINDS, _MOSTLY = 4, 0.75  # of step; if those make up that share of the draws, there is no distribution
+_LEAST_LEVELS = 9  # of cost; fewer are some kinds of step, each with what the one before it has left
 _ENOUGH_WALKED = 30  # draws; with fewer, as when each epoch draws once, those after the jumps are needed too
 _MOST_DRIFT = 0.8  # between the halves' medians, in spreads; a steady rise has 1
 
@@ -106,14 +106,17 @@ class Costs:
     def spread(self) -> Spread | None:
         """None unless the cost varies at random."""
         draws = self.draws
-        commonest = sum(count for _, count in Counter(draws).most_common(_FEW_KINDS))
-        if len(draws) < _LEAST_DRAWS or commonest >= _MOSTLY * len(draws):
+        levels = {round(math.log(cost, _SAME)) for cost in draws if cost > 0}
+        if len(draws) < _LEAST_DRAWS or len(levels) < (_LEAST_LEVELS if len(draws) >= _ENOUGH_WALKED else _FIRST_TURNS):
             return None
         low, usual, high = statistics.quantiles(draws, n=4)
         half = len(draws) // 2
         drift = abs(statistics.median(draws[half:]) - statistics.median(draws[:half]))
         falls = sum(after < before for before, after in itertools.pairwise(draws))
         is_rising = drift > _MOST_DRIFT * (high - low) if len(draws) >= _ENOUGH_WALKED else falls < len(draws) / 4
-        if high <= _SAME * low or is_rising:
+        if is_rising and drift > (_SAME - 1) * usual:
             return None
+        if high <= _SAME * usual:  # most draws end on a floor, which says nothing of those above it
+            draws = [cost for cost in draws if cost > _SAME * usual]
+            high = statistics.median(draws or [high])
         return Spread(self.size, usual, high - low, Tail.of(draws), len(draws) / max(self._turns.values()))

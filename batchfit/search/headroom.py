@@ -17,9 +17,9 @@ _TOLERANCE = 1.02  # the lines move a little with each trial, which is not worth
 def stretch_of(replies: Sequence[TrialReply], facts: DataFacts) -> float:
     """How many times the memory of the heaviest batch that was run must fit."""
     fits = [reply for reply in replies if reply.trial.fits]
-    # Few samples vary more than many, so a much smaller trial says little.
-    largest = max((reply.trial.batch_size for reply in fits), default=0)
-    stretch = facts.stretch * max((one.stretch for one in fits if 2 * one.trial.batch_size >= largest), default=1.0)
+    # Few samples vary more than many, and a larger trial may run what an earlier one only bounded.
+    largest = max(range(len(fits)), key=lambda index: fits[index].trial.batch_size, default=0)
+    stretch = facts.stretch * max((reply.stretch for reply in fits[largest:]), default=1.0)
     return stretch * _UNSEEN_STRETCH if facts.unseen or any(reply.unseen for reply in fits) else stretch
 
 

@@ -55,7 +55,7 @@ def _bound_draws(bounds: Bounds, recording: Recording, loop: Loop, spread: Sprea
         bounds.gaps.append(
             f"The memory of a step at {loop.where} varies at random, with no bound in sight. Cap what it draws."
         )
-    elif spread.tail.count < min(ENOUGH_DRAWS, draws) and not spread.tail.is_bounded:
+    elif spread.tail.count < min(ENOUGH_DRAWS, draws / 2) and not spread.tail.is_bounded:
         bounds.gaps.append(
             f"The memory of a step at {loop.where} varies at random, and only {spread.tail.count} draws were seen. "
             f"{messages.GO_FURTHER}"

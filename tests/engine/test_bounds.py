@@ -57,10 +57,11 @@ def test_a_turn_that_only_the_scout_met_is_computed_at_full_size_or_said(excess,
     ("values", "is_random"),
     [
         ([random.Random(n).uniform(100, 200) for n in range(200)], True),
+        ([max(130, 100 * random.Random(n).lognormvariate(0, 0.22)) + n % 2 for n in range(300)], True),
         ([100 + n for n in range(200)], False),
         ([100, 300, 110] * 60 + [140, 420, 150], False),
     ],
-    ids=["drawn", "rising", "periodic"],
+    ids=["drawn", "drawn above a floor", "rising", "periodic"],
 )
 def test_only_a_cost_that_is_drawn_has_a_spread(values, is_random):
     assert (costs_of(2, values).spread() is not None) == is_random
@@ -85,6 +86,11 @@ def test_a_few_draws_validate_nothing():
 
 def fit(size, validation=False):
     return Trial(size, Outcome.FIT, validation=validation, cap_bytes=1000, phase_bytes={"forward": 150 + size})
+
+
+def test_a_larger_trial_that_ran_the_step_outweighs_an_earlier_bound():
+    bounded, ran = TrialReply(fit(103), stretch=2.0), TrialReply(fit(113))
+    assert (stretch_of([bounded, ran], DataFacts()), stretch_of([ran, bounded], DataFacts())) == (1.0, 2.0)
 
 
 @pytest.mark.parametrize(

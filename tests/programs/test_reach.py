@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import batchfit
-from batchfit.programs.source_lines import Reach, Source
+from batchfit.programs.reach import Reach
+from batchfit.programs.source_lines import Source
 
 
 def test_late_and_rare_work_gets_full_batches_in_a_small_share_of_the_steps(script):
@@ -20,6 +21,7 @@ def test_late_and_rare_work_gets_full_batches_in_a_small_share_of_the_steps(scri
         val = DataLoader([torch.ones(70 if n == 900 else 3, 4) for n in range(999)], size, collate_fn=pad)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, epochs=20, steps_per_epoch=len(loader))
         note("length", len(loader))
+        second = nn.Linear(4, 4)
         step = 0
         for epoch in range(20):
             for x in loader:
@@ -36,7 +38,7 @@ def test_late_and_rare_work_gets_full_batches_in_a_small_share_of_the_steps(scri
                 note("late", len(model(torch.ones(size, 4))))
             torch.save(model.state_dict(), "model.pt")
         if os.environ.get("NEVER_SET"):
-            model(x).sum().item()
+            second(x).sum().item()
     """)
     Path("model.pt").write_text("the user's")
     result = program.size(time_budget=300)  # with less, a slow machine leaves an epoch out
@@ -46,7 +48,7 @@ def test_late_and_rare_work_gets_full_batches_in_a_small_share_of_the_steps(scri
         assert seen in notes
     assert sum(note[:2] == ["train", 16] for note in notes) < 60  # of 60,000
     assert (result.coverage.epochs, result.coverage.reached_end) == (20, True)
-    assert result.coverage.unreached == (program.place("model(x).sum().item()"),)
+    assert result.coverage.unreached == (program.place("second(x).sum().item()"),)
     first_line = str(result).splitlines()[0]
     assert (
         not result.validated and first_line.startswith("NOT validated") and result.coverage.unreached[0] in first_line

@@ -53,7 +53,7 @@ class _Repeating:
         operands[position] = self.place.get()
         with contextlib.suppress(ArithmeticError, TypeError):  # the program's own line will raise it too
             for _ in range(min(wanted - self._times, _MOST_UPDATES)):
-                operands[position] = rule.holds(*operands)  # type: ignore[assignment]
+                operands[position] = rule.holds(*operands)
             self.place.set(operands[position])
         self._times = wanted
 

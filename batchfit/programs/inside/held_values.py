@@ -4,8 +4,10 @@ import inspect
 import itertools
 import os
 import traceback
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from types import FrameType, SimpleNamespace
+
+import torch
 
 from batchfit.data.reachable import is_users
 from batchfit.programs.inside.frames import variables_of
@@ -27,6 +29,14 @@ def held_values(users_files: Container[str]) -> dict[str, object]:
             for name, value in _with_parts("", named, _DEPTH):
                 found.setdefault(id(value), (name, value))
     return dict(found.values())
+
+
+def names_of_models(held: Mapping[str, object]) -> set[str]:
+    """The last part of each name under which a module with parameters is held, or lies in another."""
+    modules = {name: value for name, value in held.items() if issubclass(type(value), torch.nn.Module)}
+    named = (part for name, module in modules.items() for part in torch.nn.Module.named_modules(module, prefix=name))  # type: ignore[arg-type]
+    names = {name.rpartition(".")[2] for name, module in named if next(module.parameters(), None) is not None}
+    return names - set(dir(torch.Tensor))  # ``gradient.norm()`` is no call of a layer
 
 
 def _with_parts(prefix: str, named: dict[str, object], depth: int) -> Iterator[tuple[str, object]]:

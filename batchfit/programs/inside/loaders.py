@@ -48,6 +48,7 @@ class Loaders:
         self._tracer = tracer
         self._say_busy = say_busy
         self._datasets: dict[str, Callable[[], object]] = {}
+        self._latest_loaders: dict[str, Callable[[], object]] = {}
         self._thread = threading.get_ident()
         self._originals: dict[type, Callable[[DataLoader], Iterator[object]]] = {}
 
@@ -133,12 +134,16 @@ class Loaders:
         dataset = loader.dataset
         where = place(caller.f_code.co_filename, caller.f_lineno) if caller else f"the {type(dataset).__name__} loader"
         name = f"{where} ({describe_loader(loader)})"
+        # Where ``next`` is called in a loop over steps, one line starts the loader and another starts it again.
+        driven = (one for one, held in self._latest_loaders.items() if held() is loader and self._loops[one].driver)
+        name = next(driven, name)
         # A dataset that has replaced another goes on with its loop. One beside it has its own.
         while (other := self._datasets.get(name, lambda: None)()) is not None and other is not dataset:
             name += "+"
         del other
         with contextlib.suppress(TypeError):  # a list
             self._datasets[name] = weakref.ref(dataset)
+        self._latest_loaders[name] = weakref.ref(loader)
         if name not in self._loops:
             known = self._order.learned
             can_lighten = loader.batch_sampler is not None and not known.compiles and name not in known.never_lightened

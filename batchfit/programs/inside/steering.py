@@ -20,13 +20,14 @@ from batchfit.programs.inside.clock import Clock
 from batchfit.programs.inside.device_choice import DeviceChoice
 from batchfit.programs.inside.draws import Draws
 from batchfit.programs.inside.foresight import Foresight
-from batchfit.programs.inside.held_values import held_values
+from batchfit.programs.inside.held_values import held_values, names_of_models
 from batchfit.programs.inside.holders import largest_holder
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.named_numbers import read_named_numbers
 from batchfit.programs.inside.ranks import Ranks, world_size
+from batchfit.programs.reach import Reach
 from batchfit.programs.records import Inputs, Line, Order
-from batchfit.programs.source_lines import Reach, Source
+from batchfit.programs.source_lines import Source
 from batchfit.recording import piles
 from batchfit.recording.cost_book import CostBook
 from batchfit.recording.loop_book import LoopBook, Reading
@@ -76,6 +77,7 @@ class Steering(Listener):
         self.recording = trial.recording
         self.recorder = trial.recorder
         self.model_lines: set[Line] = set()
+        self.model_names: set[str] = set()
         self.largest_inputs: dict[str, int] = {}  # by call
         self.world_size = 1
         self.after_work: Callable[[], None] = lambda: None
@@ -149,12 +151,14 @@ class Steering(Listener):
         if self.own_data and loop.is_range and loop.worst_count:
             self.own_data.put_back()
         drawn = self._draws.end_turn(run)
-        has_worked = self.book.arrive(run, self._read())
+        now = self._read()
+        kept_bytes = now.kept_bytes - (run.level or now.kept_bytes)
+        has_worked = self.book.arrive(run, now)
         if has_worked or not loop.is_range:
             self._end_turn(has_worked and not loop.inner)
         if has_worked:
             self._costs.may_replay = self.world_size == 1
-            self._costs.close_turn(run, drawn, self._call[1])
+            self._costs.close_turn(run, drawn, self._call[1], kept_bytes)
         if loop.works:
             self._look_around(run)
             self.foresight.look_ahead(run, own_counts or {})
@@ -298,7 +302,8 @@ class Steering(Listener):
             self._draws.begin_turn(run, run.is_replaying and run.is_full, run.is_at_mark)
 
     def _has_waiting_branch(self) -> bool:
-        reach = Reach(self._tracer.sources.values(), self._tracer.lines(), self.model_lines, self._foreseen_lines())
+        sources = self._tracer.sources.values()
+        reach = Reach(sources, self._tracer.lines(), self.model_lines, self._foreseen_lines(), self.model_names)
         return reach.has_waiting_branch(self._tracer.lines(True, False))
 
     def _foreseen_lines(self) -> Iterator[Line]:
@@ -321,6 +326,7 @@ class Steering(Listener):
         if loop not in self._looked_at:
             self._looked_at.add(loop)
             held = held_values(self._tracer.sources)
+            self.model_names |= names_of_models(held)
             self._draws.chance.include(held)
             self.foresight.counters.include(held)
             is_fed = run.has_other_batches or loop.driver or any(inner.worst_count for inner in loop.inner)

@@ -11,8 +11,8 @@ from batchfit.programs.inside.device_choice import DeviceChoice
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.steering import Steering
+from batchfit.programs.reach import Reach
 from batchfit.programs.records import Report
-from batchfit.programs.source_lines import Reach
 from batchfit.recording.loops import SMALL_SIZE
 from batchfit.report import messages
 from batchfit.report.text import place
@@ -70,6 +70,7 @@ class Summary:
             lightened_last=run.loop.name if run and is_on_small_batch else None,
             lines=frozenset(self._tracer.lines()),
             settled_lines=frozenset(self._steering.settled_lines()),
+            model_names=frozenset(self._steering.model_names),
             model_lines=frozenset(self._steering.model_lines),
         )
 
@@ -97,7 +98,7 @@ class Summary:
 
     def _light_lines(self) -> set[str]:
         novelty = self._course.novelty
-        reach = Reach(self._tracer.sources.values(), (), self._steering.model_lines)
+        reach = Reach(self._tracer.sources.values(), (), self._steering.model_lines, (), self._steering.model_names)
         lines = {
             place(file, line): (file, line)
             for file, source in self._tracer.sources.items()
