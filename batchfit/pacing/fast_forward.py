@@ -265,7 +265,7 @@ def _reason_to_walk(
     if request.scouts and time.has_overtime(_WALK_SHARE):
         if loop.steps < _PILE_WALK:
             return "the scout looks for a pile"
-        if _lacks_draws(loop):
+        if any(map(_lacks_draws, (loop, *(inner for inner in loop.inner if inner.trains)))):
             return "its cost is random, and the top of it has yet to recur"
     if not time.is_before(_MARK_SHARE):
         return ""
