@@ -1,8 +1,14 @@
 """Loops and data of every make are reached. On the CPU, up to size 16."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from batchfit.programs.inside.counters import Counters
+from batchfit.programs.inside.frames import Place
 from batchfit.programs.source_lines import Source, never_returns
+from batchfit.recording.loops import ORDINARY, SMALL, Loop, Pass
+from batchfit.recording.piles import PassLevels
 
 
 def widths(program, name="train"):
@@ -179,3 +185,20 @@ def test_an_endless_generator_is_told_from_one_that_ends():
             yield rows.pop()
 
     assert never_returns(endless()) and not never_returns(ending([1]))
+
+
+def test_a_count_of_samples_keeps_its_rate_through_small_and_short_batches():
+    counters, state = Counters(), SimpleNamespace(seen=0)
+    counters.add("seen", Place(vars(state), "seen", is_item=True))
+    loader = Loop("loader", "loader", is_range=False)
+    loop = Loop("steps", "steps", is_range=True, inner={loader})
+    run = Pass(loop, PassLevels(0, None, 0), None)
+    for samples in (16, 16, 16, 5, 16, 2, 2, 2, 2):
+        run.index += 1
+        run.kinds.append(SMALL if samples == 2 else ORDINARY)
+        loader.was_lightened |= samples == 2
+        state.seen += samples
+        counters.read(run, {})
+    assert loop.counts["seen"] == (8 * 16 + 5, 16)
+    counters.advance(loop, 1000)
+    assert state.seen == 1008 * 16 + 5

@@ -131,7 +131,8 @@ class Counters:
             self._promised.pop(loop, None)
         own = {name: value for name, places in self._places.items() if _is_number(value := places[0].get())}
         values = {**watched, **own}
-        is_lightened = loop.was_lightened and SMALL in run.latest(2 * span + loop.lag)
+        was_lightened = any(one.was_lightened for one in (loop, *loop.inner))
+        is_lightened = was_lightened and SMALL in run.latest(2 * span + loop.lag + loop.is_range)
         if is_lightened and len(history) >= span:
             self._make_up_for_small_batches(loop, values, history[-span])
         if run.index >= 0:  # until then, some still stand where the last pass left them
@@ -142,8 +143,11 @@ class Counters:
         if len(history) == history.maxlen:
             self._known.add(loop)
             for name, value in values.items():
-                rate = _rate(history[0].get(name), history[span].get(name), value, name in own) / span
-                if not (is_lightened and rate and name in rates):
+                steps = history[0].get(name), history[span].get(name), value
+                rate = _rate(*steps, is_added_to=name in own) / span
+                # Small batches, or a short last one, say nothing against the rate of full ones.
+                is_uneven = is_lightened or not _rate(*steps, is_added_to=False)
+                if not (is_uneven and rate and name in rates):
                     rates[name] = rate
         loop.is_being_read = loop not in self._known
         loop.counts = {name: Count(values.get(name, math.nan), rate) for name, rate in rates.items() if rate}
