@@ -30,7 +30,7 @@ def run_in(folder, script, batch_size):
     ("name", "surviving"),
     [
         ("while_curriculum", 110),
-        ("list_slices", 599),
+        pytest.param("list_slices", 599, marks=slow),
         pytest.param("auto_resume", 170, marks=slow),
         pytest.param("beam_eval", 190, marks=slow),
         pytest.param("multi_scale", 41, marks=slow),
