@@ -53,8 +53,10 @@ def closing_turns(loop: Loop) -> int:
 
 
 def is_closing(recording: Recording, run: Pass) -> bool:
-    """Whether this is among the last passes of a run whose steps have grown."""
-    if not (recording.earlier.has_grown or recording.course.records) or not run.loop.trains:
+    """Whether this is among the last passes of a run whose steps have grown, or may have."""
+    # Growth by the count of steps can be lost in the variety of the batches, or be rounded away at the scout's size.
+    may_hide_growth = run.loop.counts and any(loop.worst_count for loop in (run.loop, *run.loop.inner))
+    if not (recording.earlier.has_grown or recording.course.records or may_hide_growth) or not run.loop.trains:
         return False
     if run.loop.driver or run.loop.leader or (run.length or math.inf) <= run.loop.turns_per_step:
         return False
