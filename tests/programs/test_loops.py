@@ -130,6 +130,18 @@ def test_the_longest_sample_is_found_in_slices_draws_generators_and_loaders_with
     assert result.validated and result.coverage.full_size_steps < 200
 
 
+def test_growth_that_the_scouts_size_rounds_away_meets_the_worst_batch(script):
+    program = script("""
+        documents = [torch.ones(70 if n == 321 else 2, 4) for n in range(900)]
+        for step in range(100):
+            x = nn.utils.rnn.pad_sequence(documents[:size], batch_first=True)
+            train(torch.cat([x, x[: int(size * step / 300)]]))
+            note("train", size + int(size * step / 300), x.shape[1])
+    """)
+    program.size()
+    assert ["train", 21, 70] in program.notes(16)
+
+
 def test_a_program_that_fails_when_its_counter_moves_gets_every_turn(script):
     program = script("""
         losses, step = [], 0
