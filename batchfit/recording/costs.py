@@ -113,7 +113,7 @@ class Costs:
         half = len(draws) // 2
         drift = abs(statistics.median(draws[half:]) - statistics.median(draws[:half]))
         falls = sum(after < before for before, after in itertools.pairwise(draws))
-        is_rising = drift > _MOST_DRIFT * (high - low) if len(draws) >= _ENOUGH_WALKED else falls < len(draws) / 4
+        is_rising = drift > _MOST_DRIFT * (high - low) or falls < len(draws) / 4
         if is_rising and drift > (_SAME - 1) * usual:
             return None
         if high <= _SAME * usual:  # most draws end on a floor, which says nothing of those above it

@@ -59,9 +59,10 @@ def test_a_turn_that_only_the_scout_met_is_computed_at_full_size_or_said(excess,
         ([random.Random(n).uniform(100, 200) for n in range(200)], True),
         ([max(130, 100 * random.Random(n).lognormvariate(0, 0.22)) + n % 2 for n in range(300)], True),
         ([100 + n for n in range(200)], False),
+        ([100 * stage + left for stage in range(1, 9) for left in (9, 0)], False),
         ([100, 300, 110] * 60 + [140, 420, 150], False),
     ],
-    ids=["drawn", "drawn above a floor", "rising", "periodic"],
+    ids=["drawn", "drawn above a floor", "rising", "rising in stages", "periodic"],
 )
 def test_only_a_cost_that_is_drawn_has_a_spread(values, is_random):
     assert (costs_of(2, values).spread() is not None) == is_random
