@@ -43,7 +43,7 @@ def _is_bound_for_end(recording: Recording) -> bool:
     passes = [run for run in recording.course.open_passes() if run.loop.works and not run.loop.driver]
     if any(run.loop.name in recording.earlier.never_cut for run in passes):
         return False
-    ends = [run.loop.turns_until(target) for run in passes for target in run.loop.targets if target.ends_loop]
+    ends = [turns for run in passes for turns in run.loop.turns_until_ends()]
     if passes and not all(run.length for run in passes) and not any(map(math.isfinite, ends)):
         return False
     # A loop that was not seen may go round these for ever.

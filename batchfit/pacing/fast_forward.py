@@ -133,7 +133,7 @@ def _fills_whole_run(recording: Recording, run: Pass, time: TimeSpent) -> bool:
     differ = loop.worst_count or recording.earlier.has_grown or recording.spread_of(loop)
     if not (differ and recording.request.validation and recording.course.piles[loop.name].grows_over_run):
         return False
-    ends = [turns for target in loop.targets if target.ends_loop and math.isfinite(turns := loop.turns_until(target))]
+    ends = filter(math.isfinite, loop.turns_until_ends())
     passes = recording.earlier.passes.get(loop.name)
     turns_left = passes * run.length - loop.real_turns if passes and run.length else max(ends, default=math.inf)
     return time._replace(seconds=time.seconds + turns_left * min(loop.full_seconds, default=0)).has_overtime(

@@ -4,8 +4,6 @@ Which count an event follows is unknown: a pass's index, a loop's turns, the opt
 is tried.
 """
 
-import math
-
 from batchfit.recording.learned import Mark
 from batchfit.recording.loops import ORDINARY, Pass
 from batchfit.recording.recording import Recording
@@ -17,9 +15,8 @@ def lies_ahead(recording: Recording, run: Pass, is_cheap: bool) -> bool:
     reach = loop.lag + 2
     for mark, at in recording.course.awaited_in(loop):
         was_jumped_to = at.index > at.turns
-        turns_left = (run.length or math.inf) - run.index - 1
         distances = [distance for distance in run.distances_to(at) if distance >= -loop.turns_per_step]
-        if any(distance < turns_left or at.real_turns > at.turns for distance in distances):
+        if any(distance < run.turns_left or at.real_turns > at.turns for distance in distances):
             continue  # the program's own count leads there, with no walk
         if (
             is_cheap

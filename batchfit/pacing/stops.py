@@ -28,7 +28,7 @@ def nearest(recording: Recording, run: Pass, time: TimeSpent, has_epochs: bool =
     if recording.request.scouts and not has_epochs and time.has_overtime(LANDMARK_SHARE):
         found += landmarks(recording, run)
     least = 0 if has_epochs else -run.loop.turns_per_step
-    return min((stop for stop in found if least <= stop.distance < _turns_left(run)), default=None)
+    return min((stop for stop in found if least <= stop.distance < run.turns_left), default=None)
 
 
 def is_near(recording: Recording, run: Pass) -> bool:
@@ -63,8 +63,7 @@ def is_closing(recording: Recording, run: Pass) -> bool:
     around = [outer.open_pass for outer in recording.course.loops.values() if run.loop in outer.inner]
     if around:
         return all(outer.index + _LAST_EPOCHS >= (outer.length or 0) for outer in around if outer)
-    ends = [run.loop.turns_until(target) for target in run.loop.targets if target.ends_loop]
-    last_end = max((end for end in ends if end < math.inf), default=0)
+    last_end = max((end for end in run.loop.turns_until_ends() if end < math.inf), default=0)
     passes = recording.earlier.passes.get(run.loop.name, 0)
     return last_end <= _LAST_EPOCHS * (run.length or math.inf) and run.number + _LAST_EPOCHS >= passes
 
@@ -85,15 +84,10 @@ def landmarks(recording: Recording, run: Pass) -> list[Stop]:
         distances.update(math.ceil((number - value) / rate) - 1 for number in coming)
     if counts and run.length and run.number == 0:
         distances.update(int(run.length * share) - run.index - 1 for share in _SHARES)
-    ends = (loop.turns_until(target) for target in loop.targets if target.ends_loop)
-    if (most := min([_turns_left(run), *ends])) == math.inf:
+    if (most := min([run.turns_left, *loop.turns_until_ends()])) == math.inf:
         # Beyond its end, a program may ask for any amount of memory. A loop's own end is mostly a number that it names.
         most = max(recording.course.named_numbers, default=0) - run.index if loop.is_range else 0
     return [Stop(distance, LANDMARK) for distance in distances if -1 <= distance < most]
-
-
-def _turns_left(run: Pass) -> float:
-    return (run.length or math.inf) - run.index - 1
 
 
 def _of_targets(run: Pass, with_ends: bool = True) -> Iterator[Stop]:

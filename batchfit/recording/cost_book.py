@@ -20,10 +20,10 @@ _LOOK_EVERY = 1.25  # times as many draws, until their spread is worked out agai
 class CostBook:
     """A turn's cost is in bytes where the device counts them exactly, and else the elements of its models' inputs."""
 
-    def __init__(self, recording: Recording, may_replay: bool = True) -> None:
+    def __init__(self, recording: Recording) -> None:
         self._recording = recording
         self._course = recording.course
-        self.may_replay = may_replay  # draws that only this rank may have found would put the ranks out of step
+        self.may_replay = True  # draws that only this rank may have found would put the ranks out of step
         self._looked_at: dict[Loop, int] = {}
 
     def note_phase(self, kind: str, start_bytes: int, peak_bytes: int) -> None:

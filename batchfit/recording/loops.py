@@ -132,6 +132,10 @@ class Loop:
         count = self.counts.get(target.name)
         return (target.value - count.value) / count.rate if count and not math.isnan(count.value) else math.inf
 
+    def turns_until_ends(self) -> list[float]:
+        """Infinite for an end whose count does not move with this loop."""
+        return [self.turns_until(target) for target in self.targets if target.ends_loop]
+
     def prove(self) -> None:
         self.worst_left = list(range(max(1, self.worst_count)))
 
@@ -185,6 +189,10 @@ class Pass:
     @property
     def number(self) -> int:
         return self.levels.number
+
+    @property
+    def turns_left(self) -> float:
+        return (self.length or math.inf) - self.index - 1
 
     def latest(self, count: int) -> list[int]:
         return [self.kinds[-back] for back in range(1, min(count, len(self.kinds)) + 1)]

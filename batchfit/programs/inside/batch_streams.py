@@ -87,8 +87,7 @@ class BatchStreams:
         loop = run.loop
         survey = self._surveys.pop(loop.name, None) or BatchSurvey(self._recording.request.size)
         before = len(survey.weights)
-        ends = (loop.turns_until(target) for target in loop.targets if target.ends_loop)
-        turns_left = min(ends, default=math.inf)
+        turns_left = min(loop.turns_until_ends(), default=math.inf)
         most = _ENDLESS_DRAWS if is_endless and turns_left == math.inf else max(_ENDLESS_DRAWS, turns_left)
         if self._recording.request.scouts and (is_endless or turns_left < math.inf):
             most = _ENDLESS_DRAWS
