@@ -64,6 +64,7 @@ class BatchShapes:
     is_mixture: bool = False  # of ranges of lengths; its ``true_order`` draws their batches at random
     size_share: float = 1.0  # its batches' size, against the trial's
     cost_shares: tuple[float, ...] = ()  # of the widest step's, where the loop draws them or only batches were seen
+    has_rare_draws: bool = False  # the loop's random numbers make some steps heavier
 
     def with_drawn_costs(self, shares: tuple[float, ...]) -> BatchShapes:
         """Then a batch's own lengths no longer say what its step takes."""

@@ -159,7 +159,18 @@ class LongerRun:
         trains = [step for step in self.trace.opening if step.kind == "ordinary"]
         first = self._first_batches(trains, self.training)
         first |= self._first_batches(self.trace.sanity_check[:SANITY_BATCHES], self.evaluation)
-        return [(step, first[step]) if step in first else self._opening(step) for step in self.trace.opening]
+        openings = [(step, first[step]) if step in first else self._opening(step) for step in self.trace.opening]
+        if trains and self.is_unlucky and self.training.has_rare_draws:
+            openings[self.trace.opening.index(trains[0])] = self._with_rare_draw(trains[0])
+        return openings
+
+    def _with_rare_draw(self, step: TracedStep) -> Scaled:
+        """What comes by chance can come in the very first step, beside which the libraries' workspaces are placed."""
+        rare = [one.height for one in self.trace.later("worst") if one.is_rare]
+        factor = max(1.0, max(rare, default=0) / max(1, step.height))
+        if self.trace.change.growth > 1:  # how much of that is the run's rise is unknown
+            factor = self._chance.uniform(1, factor)
+        return step, [[self.size * factor]] * len(step.parts)
 
     def _first_batches(self, steps: list[TracedStep], shapes: BatchShapes) -> dict[TracedStep, list[Batch]]:
         if not (true_order := self._true_order(shapes)):
@@ -205,10 +216,11 @@ class LongerRun:
         def some() -> list[Scaled]:
             return [self._drawn(heaviest) for _ in range(chance.choice((0, 0, 1, 2)))]
 
-        order = some()
+        order = []
         for step in chance.sample(steps, len(steps)):
             if step is not heaviest and not step.is_rare and chance.random() < 0.5:
                 continue
+            order += some()
             # Earlier micro-batches are ordinary ones. The last is the one that the trial chose.
             order.append((step, [*self._drawn(step)[1][:-1], [self.size]]))
         return [*order, *some(), self._drawn(heaviest, shapes.last_batch(self.size))]
@@ -222,7 +234,11 @@ class LongerRun:
             order = [*steps, *[usual] * chance.randint(0, _MOST_EQUAL_STEPS if usual.is_repeatable else 0)]
         else:
             usual = trace.later("ordinary")[-1]
-            order = [*[usual] * chance.choice((0, 0, 1, 2)), *chance.sample(steps, len(steps))]
+            # A rare step comes twice, since the usual ones after it leave their outputs elsewhere than a short batch.
+            heavy = [*steps, *(step for step in steps if step.is_rare)]
+            order = []
+            for step in chance.sample(heavy, len(heavy)):
+                order += [*[usual] * chance.choice((0, 0, 1, 2, 3)), step]
             order += [usual] * chance.randint(0, _MOST_EQUAL_STEPS)
         return [*map(self._drawn, order), self._drawn(usual, shapes.last_batch(self.size))]
 

@@ -37,6 +37,13 @@ class TracedStep:
         return [event for part in self.parts for event in part if event[1]]
 
     @cached_property
+    def height(self) -> int:
+        """The most bytes of its own blocks that are alive at once."""
+        sizes = dict(self.allocations)
+        changes = (count or -sizes.get(block, 0) for part in self.parts for block, count in part)
+        return max(itertools.accumulate(changes), default=0)
+
+    @cached_property
     def is_repeatable(self) -> bool:
         """It frees as many blocks as it makes. A pass's first step does not, as no batch came before it."""
         return sum(block != FLUSH for part in self.parts for block, _ in part) >= 2 * len(self.allocations)
@@ -47,6 +54,7 @@ class LateChange(NamedTuple):
 
     lasting: tuple[int, ...] = ()  # the bytes of blocks that came to stay, such as a memory bank or a model's copy
     growth: float = 1.0  # of every step
+    fixed_counts: frozenset[int] = frozenset()  # the bytes of blocks that a trial of another size has made too
 
 
 NO_CHANGE = LateChange()
@@ -273,7 +281,8 @@ class Trace:
         for steps in ([*self.later("worst"), *self.later("ordinary")], self.later("evaluation")):
             counts = [{count for block, count in step.allocations if block in self._freed} for step in steps]
             found |= set().union(*counts) - set.intersection(*counts or [set()])
-        return found - self._weight_sizes
+        # A usual step's block can match another size's by chance, with a batch of another length.
+        return found - self._weight_sizes - (self.change.fixed_counts - self._usual_sizes)
 
     @cached_property
     def _unrepeated_sizes(self) -> set[int]:

@@ -92,3 +92,36 @@ def test_a_draw_that_is_costly_only_for_being_late_does_not_replace_the_widest(e
     result = emulated_gpu.run(MEMORY_MIB, size, str(drawing))
     assert emulated_gpu.survives(MEMORY_MIB, run, str(at_extreme), result.batch_size)
     assert not emulated_gpu.survives(MEMORY_MIB, run, str(at_extreme), int(result.batch_size / 0.6))
+
+
+GROWING_BY_EPOCH = """
+import random, sys, torch
+from torch import nn
+size = int(sys.argv[2])
+random.seed(5)
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.zeros(17_900, 24, dtype=torch.long)), size)
+model = nn.Sequential(nn.Embedding(32, 32), nn.Linear(32, 6144), nn.GELU(), nn.Linear(6144, 32)).cuda()
+optimizer = torch.optim.Adam(model.parameters(), fused=True)
+for epoch in range(7):
+    for (ids,) in loader:
+        ids = ids.cuda()
+        if random.random() < 0.15:
+            ids = nn.functional.pad(ids, (0, 8))
+        ids = torch.cat([ids, ids[: int(len(ids) * 0.74 * ((epoch + 1) / 7) ** 2)]])
+        logits = model(ids)
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), ids.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+"""
+
+
+def test_a_long_step_may_come_first_and_recur_in_the_last_epoch_of_a_growing_run(emulated_gpu, tmp_path):
+    """A long first step moves cuBLAS's workspace. From 488 up, a later one then pins a large segment."""
+    script, unlucky = tmp_path / "growing.py", tmp_path / "unlucky.py"
+    script.write_text(GROWING_BY_EPOCH)
+    unlucky.write_text(GROWING_BY_EPOCH.replace("random.seed(5)", "random.seed(1)"))
+    result = emulated_gpu.run(2387, size, str(script))
+    assert result.validated and result.batch_size >= 0.75 * 488
+    assert emulated_gpu.survives(2387, run, str(unlucky), result.batch_size)
+    assert not emulated_gpu.survives(2387, run, str(unlucky), 492)

@@ -43,6 +43,8 @@ class Summary:
         if main and (spread := self._recording.spread_of(main)) and spread.quantiles:
             shares = tuple(cost / spread.tail.top for cost in spread.quantiles)
             notes.shapes = notes.shapes[0].with_drawn_costs(shares), notes.shapes[1]
+        elif any(loop.trains and loop.draws for loop in self._course.working_loops):
+            notes.shapes = replace(notes.shapes[0], has_rare_draws=True), notes.shapes[1]
         notes.assumptions += self._assumptions()
         notes.unseen += self._unseen()
         notes.stretch = max([notes.stretch, *(one.scan.stretch for one in self._loaders.feeds.values() if one.scan)])
