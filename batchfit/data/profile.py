@@ -95,7 +95,7 @@ def shapes_of(scans: Sequence[Scan], length: int | None) -> BatchShapes:
     return BatchShapes(
         shapes_vary=any(len(scan.weights) or scan.heaviest is None for scan in scans),
         fields=tuple(field for scan in scans for field in scan.fields),
-        shuffled=all(scan.order == "random" for scan in scans),
+        shuffled=all(scan.order == "random" or scan.has_independent_draws for scan in scans),
         fixed_order=all(scan.order == "fixed" for scan in scans),
         length=length,
         axes=scans[0].axes if len(scans) == 1 and not scans[0].whole_size else (),  # a budget is no count of samples

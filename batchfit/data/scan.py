@@ -66,6 +66,10 @@ class Scan:
     whole_size: int | None = None  # about the size at which one batch holds it all, if a size counts tokens or the like
     seconds: float = 0.0  # how long each trial may look through a loader that hides its samples
 
+    @property
+    def has_independent_draws(self) -> bool:
+        return self.replacement is not None and not self.replacement.as_drawn
+
     def heaviest_total(self, size: int) -> float:
         if self.replacement:
             return self.replacement.heaviest_total(size) + self.excess_weight

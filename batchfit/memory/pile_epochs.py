@@ -19,7 +19,7 @@ from batchfit.memory.thinning import reaching_outside
 
 _EPOCHS = 4  # each begins in the cache that the one before it left
 _RUNS, _RUNS_OF_EQUAL_STEPS = 24, 3  # equal steps have only one order, so they differ in their room alone
-# With seeds below zero, one for each room. Sorted data outgrows its blocks more often than any other order of it.
+# One for each room. Sorted data outgrows its blocks more often than any other order of it.
 _RUNS_IN_ORDER = 3
 _NEARBY = 0.05  # of a run
 _LEVEL_REACH = 8  # steps on either side; more than a proof's worst batches in a row
@@ -68,7 +68,10 @@ class PileEpochs:
         self._is_steady = [end not in unsteady_ends or step in chosen for end, step in by_end.items()]
         self._steady = list(itertools.compress(self._steps, self._is_steady))
         self._worst = max(self._steady, key=lambda step: step.total, default=None)
-        self._has_differences = len({step.total for step in self._steady}) > 1
+        steady_totals = [step.total for step in self._steady]
+        self._has_differences = len(set(steady_totals)) > 1
+        # Steps that never get lighter follow the run's progress, and no shuffle changes their order.
+        self._only_rises = spans_run and self._has_differences and steady_totals == sorted(steady_totals)
         # A whole run shows how often its heaviest batch comes. One epoch may have had it by chance.
         heaviest = self._worst.total if self._worst and not spans_run else math.inf
         self._usual = [step for step in self._steady if step not in chosen and step.total < heaviest] or self._steady
@@ -84,23 +87,27 @@ class PileEpochs:
         self._made_once = alive - set(self._freed_later.values())  # such as the optimizer's state
 
     def runs(self) -> Runs:
-        count = _RUNS if self._has_differences else _RUNS_OF_EQUAL_STEPS
-        seeds = list(range(-_RUNS_IN_ORDER if self._spans_run and self._has_differences else 0, count))
-        return Runs(lambda size, seed: self._at_size(self.events(seed), size), seeds, less_room=LESS_ROOM)
+        in_order = _RUNS_IN_ORDER if self._spans_run and self._has_differences else 0
+        shuffled = 0 if self._only_rises else _RUNS if self._has_differences else _RUNS_OF_EQUAL_STEPS
+
+        def events(size: int, seed: int) -> Iterable[Event]:
+            return self._at_size(self.events(seed, is_in_order=seed >= shuffled), size)
+
+        return Runs(events, [*range(shuffled, shuffled + in_order), *range(shuffled)], less_room=LESS_ROOM)
 
     def as_traced(self, size: int) -> Iterable[Event]:
         """As a validation at that size would run it."""
         return self._at_size(self._events, size)
 
-    def events(self, seed: int) -> Iterator[Event]:
+    def events(self, seed: int, is_in_order: bool = False) -> Iterator[Event]:
         chance = random.Random(seed)
         born = self._born
         made_once = self._made_once
         freed_later = self._freed_later
-        yield from itertools.chain(self._before, self._drawn(seed, chance, 0))
+        yield from itertools.chain(self._before, self._drawn(seed, chance, 0, is_in_order))
         for epoch in range(1, self._epochs):
             own, previous = (_OTHER_NAME, 0) if epoch % 2 else (0, _OTHER_NAME)
-            for offset, (block, count) in enumerate(self._drawn(seed, chance, epoch)):
+            for offset, (block, count) in enumerate(self._drawn(seed, chance, epoch, is_in_order)):
                 if offset in freed_later:
                     yield freed_later[offset] + previous, 0
                 if block in born and block not in made_once:
@@ -131,9 +138,8 @@ class PileEpochs:
         pile_bytes = sum(count for count in kept if count in counts)
         return counts | {count for _, count in self._tail if count >= pile_bytes > 0}
 
-    def _drawn(self, seed: int, chance: random.Random, epoch: int) -> Iterator[Event]:
+    def _drawn(self, seed: int, chance: random.Random, epoch: int, is_in_order: bool) -> Iterator[Event]:
         """A trial has the worst batch again and again. In three runs of four it comes once, as an outlier would."""
-        is_in_order = seed < 0
         is_rare = self._has_differences and seed % 4 < 3 and not is_in_order
         drawn = self._resampled(self._usual if is_rare or is_in_order else self._steady, chance, is_in_order)
         # The trial's first worst batch leaves blocks in which a pile packs too well.

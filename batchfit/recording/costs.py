@@ -65,6 +65,7 @@ class Costs:
     of_worst_batch: float | None = None
     least_of_worst_batch: float = math.inf  # and so with the least of the loop's own draws
     bound: float | None = None  # the most that any draw can cost, where forced ones have shown that
+    bound_cost: float = 0.0  # of the forced turn, which had the worst batch
     # By the batch's weight, so that the data's own variety is left out. A cost that is repeated counts once.
     _series: dict[Hashable, list[float]] = field(default_factory=lambda: defaultdict(list))
     _turns: Counter[Hashable] = field(default_factory=Counter)

@@ -1,7 +1,8 @@
 """Find how far a random cost can go, by forcing the generators to their lowest and their highest numbers.
 
 A cost that follows uniform draws has its bound at one of those ends, and extrapolation overshoots that up to twofold.
-Any other cost comes out no higher than the costliest fair draw, or far higher, and keeps its tail.
+Any other cost comes out no higher than the costliest fair draw, or far higher, and keeps its tail. In a run that rises,
+fair draws outgrow the bound, and it is sought again.
 """
 
 from batchfit.recording.learned import Draw
@@ -21,6 +22,11 @@ def costliest_fair_draw(loop: Loop) -> Draw | None:
     return loop.draws.get(WIDEST) or loop.draws.get(COST)
 
 
+def has_outgrown_bound(loop: Loop) -> bool:
+    costs = loop.costs.get(False)
+    return bool(costs and costs.bound is not None and costs.top > costs.bound_cost)
+
+
 def is_worth_seeking(loop: Loop, cap_bytes: int | None) -> bool:
     if not (loop.spread and cap_bytes) or loop.turns < _FAIR_TURNS:
         return False
@@ -33,12 +39,16 @@ def take_forced_turn(loop: Loop, draw: Draw) -> None:
     """``draw`` has what that turn cost. Once a bound is found, later trials run its draw in place of the widest."""
     loop.forced.append(draw)
     costs = loop.costs[False]
-    if len(loop.forced) != FORCED_TURNS or not (spread := costs.spread()):
+    if len(loop.forced) != FORCED_TURNS:
         return
     fair, *ends = loop.forced
+    loop.forced = []
     end = max(ends, key=lambda one: one.cost)
-    if max(fair.cost, costs.top) < end.cost <= _NEAR * fair.cost:
+    top = max(fair.cost, costs.top)
+    is_costliest = end.cost > top or (end.cost == top and costs.bound is not None)
+    costs.bound = None
+    if is_costliest and end.cost <= _NEAR * fair.cost and (spread := costs.spread()):
         costs.bound = spread.tail.top * end.cost / fair.cost
-        costs.top = end.cost
-        loop.spread = costs.spread()
+        costs.top = costs.bound_cost = end.cost
         loop.draws[WIDEST] = Draw(end.states, end.cost)
+    loop.spread = costs.spread()

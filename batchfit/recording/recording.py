@@ -115,9 +115,14 @@ class Recording:
         return max(self.phase_bytes.values(), default=None)
 
     def spread_of(self, loop: Loop) -> Spread | None:
-        """If its cost is random, from the trial that has seen the most draws."""
-        spreads = filter(None, (self.earlier.spreads.get(loop.name), loop.spread))
-        return max(spreads, key=lambda spread: spread.tail.count, default=None)
+        """If its cost is random, from the trial that has seen the most draws, or found a bound that still holds."""
+        earlier = self.earlier.spreads.get(loop.name)
+        own = loop.spread
+        if not (earlier and own):
+            return earlier or own
+        if earlier.tail.is_bounded and own.tail.top / own.size <= earlier.tail.top / earlier.size:
+            return earlier
+        return max(earlier, own, key=lambda spread: spread.tail.count)
 
     def must_build_whole_pile(self, loop: Loop) -> bool:
         """Of one that spans the run beside steps that differ, replays know too little."""

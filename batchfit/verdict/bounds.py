@@ -28,11 +28,19 @@ def bounds_of(recording: Recording) -> Bounds:
     if recording.request.scouts:
         return bounds
     for loop in recording.course.working_loops:
-        if (spread := recording.spread_of(loop)) and (full := loop.costs.get(True)) and full.top:
+        spread = recording.spread_of(loop)
+        full = loop.costs.get(True)
+        if spread and full and full.top and not _varies_through_inner_loop(recording, loop, spread):
             _bound_draws(bounds, recording, loop, spread, full)
     if recording.request.validation:
         _bound_marks(bounds, recording)
     return bounds
+
+
+def _varies_through_inner_loop(recording: Recording, loop: Loop, spread: Spread) -> bool:
+    """A step's cost adds two of its micro-batches: the first, and the heaviest beside the gradients."""
+    inner = (recording.spread_of(one) for one in loop.inner if one.trains and one.real_turns > loop.real_turns)
+    return any(one and spread.tail.top / spread.size <= 2 * one.tail.top / one.size for one in inner)
 
 
 def _bound_draws(bounds: Bounds, recording: Recording, loop: Loop, spread: Spread, full: Costs) -> None:

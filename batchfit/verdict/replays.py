@@ -19,7 +19,7 @@ from batchfit.verdict.findings import less_fragmentation
 from batchfit.verdict.projection import Projection
 from batchfit.verdict.trace_parts import opening_of, pile_epochs_of, pile_run_of, whole_run_of
 
-_FULL_SHARE = 0.92  # a validation whose tensors took this share of its cap leaves too little to gain from a forecast
+_FULL_SHARE = 0.92  # of the size whose tensors would fill the cap; above it, a forecast has too little to gain
 _WORTH_A_FORECAST = 1.03  # times a size that has passed; the search would not validate a nearer one
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _WHOLE_RUN_ROOM = 0.995  # the next trial's turns are not quite those of this one
@@ -78,7 +78,6 @@ class _Replays:
     def __init__(self, recording: Recording, cap_bytes: int, budget_bytes: int) -> None:
         self._recording = recording
         self._request = recording.request
-        self._is_full = (recording.tensor_peak_bytes or 0) > _FULL_SHARE * cap_bytes
         self._is_mixture = recording.notes.shapes[0].is_mixture
         held = recording.device.baseline_bytes or 0
         self._validation_room = min(cap_bytes, budget_bytes - recording.device.extra_context_bytes) - held
@@ -94,6 +93,8 @@ class _Replays:
             return Replayed()
         size = self._request.size
         extents = self._recording.allocations.batch_extents
+        if (earlier := self._recording.earlier).first_traced_size != size:
+            change = change._replace(fixed_counts=earlier.first_block_counts)
         if has_pile:
             change = change._replace(lasting=())
         try:
@@ -119,7 +120,8 @@ class _Replays:
                 f"The model allocates so often that only {done} of {longer.runs.owed} longer runs were replayed, "
                 "so fragmentation was checked less than usual. If the shapes of your batches vary a lot, raise margin."
             )
-        return Replayed(None, size if self._is_full else self._forecast(longer, most, passed=size), warning)
+        is_full = size > _FULL_SHARE * longer.trace.tensor_limit(self._validation_room)
+        return Replayed(None, size if is_full else self._forecast(longer, most, passed=size), warning)
 
     def with_whole_trial(self, most: int) -> Replayed:
         """A forecast must also hold in the late phases, with the cache that the earlier ones left."""

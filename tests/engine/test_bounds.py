@@ -8,7 +8,8 @@ from batchfit.core.records import Limit, Outcome, Trial
 from batchfit.core.requests import DataFacts, TrialReply
 from batchfit.core.settings import Settings
 from batchfit.recording.costs import Costs
-from batchfit.recording.learned import Learned, Mark, Position
+from batchfit.recording.forced_bound import has_outgrown_bound, take_forced_turn
+from batchfit.recording.learned import Draw, Learned, Mark, Position
 from batchfit.recording.loops import Loop
 from batchfit.recording.novelty import COST
 from batchfit.search.headroom import stretch_of, with_headroom
@@ -87,6 +88,47 @@ def test_a_random_cost_is_sized_for_its_extreme_in_the_whole_run(seed, is_made_a
     bounds = bounds_of(validation_with(full, spreads={"train": costs_of(2, small).spread()}))
     extreme = 1600 * 2.51  # exceeded once in 500,000 draws
     assert 0.9 * extreme < bounds.stretch * max(full) < 1.4 * extreme and not bounds.gaps
+
+
+def uniform_spread(count, top=300, is_bounded=False):
+    costs = costs_of(2, [random.Random(n).uniform(100, top) for n in range(count)])
+    costs.bound = top if is_bounded else None
+    return costs.spread()
+
+
+@pytest.mark.parametrize(("later_top", "is_bounded"), [(280, True), (400, False)])
+def test_the_scouts_bound_outweighs_more_draws_unless_they_exceed_it(later_top, is_bounded):
+    recording = validation_with([2400], spreads={"train": uniform_spread(100, is_bounded=True)})
+    loop = recording.course.loops["train"]
+    loop.spread = uniform_spread(200, later_top)
+    assert recording.spread_of(loop).tail.is_bounded == is_bounded
+
+
+@pytest.mark.parametrize(("step_top", "keeps_room"), [(590, False), (900, True)])
+def test_a_step_whose_micro_batches_explain_its_cost_is_not_extrapolated_again(step_top, keeps_room):
+    spreads = {"train": uniform_spread(200, is_bounded=True), "steps": uniform_spread(100, step_top)}
+    recording = validation_with([2400], spreads=spreads)
+    parts = recording.course.loops["train"]
+    parts.trains = True
+    steps = Loop("steps", "train.py:4", is_range=True, works=True, turns=1000, inner={parts})
+    steps.costs[True] = costs_of(16, [8 * step_top])
+    recording.course.loops["steps"] = steps
+    assert (bounds_of(recording).stretch > 1) == keeps_room
+
+
+@pytest.mark.parametrize(("highest", "is_bounded"), [(420, True), (390, False)])
+def test_a_bound_that_a_rising_run_outgrows_is_sought_again(highest, is_bounded):
+    loop = Loop("train", "", is_range=True)
+    costs = loop.costs[False] = costs_of(2, [random.Random(n).uniform(100, 300) for n in range(200)])
+    for cost in (costs.top, 100, 310):
+        take_forced_turn(loop, Draw({}, cost))
+    assert loop.spread.tail.is_bounded and not has_outgrown_bound(loop)
+    costs.add(400, 0, has_jumped=False)
+    assert has_outgrown_bound(loop)
+    for cost in (400, 100, highest):
+        take_forced_turn(loop, Draw({}, cost))
+    assert (loop.spread.tail.is_bounded, loop.spread.tail.top) == (is_bounded, pytest.approx(max(400, highest)))
+    assert not has_outgrown_bound(loop)
 
 
 def test_a_few_draws_validate_nothing():

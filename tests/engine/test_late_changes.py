@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import re
 
 import pytest
 
@@ -37,7 +38,7 @@ def traced(steps):
 @pytest.mark.parametrize(("room_mib", "survives"), [(450, True), (350, False)])
 def test_memory_that_comes_to_stay_is_in_the_longer_runs(room_mib, survives):
     events, starts, change = opening_of(traced([(100, 0)] * 3 + [(100, 300), (100, 0)]))
-    assert change == ((300 * MIB + 1,), 1.0)
+    assert (change.lasting, change.growth) == ((300 * MIB + 1,), 1.0)
     runs = LongerRuns(events, starts, 16, (BatchShapes(), BatchShapes()), {}, change).runs
     assert bool(Replayer().survive(runs, 16, room_mib * MIB)) == survives
 
@@ -114,6 +115,26 @@ def test_growth_is_replayed_both_as_a_leap_and_as_a_slow_rise(shapes_vary):
         assert heavy[-1] == pytest.approx(170, rel=0.01)
         leaps.append(max((after - before for before, after in itertools.pairwise(heavy)), default=70))
     assert min(leaps) < 11 and max(leaps) > 69
+
+
+@pytest.mark.parametrize("shapes_vary", [True, False])
+def test_the_grown_heavy_step_recurs_with_only_usual_steps_between(shapes_vary):
+    """Where a usual step has left its output, the second heavy one can pin a segment that the first has made."""
+    allocations = traced([(100, 0), (100, 0), (60, 0), (100, 0), (170, 0), (100, 0)])
+    events, starts, change = opening_of(allocations)
+    shapes = BatchShapes(shapes_vary, length=17)  # its last batch has one sample
+    runs = LongerRuns(events, starts, 16, (shapes, BatchShapes()), {}, change).runs
+    orders = ([count / MIB for _, count in runs.events(16, seed) if count] for seed in runs.seeds)
+    letters = ("".join("H" if mib > 169 else "u" if mib > 30 else "s" for mib in order) for order in orders)
+    assert sum(bool(re.search("Hu+H", order)) for order in letters) > len(runs.seeds) / 8
+
+
+@pytest.mark.parametrize(("fixed_mib", "at_half_the_size"), [((), {50, 150}), ((100, 300), {50, 300})])
+def test_a_late_block_that_another_size_made_too_does_not_follow_the_size(fixed_mib, at_half_the_size):
+    events, starts, change = opening_of(traced([(100, 0)] * 4 + [(300, 0)] + [(100, 0)] * 20))
+    change = change._replace(fixed_counts=frozenset(mib * MIB for mib in fixed_mib))
+    longer = LongerRuns(events, starts, 16, (BatchShapes(), BatchShapes()), {}, change)
+    assert {count // MIB for _, count in longer.as_validated(8) if count > MIB} == at_half_the_size
 
 
 @pytest.mark.parametrize(("steps_left", "kind"), [(50, SMALL), (1, ORDINARY)])

@@ -128,3 +128,10 @@ def test_some_runs_keep_the_order_of_sorted_data_without_the_trials_own_worst_ba
     runs = run.runs()
     orders = [[count for _, count in runs.events(1, seed) if count >= 40 * MIB] for seed in runs.seeds]
     assert any(order[-40:] == ascent and 200 * MIB not in order for order in orders)
+
+
+def test_steps_that_never_get_lighter_are_replayed_only_in_their_own_order():
+    ascent = [(40 + step // 4) * MIB for step in range(100)]
+    runs = epochs_of(*ascent, repeats=False, spans_run=True).runs()
+    orders = [[count for _, count in runs.events(1, seed) if count >= 40 * MIB] for seed in runs.seeds]
+    assert orders == [ascent[1:]] * 3  # the first step's block is left out, as the trial's own opening

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 from batchfit.core import scan_progress
 from batchfit.core.settings import Settings
 from batchfit.data import collating, extra_workers, loaders, randomness, reader, scan_clock
-from batchfit.data.profile import profile_data
+from batchfit.data.profile import profile_data, shapes_of
 from batchfit.data.scan import scan_batches, scan_samples
 from batchfit.data.source import BatchSource
 from batchfit.data.stacking import stacks_one_shape
@@ -283,6 +283,12 @@ def test_a_packed_batch_has_a_heavy_sample_as_often_as_the_sampler_will_draw_it(
     loader = DataLoader(ONE_HEAVY, 40, sampler=sampler, collate_fn=torch.cat)
     ((total,),) = worst_shapes(loader, scan_samples(loader, None, epochs=100))
     assert total == 400 + 990 * count
+
+
+@pytest.mark.parametrize(("name", "is_shuffled"), [("weighted", True), ("of the user's", False)])
+def test_replays_take_independent_draws_for_a_shuffle(name, is_shuffled):
+    loader = DataLoader(ONE_HEAVY, 40, sampler=SAMPLERS[name][0], collate_fn=torch.cat)
+    assert shapes_of([scan_samples(loader, None)], None).shuffled == is_shuffled
 
 
 def test_a_packed_batch_is_filled_to_just_over_its_total():

@@ -1,7 +1,7 @@
 """Make a costly turn's random draws again, and try the draws that take a rare branch."""
 
 from batchfit.programs.inside.chance import HIGHEST, LOWEST, Chance
-from batchfit.recording.forced_bound import WIDEST, costliest_fair_draw, is_worth_seeking
+from batchfit.recording.forced_bound import WIDEST, costliest_fair_draw, has_outgrown_bound, is_worth_seeking
 from batchfit.recording.learned import Draw, States
 from batchfit.recording.loops import Loop, Pass
 from batchfit.recording.recording import Recording
@@ -54,8 +54,11 @@ class Draws:
             loop.draws_left += [Draw(self.chance.forced(loop.generators, word), 0) for word in words]
 
     def seek_bound(self, loop: Loop) -> None:
-        is_due = self._recording.request.scouts and loop not in self._sought and not loop.draws_left
-        if is_due and is_worth_seeking(loop, self._recording.device.cap_bytes) and (fair := costliest_fair_draw(loop)):
+        if not self._recording.request.scouts or loop.draws_left:
+            return
+        is_first = loop not in self._sought and is_worth_seeking(loop, self._recording.device.cap_bytes)
+        if (is_first or has_outgrown_bound(loop)) and (fair := costliest_fair_draw(loop)):
             self._sought.add(loop)
+            loop.forced = []
             ends = [self.chance.forced(loop.generators, word) for word in (LOWEST, HIGHEST)]
             loop.draws_left += [Draw(states, 0, seeks_bound=True) for states in (fair.states, *ends)]
