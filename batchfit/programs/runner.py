@@ -262,7 +262,7 @@ class ProgramRunner:
             places = ", ".join(sorted({where for report in reports for where in report.unproved}))
             logger.info("the fit at %d is not accepted, since %s ran only with small batches", request.size, places)
             self._surprises += 1
-            return replace(reply, trial=replace(trial, validation=False))
+            return replace(reply, trial=replace(trial, validation=False), unseen=())
         if not request.validation:
             return replace(reply, trial=trial)
         self._coverage[request.size] = coverage = coverage_of(ending.reports, reports, self._own_lines)
