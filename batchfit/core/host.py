@@ -1,5 +1,6 @@
-"""How much memory the machine, and the cgroups that this process is in, have left."""
+"""How much memory the machine, and the cgroups that this process is in, have left; and its cores."""
 
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,13 @@ def reserve_bytes() -> int:
 def room_bytes() -> int:
     """What a run may still take: all that is available, less twice the reserve."""
     return available_bytes() - 2 * reserve_bytes()
+
+
+def cores_for_forks() -> int:
+    """This rank's share of them. Only on Linux is a fork safe."""
+    if sys.platform != "linux":
+        return 0
+    return len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def resident_bytes() -> int:

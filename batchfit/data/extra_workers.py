@@ -30,10 +30,9 @@ def worker_count(loader: DataLoader) -> int:
     """How many to read with. The loader's own number, unless more are safe."""
     if sys.platform != "linux" or (loader.num_workers < 2 and not can_be_shared(loader)):
         return loader.num_workers
-    cores = len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     # A fork ends up with its own copy of every page in which it touches a Python object.
     with_room = host.room_bytes() // _private_bytes()
-    return max(loader.num_workers, min(_PER_CORE * cores, with_room, _MOST_WORKERS))
+    return max(loader.num_workers, min(_PER_CORE * host.cores_for_forks(), with_room, _MOST_WORKERS))
 
 
 def can_be_shared(loader: DataLoader) -> bool:

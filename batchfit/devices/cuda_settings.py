@@ -1,9 +1,10 @@
 """What CUDA reads once, as it starts. A new process reads it anew, and can find something else."""
 
+import contextlib
 import os
 import re
 import sys
-import warnings
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ import torch
 
 from batchfit._compat import cuda
 from batchfit.core.allocator_variables import ALLOCATOR_VARIABLE, settings_in_environment
+from batchfit.core.forks import Fork
 from batchfit.devices import cuda_driver
 
 # In place of the caller's, for advice. No variable would do: a caller that has started CUDA hands on what it read then.
@@ -56,20 +58,13 @@ def _changed_allocator() -> str:
 
 def _changed_allocator_in_a_fork() -> str:
     """Reading the settings fixes them, and the user may yet want to set the variable."""
-    reading, writing = os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks this child does not take
-        child = os.fork()
-    if child == 0:
-        try:
-            os.write(writing, _changed_allocator().encode())
-        finally:
-            os._exit(0)
-    os.close(writing)
-    with open(reading) as pipe:
-        text = pipe.read()
-    os.waitpid(child, 0)
-    return text
+
+    def read() -> Iterator[str]:
+        yield _changed_allocator()
+
+    with contextlib.closing(Fork(read())) as fork, contextlib.suppress(EOFError):
+        return str(fork.receive())
+    return ""
 
 
 def _moved_cards() -> str | None:

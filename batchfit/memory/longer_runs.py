@@ -33,9 +33,10 @@ class LongerRuns:
         extents: BatchExtents,
         change: LateChange = NO_CHANGE,
     ) -> None:
-        self.trace = Trace(*thinned(events, starts), size, change)
-        if not self.trace.is_whole():
+        trace = Trace(*thinned(events, starts), size, change)
+        if not trace.is_whole():
             raise NotTracedError("its steps allocate nothing")
+        self.trace = trace.without_tiny_blocks()
         # Copies, as a longer run tells the two apart by identity.
         self._training = replace(shapes[0])
         self._evaluation = replace(shapes[1])
@@ -80,6 +81,7 @@ class LongerRuns:
             least=_LOOP_FORMS,
             less_room=less_room,
             forms=2,
+            unlucky=set(filter(_is_unlucky, range(count + spare))) if self._training.cost_shares else (),
             may_stop_if_calm=not self._has_rare_step,
             spare=spare,
         )
@@ -104,6 +106,10 @@ class LongerRuns:
             seed,
             moves_first=seed % 2 == 1,
             short_batch_opens_step=seed % 4 < 2,
-            is_unlucky=seed % 7 >= 4,
+            is_unlucky=_is_unlucky(seed),
             grows_slowly=seed % 8 < 4,
         )
+
+
+def _is_unlucky(seed: int) -> bool:
+    return seed % 7 >= 4

@@ -1,9 +1,13 @@
 """The one driver of replays. The other files here only put events together."""
 
+import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Generator, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from batchfit.core import host
+from batchfit.core.forks import results_in_order
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.events import Event
 
@@ -12,6 +16,8 @@ _SPARE_REQUESTS = 200_000  # for one size, within which it gets spare runs too
 LESS_ROOM = 0.015  # about what a trace misjudges of the cache that a real run has
 _CALM_RUNS = 3  # enough, if the allocator never ran short in them
 _ROOMY_SHARE = 0.75  # one is, if its cache took no more of the room; other orders take up to 0.2 more
+_REQUESTS_FOR_A_FORK = 40_000  # which take a few times as long as forking does
+_MOST_PROCESSES = 8
 
 
 @dataclass
@@ -23,6 +29,7 @@ class Runs:
     least: int = 1  # that are replayed however long they take
     less_room: float = 0.0  # two runs of three get this much less, or twice it: no size may last by one lucky packing
     forms: int = 1  # seeds in a row that differ in the loop's form alone, and so get the same room
+    unlucky: Container[int] = ()  # these keep their room, as both kinds of bad luck at once are too rare to size for
     may_stop_if_calm: bool = False
     # Of the seeds, for traces of few blocks. Those are quick, and it is there that one pinned segment ends a run.
     spare: int = 0
@@ -31,41 +38,67 @@ class Runs:
     def owed(self) -> int:
         return len(self.seeds) - self.spare
 
+    def share_of_room(self, seed: int) -> float:
+        return 1.0 if seed in self.unlucky else 1 - self.less_room * (seed // self.forms % 3)
+
+
+class _Served(NamedTuple):
+    fits: bool
+    requests: int
+    retries: int
+    peak_share: float  # of its room
+
 
 class Replayer:
     """Serves events on the allocator's model, and counts the work. Each question gets a new one."""
 
     def __init__(self, max_split_bytes: float = math.inf) -> None:
         self._max_split_bytes = max_split_bytes
-        self._requests = 0
+        self.requests = 0
 
     @property
     def is_spent(self) -> bool:
-        return self._requests > MOST_REQUESTS
+        return self.requests > MOST_REQUESTS
 
     def serve(self, events: Iterable[Event], capacity_bytes: int) -> CachingAllocator | None:
         """The allocator after it has served them; None if it ran out of memory."""
         allocator = CachingAllocator(capacity_bytes, self._max_split_bytes)
         fits = allocator.run(events)
-        self._requests += allocator.requests
+        self.requests += allocator.requests
         return allocator if fits else None
 
     def survive(self, runs: Runs, size: int, room_bytes: int) -> int | None:
         """How many of the runs were replayed, or need not be. None as soon as one runs out of memory."""
         retries = 0
-        spare_until = self._requests + _SPARE_REQUESTS
-        for done, seed in enumerate(runs.seeds):
-            if done >= runs.owed and self._requests > spare_until:
-                break
-            if done >= runs.least and self.is_spent:
-                return done
-            room = int(room_bytes * (1 - runs.less_room * (seed // runs.forms % 3)))
-            allocator = self.serve(runs.events(size, seed), room)
-            if allocator is None:
-                runs.seeds.insert(0, runs.seeds.pop(done))
-                return None
-            retries += allocator.retries
-            is_enough = done + 1 >= _CALM_RUNS or (done == 0 and allocator.peak_bytes <= _ROOMY_SHARE * room)
-            if runs.may_stop_if_calm and is_enough and not retries:
-                break
+        spare_until = self.requests + _SPARE_REQUESTS
+        with contextlib.closing(self._served(runs, size, room_bytes)) as results:
+            for done in range(len(runs.seeds)):
+                if done >= runs.owed and self.requests > spare_until:
+                    break
+                if done >= runs.least and self.is_spent:
+                    return done
+                served = next(results)
+                self.requests += served.requests
+                if not served.fits:
+                    runs.seeds.insert(0, runs.seeds.pop(done))
+                    return None
+                retries += served.retries
+                is_enough = done + 1 >= _CALM_RUNS or (done == 0 and served.peak_share <= _ROOMY_SHARE)
+                if runs.may_stop_if_calm and is_enough and not retries:
+                    break
         return runs.owed
+
+    def _served(self, runs: Runs, size: int, room_bytes: int) -> Generator[_Served, None, None]:
+        """The first run mostly ends a size that fails, and shows whether the others are worth more cores."""
+
+        def serve(seed: int) -> _Served:
+            room = int(room_bytes * runs.share_of_room(seed))
+            allocator = CachingAllocator(room, self._max_split_bytes)
+            fits = allocator.run(runs.events(size, seed))
+            return _Served(fits, allocator.requests, allocator.retries, allocator.peak_bytes / max(1, room))
+
+        first = serve(runs.seeds[0])
+        yield first
+        worthwhile = first.requests * (runs.owed - 1) // _REQUESTS_FOR_A_FORK
+        processes = max(1, min(worthwhile, host.cores_for_forks(), _MOST_PROCESSES))
+        yield from results_in_order(serve, runs.seeds[1:], processes)

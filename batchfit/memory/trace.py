@@ -19,6 +19,7 @@ StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch", "l
 # By the first event after each batch was taken: its samples, and its fields' lengths along each axis.
 BatchExtents = dict[int, tuple[int, dict[tuple[str, int], int]]]
 _PLACES_OF_CHANGE = 5  # steps after the opening, before one of which a late change comes, in the cache as it is then
+_TINY_BYTES, _MOST_IN_TINY_BLOCKS = 16 << 10, 2 << 20
 _LEAST_TUNED_BYTES = 10 << 20  # a smaller tensor gets no segment of its own
 
 
@@ -104,6 +105,22 @@ class Trace:
                 parts.append((part, batch))
         if parts and (scaling := Scaling(parts, self._weight_sizes)).is_sound:
             self.scalings[evaluates] = scaling
+
+    def without_tiny_blocks(self) -> "Trace":
+        """Biases' gradients and the like are a third of all requests, and together take less than one segment."""
+        weights = {block for step in self.opening for block, _ in step.allocations} - self._freed
+        counts = {count for count in self._bytes.values() if 0 < count <= _TINY_BYTES}
+        counts -= self._batch_sizes | self._unrepeated_sizes
+        tiny = {block for block, count in self.events if count in counts} - weights
+        changes = (count or -self._bytes[block] for block, count in self.events if block in tiny)
+        if max(itertools.accumulate(changes), default=0) > _MOST_IN_TINY_BLOCKS:
+            return self
+        kept_before = list(itertools.accumulate((block not in tiny for block, _ in self.events), initial=0))
+        starts = {kept_before[at]: kind for at, kind in self.starts.items() if at < len(self.events)}
+        events = [event for event in self.events if event[0] not in tiny]
+        if len(starts) < sum(at < len(self.events) for at in self.starts) or len(events) in starts:
+            return self  # some step has nothing else
+        return Trace(events, starts, self.size, self.change)
 
     def is_whole(self) -> bool:
         """False if some steps allocated nothing, and so cannot be told apart."""

@@ -72,7 +72,7 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
         return NextIndex(following, "only its own turns show its data")
     if run.length is None and not loop.counts:
         return NextIndex(following, "it counts nothing that could be moved on")
-    stride = _stride(run, has_epochs, time)
+    stride = _stride(recording, run, has_epochs, time)
     if stride <= 1:
         return NextIndex(following, "there is time for every turn")
     if any(inner.fills_run for inner in loop.inner):
@@ -337,7 +337,7 @@ def _lacks_draws(loop: Loop) -> bool:
     )
 
 
-def _stride(run: Pass, has_epochs: bool, time: TimeSpent) -> float:
+def _stride(recording: Recording, run: Pass, has_epochs: bool, time: TimeSpent) -> float:
     """How far apart the turns must be for the rest of the range to fit the time."""
     loop = run.loop
     following = run.index + 1
@@ -346,4 +346,6 @@ def _stride(run: Pass, has_epochs: bool, time: TimeSpent) -> float:
     seconds_needed = (run.length - following) * min(loop.full_seconds, default=0.0)
     if has_epochs:
         return math.ceil(seconds_needed / max(_FILL_SHARE * time.left, 1e-9)) if following > 1 else 1
+    if not (recording.request.scouts or recording.request.validation):
+        return math.inf  # a probe only measures
     return 1 if seconds_needed < _NOT_WORTH_SKIPPING_SECONDS and loop.turns < _LONGEST_WALK else math.inf

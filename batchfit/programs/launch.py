@@ -28,6 +28,7 @@ from batchfit.runners.process.parent import tail_of
 from batchfit.runners.watchdog import GRACE_SECONDS, POLL_SECONDS, Timeouts, Watchdog
 
 _IMPORT_SECONDS = 60.0  # a command that has not imported torch by then is hardly a training program
+_END_POLL_SECONDS = 0.01
 _REPORT_SECONDS = 30.0  # for the other ranks' replays, once one has stopped with no failure
 _VERSION_QUERY_SECONDS = 0.3  # tools such as uv ask an isolated interpreter for its version, which takes a moment
 
@@ -119,8 +120,7 @@ class Launch:
     def _watch(self, child: Child) -> Failure | None:
         last_call = None
         while child.poll() is None:
-            with interrupts.allowed():
-                time.sleep(POLL_SECONDS)
+            _wait_until_next_look(child)
             self._listen()
             self._warm.follow(self._mailbox, self._words, os.environ | self._variables)
             if refusal := next(iter(self._mailbox.read("refusal").values()), None) or self._unwatched_python(child):
@@ -181,6 +181,14 @@ class Launch:
                 if seconds >= _VERSION_QUERY_SECONDS:
                     return prose.cannot_load(flag)
         return None
+
+
+def _wait_until_next_look(child: Child) -> None:
+    """Or until it ends."""
+    until = time.monotonic() + POLL_SECONDS
+    while child.poll() is None and time.monotonic() < until:
+        with interrupts.allowed():
+            time.sleep(_END_POLL_SECONDS)
 
 
 def _is_alive(pid: int) -> bool:

@@ -24,6 +24,8 @@ _WORTH_A_FORECAST = 1.03  # times a size that has passed; the search would not v
 _FORECAST_ROOM = 0.99  # validation draws other runs, and should pass them all the same
 _WHOLE_RUN_ROOM = 0.995  # the next trial's turns are not quite those of this one
 _STEP_DOWN = 0.96  # between sizes that each cost many whole runs, as a mixture's and a pile's do
+# Of the size, below one that took much work to refute. Its neighbours would take as much, and pass only by chance.
+_SKIPPED_BY_REQUEST, _MOST_SKIPPED = 0.03 / 1_000_000, 0.03
 _FRAGMENTS = "It ran, but replays of its allocations show that fragmentation would end a longer run."
 _CUTS_UP = "It ran, but its pile would cut up a block that the steps need, and so end a longer run."
 CONSTANT_RETRIES = "It fits only through allocator retries at every step, which is slow."
@@ -208,7 +210,8 @@ class _Replays:
         if plan_within:
             sizes = dict.fromkeys(plan.micro_batch_size for plan in map(plan_within, sizes) if plan)
         room = self._real_room if longer.are_alike else int(_FORECAST_ROOM * self._real_room)
-        for size in sizes:
+        below = float(most)
+        for size in (size for size in sizes if size <= below):
             if size <= _WORTH_A_FORECAST * passed and size < most:
                 return passed
             if not replayer.serve(longer.as_validated(size), self._validation_room):
@@ -216,8 +219,10 @@ class _Replays:
             # Planned sizes lie far apart, and seldom near the limit, so their longer runs are left to validation.
             if plan_within or replayer.is_spent:
                 return size
+            requests = replayer.requests
             if replayer.survive(longer.runs, size, room) and not self._retries_constantly(longer, size, replayer):
                 return size
+            below = size * (1 - min(_MOST_SKIPPED, _SKIPPED_BY_REQUEST * (replayer.requests - requests)))
         return None
 
     def _largest_mixture(self, longer: LongerRuns, most: int) -> int | None:

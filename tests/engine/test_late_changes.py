@@ -208,3 +208,15 @@ def test_a_count_of_samples_keeps_its_rate_when_the_loader_turns_to_small_batche
         counters.read(run, {"the test's operand": program.done})
         assert program.done == 16 * (run.index + 1)
         assert run.index < 2 or [count.rate for count in run.loop.counts.values()] == [16, 16]
+
+
+@pytest.mark.parametrize(("tiny_blocks", "are_replayed"), [(10, False), (300, True)])
+def test_tiny_blocks_of_a_fixed_size_are_left_out_of_replays_unless_they_add_up(tiny_blocks, are_replayed):
+    events, starts = [], {}
+    for kind in ("ordinary", "worst", "ordinary"):
+        starts[first := len(events)] = kind
+        counts = [100 * MIB, 4096, *[10_001] * tiny_blocks]  # the size divides the second
+        events += enumerate(counts, first)
+        events += [(block, 0) for block in range(first, first + len(counts))]
+    runs = LongerRuns(events, starts, 16, (BatchShapes(), BatchShapes()), {}).runs
+    assert {count for _, count in runs.events(16, 0)} == {0, 100 * MIB, 4096, *[10_001] * are_replayed}
