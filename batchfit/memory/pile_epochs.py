@@ -62,16 +62,14 @@ class PileEpochs:
         self._steps = [Step(events[a:b]) for a, b in itertools.pairwise(step_ends)]
         by_end = dict(zip(step_ends[1:], self._steps, strict=True))
         chosen = {step for end, step in by_end.items() if end in worst_ends}
-        # New code makes a step unsteady. If it takes just what a worst batch does, it is one more of those.
-        totals = {step.total for step in chosen}
-        chosen |= {step for end, step in by_end.items() if end in unsteady_ends and step.total in totals}
         self._is_steady = [end not in unsteady_ends or step in chosen for end, step in by_end.items()]
         self._steady = list(itertools.compress(self._steps, self._is_steady))
         self._worst = max(self._steady, key=lambda step: step.total, default=None)
         steady_totals = [step.total for step in self._steady]
         self._has_differences = len(set(steady_totals)) > 1
         # Steps that never get lighter follow the run's progress, and no shuffle changes their order.
-        self._only_rises = spans_run and self._has_differences and steady_totals == sorted(steady_totals)
+        rises = self._has_differences and steady_totals == sorted(steady_totals)
+        self._only_rises = spans_run and rises and not self._draws_at_random
         # A whole run shows how often its heaviest batch comes. One epoch may have had it by chance.
         heaviest = self._worst.total if self._worst and not spans_run else math.inf
         self._usual = [step for step in self._steady if step not in chosen and step.total < heaviest] or self._steady

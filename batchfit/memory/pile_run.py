@@ -27,6 +27,7 @@ class PileShape:
     spans_run: bool = False  # otherwise each epoch builds it anew
     # One that comes now and then; the pile is cut from the large blocks that it leaves.
     heavy_turn: Sequence[Event] = ()
+    epoch_samples: int | None = None  # if each epoch of the run ends with a short batch
 
 
 class PileRun:
@@ -78,8 +79,8 @@ class PileRun:
         return events[start + shift : start + shift + self._length] == expected
 
     def _events(self, size: int, stretches: int, pile_bytes: int) -> Iterator[Event]:
-        def scaled(count: int) -> int:
-            return count // self._size * size if count % self._size == 0 and count not in self._weights else count
+        def scaled(count: int, samples: int = size) -> int:
+            return count // self._size * samples if count % self._size == 0 and count not in self._weights else count
 
         def later(block: int, by_stretches: int) -> int:
             """A block is named by the event that allocates it, so the same turn later has names further on."""
@@ -88,8 +89,13 @@ class PileRun:
 
         yield from ((block, scaled(count)) for block, count in self._opening)
         period = [(block, scaled(count), scaled(more)) for block, count, more in self._period if block >= 0]
+        # A short batch leaves the ends of large blocks free, and what it keeps pins them there.
+        full_batches, left = divmod(self._shape.epoch_samples or 0, size)
+        short = [(b, scaled(count, size if more else left), scaled(more)) for b, count, more in self._period if b >= 0]
         for number in range(1, stretches):
-            yield from ((later(block, number), count + number * more) for block, count, more in period)
+            ends_epoch = left > 0 and number * self._turns % (full_batches + 1) < self._turns
+            stretch = short if ends_epoch else period
+            yield from ((later(block, number), count + number * more) for block, count, more in stretch)
             if (stretches - 1 - number) % (1 + stretches // _HEAVY_TURNS) == 0:
                 yield from ((block + _HEAVY, scaled(count)) for block, count in self._shape.heavy_turn)
         joined = 0 if any(more for _, _, more in period) else int(pile_bytes * self._shape.join_factor)

@@ -55,7 +55,7 @@ class LoopBook:
         for other in self._course.loops.values():
             if other is loop:
                 continue
-            if other.is_range and other.open_pass and loop.works:
+            if other.is_range and other.open_pass and loop.works and not other.is_part_of_driver:
                 other.inner.add(loop)
             if other.passes and not loop.is_range:
                 other.passes[-1].see_beginning(loop.name, now.kept_bytes)
@@ -323,6 +323,8 @@ class LoopBook:
             else:
                 run.levels.full_rises.append(level - run.level)
                 self._trace_piling_turn(run, now.position)
+        if loop.worst_count and self._course.piles_up(run) and max(run.latest(loop.lag + 1), default=ORDINARY) >= 0:
+            loop.worst_turn_ends.add(now.position)
         run.level = level
         if loop.inner:
             return
@@ -345,8 +347,6 @@ class LoopBook:
         self._allocations.piling_turn_ends.append(position)
         if not run.loop.traced_until:
             run.loop.full_turn_ends.append(position)
-            if run.loop.worst_count and max(run.latest(run.loop.lag + 1)) >= 0:
-                run.loop.worst_turn_ends.add(position)
             if run.at_end:
                 run.loop.last_turn_end = position
 

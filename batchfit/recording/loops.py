@@ -83,7 +83,7 @@ class Loop:
     fills_until: int | None = None  # the index up to which it builds its pile, once that is decided
     has_filled: bool = False
     full_turn_ends: list[int] = field(default_factory=list)  # in the trace, of the first pass that piles up
-    worst_turn_ends: set[int] = field(default_factory=set)  # those of them whose batch the trial chose
+    worst_turn_ends: set[int] = field(default_factory=set)  # of its piling turns whose batch the trial chose
     last_turn_end: int | None = None  # of that pass, whose batch may be the short one
     traced_from: int = 0  # where that pass begins
     traced_until: int | None = None  # where the next pass begins

@@ -101,6 +101,8 @@ def pile_run_of(recording: Recording, loop: Loop, shape: PileShape) -> PileRun |
     allocations = recording.allocations
     events = allocations.events[: loop.traced_until]
     shape = replace(shape, heavy_turn=heaviest_turn(allocations.events, allocations.turn_starts))
+    if shape.spans_run:
+        shape = replace(shape, epoch_samples=recording.notes.shapes[0].length)
     size = recording.request.size
     return PileRun.of(events, loop.full_turn_ends, loop.turns_per_step, size, _weight_counts(allocations), shape)
 

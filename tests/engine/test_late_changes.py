@@ -170,6 +170,16 @@ def test_what_follows_the_whole_run_calls_for_no_worst_batch_in_every_step(at_en
     assert stops.is_near(recording, run) == is_near
 
 
+def test_a_generators_loop_does_not_enclose_the_loop_that_takes_from_it():
+    """Each would keep the other at its mark, so that every step made the same draw."""
+    book = LoopBook(recording_of())
+    parts = Loop("parts", "", is_range=True, works=True)
+    generator = Loop("generator", "", is_range=True, driver=parts)
+    book.begin(generator, 400, Reading())
+    book.begin(parts, 2, Reading())
+    assert not generator.inner
+
+
 @pytest.mark.parametrize(("heavier", "is_drawn"), [(range(100, 160, 3), True), (range(300, 360, 3), False)])
 def test_beside_data_that_varies_a_drawn_cost_is_told_from_a_rare_kind_of_step(heavier, is_drawn):
     costs = Costs(2, least_of_worst_batch=100)

@@ -80,7 +80,7 @@ def test_a_whole_run_is_redrawn_from_the_datas_own_batches_and_keeps_its_rise():
 
 def test_a_sudden_change_stays_sudden_and_comes_without_the_trials_worst_batch():
     temporaries = [40 * MIB] * 200 + [300 * MIB] * 2 + [80 * MIB] * 200
-    run = epochs_of(*temporaries, repeats=False, spans_run=True, worst_steps=(201,), unsteady_steps=(200,))
+    run = epochs_of(*temporaries, repeats=False, spans_run=True, worst_steps=(200, 201), unsteady_steps=(200,))
     for seed in (0, 1, 2):
         used = [count // MIB for _, count in run.events(seed) if count >= 40 * MIB]
         # The first step's block is left out, as the trial's own opening.
@@ -135,3 +135,12 @@ def test_steps_that_never_get_lighter_are_replayed_only_in_their_own_order():
     runs = epochs_of(*ascent, repeats=False, spans_run=True).runs()
     orders = [[count for _, count in runs.events(1, seed) if count >= 40 * MIB] for seed in runs.seeds]
     assert orders == [ascent[1:]] * 3  # the first step's block is left out, as the trial's own opening
+
+
+def test_the_datas_own_heaviest_batch_keeps_its_place_at_an_epochs_end():
+    epoch = [*((40 + step) * MIB for step in range(20)), 200 * MIB]
+    run = epochs_of(
+        40 * MIB, 200 * MIB, *epoch, *epoch, repeats=False, spans_run=True, worst_steps=[1], unsteady_steps=[22]
+    )
+    counts = [count for _, count in run.events(0, is_in_order=True) if count >= 40 * MIB]
+    assert counts[1:] == epoch * 2
