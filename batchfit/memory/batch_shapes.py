@@ -9,6 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+_SAME_COST = 1.04
+
 
 class Batch(NamedTuple):
     samples: int
@@ -64,11 +66,12 @@ class BatchShapes:
     is_mixture: bool = False  # of ranges of lengths; its ``true_order`` draws their batches at random
     size_share: float = 1.0  # its batches' size, against the trial's
     cost_shares: tuple[float, ...] = ()  # of the widest step's, where the loop draws them or only batches were seen
+    hidden_fields: tuple[FieldLengths, ...] = ()  # the costs were seen with their longest samples
     has_rare_draws: bool = False  # the loop's random numbers make some steps heavier
 
     def with_drawn_costs(self, shares: tuple[float, ...]) -> BatchShapes:
         """Then a batch's own lengths no longer say what its step takes."""
-        return BatchShapes(shapes_vary=True, length=self.length, cost_shares=shares)
+        return BatchShapes(shapes_vary=True, length=self.length, cost_shares=shares, hidden_fields=self.fields)
 
     def read(self, samples: int, extents: Mapping[tuple[str, int], int]) -> Batch | None:
         """None unless its fields are padded to their longest sample: a packed one is longer than any."""
@@ -82,12 +85,20 @@ class BatchShapes:
     def draw(self, size: int, least: float, chance: random.Random, among: int = 1) -> list[float]:
         """The heaviest ``among`` random batches: its lengths as shares of the worst one's, and not under ``least``."""
         if self.cost_shares:
-            return [max(chance.choices(self.cost_shares, k=among))]
+            return [self._drawn_cost(size, chance, among)]
         if not self.fields:
             return [least + (1 - least) * chance.random() ** (1 / among)]
         # In sorted or grouped data, a batch is hardly longer than any one of its samples.
         samples = size if self.shuffled else chance.choice((1, size))
         return [max(least, field.longest_among(samples * among, chance)) for field in self.fields]
+
+    def _drawn_cost(self, size: int, chance: random.Random, among: int) -> float:
+        """At the lowest cost, the longest samples have hidden the draw, and a real batch can be as light as its own."""
+        share = max(chance.choices(self.cost_shares, k=among))
+        if not self.hidden_fields or share > _SAME_COST * min(self.cost_shares):
+            return share
+        own = max(field.longest_among(size * among, chance) for field in self.hidden_fields)
+        return share * chance.choice((own, chance.uniform(own, 1)))
 
     def draw_batch(self, size: int, chance: random.Random, among: int = 1) -> Batch:
         size = max(1, round(size * self.size_share))

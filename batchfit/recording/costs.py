@@ -5,9 +5,10 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from batchfit.core.extremes import Tail
+from batchfit.recording import rising_costs
 
 NEARLY = 0.8  # of what a small batch led one to expect, for that to count as met
 ANY_BATCH = "any batch"  # as the weight of one that the loop makes itself, from data that varies
@@ -16,10 +17,10 @@ _SAME = 1.02  # or a slow rise would be a record at every step
 _LEFT_OVER = 0.04  # of a cost; the last turn's inputs can make that much difference
 _LEAST_DRAWS = 8
 _LEAST_LEVELS = 9  # of cost; fewer are some kinds of step, each with what the one before it has left
+_STRETCH = 12  # changes of cost in a row, between which the run has hardly risen
 _ENOUGH_WALKED = 30  # draws; with fewer, as when each epoch draws once, those after the jumps are needed too
 _JUST_ABOVE = 1.25  # times the worst batch's cost; draws fill that stretch, and a rare kind of step leaps over it
 _QUANTILES = 64  # from which replays draw
-_MOST_DRIFT = 0.8  # between the halves' medians, in spreads; a steady rise has 1
 
 
 @dataclass
@@ -116,26 +117,35 @@ class Costs:
         return self.top >= NEARLY * self.expected_of(spread)
 
     def spread(self) -> Spread | None:
-        """None unless the cost varies at random."""
+        """None unless the cost varies at random. In a run that rises, it is as at the latest steps."""
         draws = self.draws
-        levels = {round(math.log(cost, _SAME)) for cost in draws if cost > 0}
-        if len(draws) < _LEAST_DRAWS or len(levels) < (_LEAST_LEVELS if len(draws) >= _ENOUGH_WALKED else _FIRST_TURNS):
+        if not self._is_drawn(draws):
             return None
-        just_above = [level for level in levels if 1 < _SAME ** (level - 1) / self.least_of_worst_batch < _JUST_ABOVE]
-        if ANY_BATCH in self._turns and len(just_above) < _FIRST_TURNS:
-            return None  # the data explains them, but for some rare kind of step, and both are known
+        seen_top = max(draws)
+        if rising_costs.rises(draws):
+            draws = rising_costs.as_at_the_end(draws)
+            if not self._is_drawn(draws) or rising_costs.rises(draws):
+                return None
+        quantiles = [min(seen_top, cost) for cost in statistics.quantiles(draws, n=_QUANTILES, method="inclusive")]
         low, usual, high = statistics.quantiles(draws, n=4)
-        half = len(draws) // 2
-        drift = abs(statistics.median(draws[half:]) - statistics.median(draws[:half]))
-        falls = sum(after < before for before, after in itertools.pairwise(draws))
-        is_rising = drift > _MOST_DRIFT * (high - low) or falls < len(draws) / 4
-        if is_rising and drift > (_SAME - 1) * usual:
-            return None
         if high <= _SAME * usual:  # most draws end on a floor, which says nothing of those above it
             draws = [cost for cost in draws if cost > _SAME * usual]
             high = statistics.median(draws or [high])
         tail = Tail.of(draws)
-        if self.bound is not None and tail.top <= self.bound:
+        if self.bound is not None and seen_top <= self.bound:
             tail = Tail(self.bound, tail.count, is_bounded=True)
-        quantiles = tuple(statistics.quantiles(self.draws, n=_QUANTILES, method="inclusive"))
-        return Spread(self.size, usual, high - low, tail, len(draws) / max(self._turns.values()), quantiles)
+        elif not tail.is_bounded:  # later trials make the costliest draw again, and keep room for what lies beyond it
+            tail = replace(tail, top=min(seen_top, tail.top))
+        return Spread(self.size, usual, high - low, tail, len(draws) / max(self._turns.values()), tuple(quantiles))
+
+    def _is_drawn(self, draws: list[float]) -> bool:
+        in_order = [level for level, _ in itertools.groupby(round(math.log(cost, _SAME)) for cost in draws if cost > 0)]
+        levels = set(in_order)
+        if len(draws) < _LEAST_DRAWS or len(levels) < (_LEAST_LEVELS if len(draws) >= _ENOUGH_WALKED else _FIRST_TURNS):
+            return False
+        stretches = [set(in_order[at : at + _STRETCH]) for at in range(0, len(in_order) - _STRETCH + 1, _STRETCH)]
+        if len(stretches) > 2 and statistics.median_low(map(len, stretches)) < _FIRST_TURNS:
+            return False  # a few kinds of step, which the run's rise spreads out
+        just_above = [level for level in levels if 1 < _SAME ** (level - 1) / self.least_of_worst_batch < _JUST_ABOVE]
+        # Otherwise the data explains them, but for some rare kind of step, and both are known.
+        return ANY_BATCH not in self._turns or len(just_above) >= _FIRST_TURNS

@@ -43,9 +43,9 @@ def take_forced_turn(loop: Loop, draw: Draw) -> None:
         return
     fair, *ends = loop.forced
     loop.forced = []
-    end = max(ends, key=lambda one: one.cost)
+    other_end, end = sorted(ends, key=lambda one: one.cost)
     top = max(fair.cost, costs.top)
-    is_costliest = end.cost > top or (end.cost == top and costs.bound is not None)
+    is_costliest = end.cost > top or end.cost == top > other_end.cost  # a fair draw can round to the bound
     costs.bound = None
     if is_costliest and end.cost <= _NEAR * fair.cost and (spread := costs.spread()):
         costs.bound = spread.tail.top * end.cost / fair.cost

@@ -125,3 +125,21 @@ def test_a_long_step_may_come_first_and_recur_in_the_last_epoch_of_a_growing_run
     assert result.validated and result.batch_size >= 0.75 * 488
     assert emulated_gpu.survives(2387, run, str(unlucky), result.batch_size)
     assert not emulated_gpu.survives(2387, run, str(unlucky), 492)
+
+
+def test_a_streams_own_lengths_do_not_hide_the_loops_draws(emulated_gpu, tmp_path):
+    streaming = PROGRAM.replace(
+        "for step in range({steps}):\n",
+        "class Stream(torch.utils.data.IterableDataset):\n"
+        "    def __iter__(self):\n"
+        "        return iter(samples * 40)\n"
+        "pad = lambda rows: torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)\n"
+        "for step, batch in zip(range({steps}), torch.utils.data.DataLoader(Stream(), size, collate_fn=pad)):\n",
+    ).replace("torch.nn.utils.rnn.pad_sequence(samples[first : first + size], batch_first=True)", "batch")
+    drawing, at_extreme = tmp_path / "drawing.py", tmp_path / "at_extreme.py"
+    drawing.write_text(streaming.format(steps=300, scale="random.lognormvariate(0, 0.2)"))
+    at_extreme.write_text(streaming.format(steps=3, scale=2.22))
+    result = emulated_gpu.run(MEMORY_MIB, size, str(drawing))
+    assert result.validated
+    assert emulated_gpu.survives(MEMORY_MIB, run, str(at_extreme), result.batch_size)
+    assert not emulated_gpu.survives(MEMORY_MIB, run, str(at_extreme), 2 * result.batch_size)

@@ -69,11 +69,21 @@ def test_a_costly_small_turn_needs_no_more_than_if_all_of_it_followed_the_batch(
     [
         ([random.Random(n).uniform(100, 200) for n in range(200)], True),
         ([max(130, 100 * random.Random(n).lognormvariate(0, 0.22)) + n % 2 for n in range(300)], True),
+        ([max(130, 100 * random.Random(n).lognormvariate(0, 0.2)) + n % 3 / 10 for n in range(500)], True),
         ([100 + n for n in range(200)], False),
         ([100 * stage + left for stage in range(1, 9) for left in (9, 0)], False),
         ([100, 300, 110] * 60 + [140, 420, 150], False),
+        ([cost * (1 + epoch / 20) for epoch in range(7) for cost in [100, 180] * 8], False),
     ],
-    ids=["drawn", "drawn above a floor", "rising", "rising in stages", "periodic"],
+    ids=[
+        "drawn",
+        "drawn above a floor",
+        "seldom above it",
+        "rising",
+        "rising in stages",
+        "periodic",
+        "periodic and rising",
+    ],
 )
 def test_only_a_cost_that_is_drawn_has_a_spread(values, is_random):
     assert (costs_of(2, values).spread() is not None) == is_random
@@ -88,6 +98,15 @@ def test_a_random_cost_is_sized_for_its_extreme_in_the_whole_run(seed, is_made_a
     bounds = bounds_of(validation_with(full, spreads={"train": costs_of(2, small).spread()}))
     extreme = 1600 * 2.51  # exceeded once in 500,000 draws
     assert 0.9 * extreme < bounds.stretch * max(full) < 1.4 * extreme and not bounds.gaps
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("factor_at", [lambda step: 1 + step / 300, lambda step: 3 if step > 330 else 1])
+def test_a_random_cost_that_also_rises_is_extrapolated_as_at_the_runs_end(seed, factor_at):
+    chance = random.Random(seed)
+    spread = costs_of(2, [200 * factor_at(step) * chance.lognormvariate(0, 0.2) for step in range(600)]).spread()
+    extreme = 600 * 2.29  # exceeded once in 60,000 draws
+    assert 0.85 * extreme < spread.tail.extreme(600) < 1.4 * extreme
 
 
 def uniform_spread(count, top=300, is_bounded=False):

@@ -190,6 +190,23 @@ def test_a_pile_is_replayed_with_fewer_turns_than_were_traced():
     assert not Replayer().serve(pile.events(28), 300 * MIB)
 
 
+@pytest.mark.parametrize(("samples", "short_turns"), [(None, 0), (70, 0), (73, 9)])
+def test_a_computed_pile_meets_each_epochs_short_batch(samples, short_turns):
+    events, ends = [], []
+    for _ in range(8):
+        events += [(len(events), 7 * MIB), (len(events) + 1, 70 * MIB), (len(events) + 1, 0)]
+        ends.append(len(events))
+    pile = PileRun.of(events, ends, 1, SIZE, set(), PileShape(105, 8, False, 7 * MIB, 0, True, (), samples))
+    assert [count for _, count in pile.events(SIZE)].count(30 * MIB) == short_turns
+
+
+def test_below_the_lowest_drawn_cost_a_batch_is_as_light_as_its_samples():
+    shapes = varying({40: 5000, 100: 1}).with_drawn_costs((0.5, 0.5, 0.8))
+    chance = random.Random(0)
+    shares = {shapes.draw(SIZE, 0, chance)[0] for _ in range(100)}
+    assert (min(shares), max(shares)) == (0.2, 0.8)
+
+
 @pytest.mark.parametrize(("room_mib", "runs"), [(2000, 1), (1150, 3)])
 def test_a_size_with_much_room_needs_one_longer_run(monkeypatch, room_mib, runs):
     steps = (("ordinary", padded(40 * MIB)), ("worst", padded(100 * MIB)), ("ordinary", padded(40 * MIB)))

@@ -23,7 +23,7 @@ from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.records import Order
-from batchfit.recording.loops import ORDINARY, SMALL, Loop
+from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop
 from batchfit.report.text import place
 from batchfit.trial.host_queues import note_queue
 from batchfit.trial.kernel_tuning import tuning_anew
@@ -227,11 +227,15 @@ class ServedPass:
             self._loaders.before_next_pass.append(end_epoch_with_next_batch(frames))
 
     def _fetch(self, kind: int) -> object:
+        if kind == SMALL and self._worst and self._needs_equal_batches():
+            return self._worst[0]()
         if kind == SMALL:
             if self._small is None:
                 self._small = self._loaders.original(self._feed.small_batches(self._loader))
             return next(self._small)
         if kind >= 0 and self._worst:
+            if self._is_whole_beside_pile():  # so that sorted data still ends with its heaviest
+                next(self._ordinary_batches(), None)
             return self._worst[kind % len(self._worst)]()
         if size := self._short_size_to_serve():
             self._run.loop.has_had_short_batch = True
@@ -247,6 +251,12 @@ class ServedPass:
             self._recording.notes.evaluates_mid_epoch = True
         return batch
 
+    def _needs_equal_batches(self) -> bool:
+        """A stream's own small batches vary, and would hide what the loop's draws cost."""
+        run = self._run
+        is_tiny = (run.loop.batch_size or 0) <= SMALL_SIZE
+        return bool(self._is_stream and is_tiny and run.length and run.loop.generators)
+
     def _short_size_to_serve(self) -> int:
         """Once, at the end of a pass that is cut, since a compiled model is compiled and tuned anew for it."""
         run = self._run
@@ -255,11 +265,15 @@ class ServedPass:
         return self._feed.last_batch_size(self._loader) if is_due and validates_compiled else 0
 
     def _short_size_beside_pile(self) -> int:
-        """Worst batches take the place of others, so the loader does not get to its last, which meets all the pile."""
+        """After small batches, the loader does not get to its last, which meets all the pile."""
         run = self._run
         is_due = run.index + 1 == run.length and run.loop.name in self._recording.course.piles
         is_missed = is_due and self._recording.request.validation and any(kind != ORDINARY for kind in run.kinds)
-        return self._feed.last_batch_size(self._loader) if is_missed else 0
+        return self._feed.last_batch_size(self._loader) if is_missed and not self._is_whole_beside_pile() else 0
+
+    def _is_whole_beside_pile(self) -> bool:
+        is_piling = self._run.loop.name in self._recording.course.piles
+        return is_piling and self._recording.request.validation and self._run.levels.is_whole
 
     def _ordinary_batches(self) -> Iterator[object]:
         if self._ordinary is None:

@@ -1,0 +1,31 @@
+"""Tell a run's rise from the chance in its steps' costs."""
+
+import itertools
+import statistics
+
+_MOST_DRIFT = 0.8  # between the halves' medians, in spreads; a steady rise has 1
+_LEAST_RISE = 0.02  # of the usual cost
+_NEIGHBOURS = 24  # on either side, that show what a step then usually costs
+
+
+def rises(costs: list[float]) -> bool:
+    low, usual, high = statistics.quantiles(costs, n=4)
+    half = len(costs) // 2
+    drift = abs(statistics.median(costs[half:]) - statistics.median(costs[:half]))
+    return (drift > _MOST_DRIFT * (high - low) or _seldom_falls(costs)) and drift > _LEAST_RISE * usual
+
+
+def as_at_the_end(costs: list[float]) -> list[float]:
+    """What each draw would have cost in the latest steps. Empty if chance cannot be told from the rise."""
+    if len(costs) < 3 * _NEIGHBOURS or _seldom_falls(costs):
+        return []
+    last = len(costs) - _NEIGHBOURS
+    # The lower quartile holds still where most draws end on a floor.
+    levels = [sorted(costs[start : start + _NEIGHBOURS])[_NEIGHBOURS // 4] for start in range(last + 1)]
+    # The higher of the two sides, or the steps just after a leap would look like outliers.
+    around = (max(levels[max(0, at - _NEIGHBOURS)], levels[min(at, last)]) for at in range(len(costs)))
+    return [cost * levels[-1] / max(1.0, level) for cost, level in zip(costs, around, strict=True)]
+
+
+def _seldom_falls(costs: list[float]) -> bool:
+    return sum(after < before for before, after in itertools.pairwise(costs)) < len(costs) / 4
