@@ -8,18 +8,26 @@ from batchfit._compat import cuda_pools
 from batchfit.core.units import MIB
 
 _OWN_SEGMENT_FROM = 10 * MIB  # the allocator's; smaller requests share segments
+_SHARED_SEGMENT = 20 * MIB
+_LITTLE = 0.1
 _SPARE_SHARE = 0.04  # of the card, for small segments, and for what CUDA and NCCL take outside the allocator
 
 
 def idle_segments(index: int) -> list[int]:
     """The sizes of those on the current stream that a flush would give back."""
+    return [segment["total_size"] for segment in _own_segments(index) if not segment["active_size"]]
+
+
+def pinned_segments(index: int) -> list[cuda_pools.Segment]:
+    """Large ones that a flush would keep for the sake of very little."""
+    large = (segment for segment in _own_segments(index) if segment["total_size"] > _SHARED_SEGMENT)
+    return [segment for segment in large if 0 < segment["active_size"] < _LITTLE * segment["total_size"]]
+
+
+def _own_segments(index: int) -> list[cuda_pools.Segment]:
     own = index, (0, 0), torch.cuda.current_stream(index).cuda_stream
-    return [
-        segment["total_size"]
-        for segment in cuda_pools.segments_of((0, 0))
-        if (segment["device"], tuple(segment["segment_pool_id"]), segment["stream"]) == own
-        and not segment["active_size"]
-    ]
+    segments = cuda_pools.segments_of((0, 0))
+    return [one for one in segments if (one["device"], tuple(one["segment_pool_id"]), one["stream"]) == own]
 
 
 def rebuild(index: int, sizes: Iterable[int], needed_bytes: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from batchfit._compat import cuda_pools
 from batchfit.net import cache
 from batchfit.net.history import History, Traced
-from batchfit.net.long_lived import bring_home
+from batchfit.net.long_lived import bring_home, unpin_segments
 from batchfit.net.reserve import UNUSED, HostReserve, Use
 
 _LOOKS_APART = 1000  # times what a look at the small segments takes
@@ -112,8 +112,12 @@ class DeviceNet:
         if not overflow.is_needless:
             torch.cuda.empty_cache()  # or the spike's segments could be in the way of ordinary steps
             return
-        if self._live and step >= self._next_move_step:
-            bring_home(self.index, self.reserve.addresses)
+        is_pinned = self.flushes_ahead and bool(cache.pinned_segments(self.index))  # and so flushing has not helped
+        if (self._live or is_pinned) and step >= self._next_move_step:
+            if is_pinned:
+                unpin_segments(self.index)
+            if self._live:
+                bring_home(self.index, self.reserve.addresses)
             self._moves += 1
             self._next_move_step = step + 2**self._moves - 1  # it walks through every object, and may find none
         self._needless_steps.add(step)

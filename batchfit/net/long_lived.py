@@ -1,4 +1,4 @@
-"""Move tensors that have stayed in the reserve back to the device."""
+"""Move tensors that have stayed in the reserve, or that keep a large segment from being flushed."""
 
 import contextlib
 import gc
@@ -8,6 +8,7 @@ import torch
 
 from batchfit._compat import cuda
 from batchfit.core.units import MIB
+from batchfit.net import cache
 
 _SPARE_BYTES = 22 * MIB  # what a new segment can take beyond its request
 
@@ -17,7 +18,27 @@ def bring_home(index: int, addresses: range) -> None:
     torch.cuda.synchronize(index)  # other streams may still be using them
     cuda.clear_cublas_workspaces()
     torch.cuda.empty_cache()
-    storages = {storage.data_ptr(): storage for storage in _storages() if storage.data_ptr() in addresses}
+    _move_out_of(index, [addresses])
+
+
+def unpin_segments(index: int) -> None:
+    """Between steps. Each step's output is placed while the last one lives, so they can hold one segment for ever."""
+    torch.cuda.synchronize(index)
+    torch.cuda.empty_cache()
+    segments = cache.pinned_segments(index)
+    idle = (block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive")
+    plugs = []  # or the tensors would move within those segments
+    try:
+        for count in idle:
+            plugs.append(torch.cuda.caching_allocator_alloc(count, index))
+        _move_out_of(index, [range(one["address"], one["address"] + one["total_size"]) for one in segments])
+    finally:
+        for plug in plugs:
+            torch.cuda.caching_allocator_delete(plug)
+
+
+def _move_out_of(index: int, places: list[range]) -> None:
+    storages = {one.data_ptr(): one for one in _storages() if any(one.data_ptr() in place for place in places)}
     for storage in sorted(storages.values(), key=torch.UntypedStorage.nbytes, reverse=True):
         if storage.resizable() and storage.nbytes() + _SPARE_BYTES <= torch.cuda.mem_get_info(index)[0]:
             storage.resize_(storage.nbytes())  # which copies, even at the same size

@@ -11,7 +11,7 @@ import torch
 
 import batchfit
 from batchfit._compat import cuda, cuda_pools
-from batchfit.net import forced_overflow, history, reserve, watch
+from batchfit.net import forced_overflow, history, long_lived, reserve, watch
 from batchfit.net.device_net import DeviceNet
 from batchfit.net.proof import Proof
 from benchmarks.drawn.script import draw_script
@@ -73,6 +73,36 @@ def test_a_run_that_lives_on_flushes_seldom_overflows_and_is_not_told_to_shrink(
 def run_text(text, size):
     sys.argv[1:] = ["--batch-size", str(size)]
     exec(text.replace("time.sleep(", "float("), {"__name__": "__main__"})
+
+
+def with_a_pinned_segment():
+    torch.empty(300 * MIB, dtype=torch.uint8, device="cuda")
+    output = torch.empty(7 * MIB, dtype=torch.uint8, device="cuda")
+    view = output[5:]
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    long_lived.unpin_segments(0)
+    torch.cuda.empty_cache()
+    return before // MIB, torch.cuda.memory_reserved() // MIB, view.data_ptr() - output.data_ptr()
+
+
+def test_a_small_tensor_is_moved_out_of_the_large_segment_that_it_pins(emulated_gpu):
+    assert emulated_gpu.run(CARD_MIB, with_a_pinned_segment) == (300, 20, 5)
+
+
+def with_late_looks(text, size):
+    """As on a busy machine: there is no history, and the first steps have no look of their own."""
+    look = DeviceNet.look
+    watch._SECONDS_BETWEEN_LOOKS = history._MOST_SHARE = history._REVIEW_SECONDS = 0
+    history._HIDDEN_LOOKS = 2
+    DeviceNet.look = lambda net, step, now: look(net, step, now) if step >= 45 else None
+    run_text(text, size)
+
+
+def test_outputs_that_keep_each_other_in_a_large_segment_do_not_overflow_for_ever(emulated_gpu):
+    script = draw_script(2882)
+    _, (summary,) = emulated_gpu.run(script.memory_mib, under_net, with_late_looks, script.text, 362)
+    assert int(summary.split()[0]) <= 3 and "no smaller size is needed" in summary
 
 
 def test_an_output_that_pins_a_segment_through_the_next_forward_pass_seldom_causes_an_overflow(emulated_gpu):
