@@ -68,8 +68,7 @@ class PileEpochs:
         steady_totals = [step.total for step in self._steady]
         self._has_differences = len(set(steady_totals)) > 1
         # Steps that never get lighter follow the run's progress, and no shuffle changes their order.
-        rises = self._has_differences and steady_totals == sorted(steady_totals)
-        self._only_rises = spans_run and rises and not self._draws_at_random
+        self._only_rises = spans_run and self._has_differences and steady_totals == sorted(steady_totals)
         # A whole run shows how often its heaviest batch comes. One epoch may have had it by chance.
         heaviest = self._worst.total if self._worst and not spans_run else math.inf
         self._usual = [step for step in self._steady if step not in chosen and step.total < heaviest] or self._steady

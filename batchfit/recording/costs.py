@@ -1,6 +1,5 @@
 """What a loop's turns cost: the memory that a turn takes for a moment, before and beside its gradients."""
 
-import itertools
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -17,7 +16,6 @@ _SAME = 1.02  # or a slow rise would be a record at every step
 _LEFT_OVER = 0.04  # of a cost; the last turn's inputs can make that much difference
 _LEAST_DRAWS = 8
 _LEAST_LEVELS = 9  # of cost; fewer are some kinds of step, each with what the one before it has left
-_STRETCH = 12  # changes of cost in a row, between which the run has hardly risen
 _ENOUGH_WALKED = 30  # draws; with fewer, as when each epoch draws once, those after the jumps are needed too
 _JUST_ABOVE = 1.25  # times the worst batch's cost; draws fill that stretch, and a rare kind of step leaps over it
 _QUANTILES = 64  # from which replays draw
@@ -139,13 +137,11 @@ class Costs:
         return Spread(self.size, usual, high - low, tail, len(draws) / max(self._turns.values()), tuple(quantiles))
 
     def _is_drawn(self, draws: list[float]) -> bool:
-        in_order = [level for level, _ in itertools.groupby(round(math.log(cost, _SAME)) for cost in draws if cost > 0)]
-        levels = set(in_order)
+        levels = {round(math.log(cost, _SAME)) for cost in draws if cost > 0}
         if len(draws) < _LEAST_DRAWS or len(levels) < (_LEAST_LEVELS if len(draws) >= _ENOUGH_WALKED else _FIRST_TURNS):
             return False
-        stretches = [set(in_order[at : at + _STRETCH]) for at in range(0, len(in_order) - _STRETCH + 1, _STRETCH)]
-        if len(stretches) > 2 and statistics.median_low(map(len, stretches)) < _FIRST_TURNS:
-            return False  # a few kinds of step, which the run's rise spreads out
+        if rising_costs.are_few_kinds_that_rise(draws):
+            return False
         just_above = [level for level in levels if 1 < _SAME ** (level - 1) / self.least_of_worst_batch < _JUST_ABOVE]
         # Otherwise the data explains them, but for some rare kind of step, and both are known.
         return ANY_BATCH not in self._turns or len(just_above) >= _FIRST_TURNS

@@ -15,6 +15,7 @@ _FAIR_TURNS = 100  # so a forced draw that is no bound seldom beats them all by 
 _LONGEST_TAIL = 4  # times the top, as extrapolated; a heavier one could ask for any amount once it is forced
 _ROOM = 16  # times the top, which must fit
 _NEAR = 1.3  # times the costliest fair draw; further out, as a normal draw gets, the extrapolation is the tighter
+_REACHED = 0.98  # of the top; a fair draw can round to the bound, and meet more of what the turn before it left
 _LONG_RUN = 1000  # draws
 
 
@@ -45,10 +46,10 @@ def take_forced_turn(loop: Loop, draw: Draw) -> None:
     loop.forced = []
     other_end, end = sorted(ends, key=lambda one: one.cost)
     top = max(fair.cost, costs.top)
-    is_costliest = end.cost > top or end.cost == top > other_end.cost  # a fair draw can round to the bound
+    is_costliest = end.cost > top or end.cost >= _REACHED * top > other_end.cost
     costs.bound = None
     if is_costliest and end.cost <= _NEAR * fair.cost and (spread := costs.spread()):
-        costs.bound = spread.tail.top * end.cost / fair.cost
-        costs.top = costs.bound_cost = end.cost
+        costs.bound = spread.tail.top * max(1.0, end.cost / fair.cost)
+        costs.top = costs.bound_cost = max(top, end.cost)
         loop.draws[WIDEST] = Draw(end.states, end.cost)
     loop.spread = costs.spread()

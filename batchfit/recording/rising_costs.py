@@ -5,6 +5,7 @@ import statistics
 
 _MOST_DRIFT = 0.8  # between the halves' medians, in spreads; a steady rise has 1
 _LEAST_RISE = 0.02  # of the usual cost
+_LEAST_TO_SPLIT = 10  # with fewer, random costs split so in over one case of a hundred
 _NEIGHBOURS = 24  # on either side, that show what a step then usually costs
 
 
@@ -13,6 +14,15 @@ def rises(costs: list[float]) -> bool:
     half = len(costs) // 2
     drift = abs(statistics.median(costs[half:]) - statistics.median(costs[:half]))
     return (drift > _MOST_DRIFT * (high - low) or _seldom_falls(costs)) and drift > _LEAST_RISE * usual
+
+
+def are_few_kinds_that_rise(costs: list[float]) -> bool:
+    """Whether they split into two series that never fall, as usual and periodic steps do. Chance needs more."""
+    latest: list[float] = []  # of each series, the heaviest first
+    for cost in costs:
+        place = next((at for at, last in enumerate(latest) if cost >= (1 - _LEAST_RISE) * last), len(latest))
+        latest[place : place + 1] = [max([cost, *latest[place : place + 1]])]
+    return len(costs) >= _LEAST_TO_SPLIT and len(latest) <= 2
 
 
 def as_at_the_end(costs: list[float]) -> list[float]:

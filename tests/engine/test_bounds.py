@@ -74,6 +74,7 @@ def test_a_costly_small_turn_needs_no_more_than_if_all_of_it_followed_the_batch(
         ([100 * stage + left for stage in range(1, 9) for left in (9, 0)], False),
         ([100, 300, 110] * 60 + [140, 420, 150], False),
         ([cost * (1 + epoch / 20) for epoch in range(7) for cost in [100, 180] * 8], False),
+        ([260, 520] * 4 + [260, 290, 600, 290, 330, 660, 330], False),
     ],
     ids=[
         "drawn",
@@ -83,6 +84,7 @@ def test_a_costly_small_turn_needs_no_more_than_if_all_of_it_followed_the_batch(
         "rising in stages",
         "periodic",
         "periodic and rising",
+        "the same, with jumps",
     ],
 )
 def test_only_a_cost_that_is_drawn_has_a_spread(values, is_random):
@@ -135,7 +137,7 @@ def test_a_step_whose_micro_batches_explain_its_cost_is_not_extrapolated_again(s
     assert (bounds_of(recording).stretch > 1) == keeps_room
 
 
-@pytest.mark.parametrize(("highest", "is_bounded"), [(420, True), (390, False)])
+@pytest.mark.parametrize(("highest", "is_bounded"), [(420, True), (398, True), (380, False)])
 def test_a_bound_that_a_rising_run_outgrows_is_sought_again(highest, is_bounded):
     loop = Loop("train", "", is_range=True)
     costs = loop.costs[False] = costs_of(2, [random.Random(n).uniform(100, 300) for n in range(200)])
