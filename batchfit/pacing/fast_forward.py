@@ -173,7 +173,8 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     if marked is not None and marked >= 0:
         return NextBatch(marked, "an earlier trial met something new here")
     together = [loop, *(other for other in recording.course.loops.values() if other.leader is loop)]
-    if reason := _need_for_full_batches(recording, together if may_prove else [], [loop], time):
+    piling = [loop, *_loops_over_its_steps(recording, loop)]
+    if reason := _need_for_full_batches(recording, together if may_prove else [], piling, time):
         return NextBatch(ORDINARY, reason)
 
     walking = _reason_to_go_on(recording, run, time)
@@ -198,6 +199,13 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     is_small = may_be_small and not (ends_full and (cuts or nears_end))
     skipped = run.length - run.index - 2 if cuts and run.length else 0
     return NextBatch(SMALL if is_small else ORDINARY, reason, cuts, skipped)
+
+
+def _loops_over_its_steps(recording: Recording, loop: Loop) -> list[Loop]:
+    """Where a loop over micro-batches takes from the loader, the gradients can hide a pile from all but this one."""
+    if loop.name in recording.course.piles:
+        return []
+    return [outer for outer in recording.course.loops.values() if loop.driver in outer.inner and outer.open_pass]
 
 
 def _turns_to_skip(loop: Loop, distance: int) -> int:

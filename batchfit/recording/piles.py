@@ -90,7 +90,10 @@ def missing_bytes(pile: Pile, passes: Sequence[PassLevels], real_turns: int | No
         return 0
     rate = rate_of(measured)
     if pile.grows_over_run and real_turns:
-        if all(one.is_whole for one in passes) and sum(one.turns for one in passes) >= real_turns:
+        if (
+            all(one.is_whole and not one.small_rises for one in passes)
+            and sum(one.turns for one in passes) >= real_turns
+        ):
             return 0
         return max(0, int(rate * real_turns) - sum(one.held_bytes for one in passes))
     turns = min(filter(None, (pile.span, measured.length)), default=0)

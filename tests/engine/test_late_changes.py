@@ -17,9 +17,10 @@ from batchfit.programs.inside.frames import Place
 from batchfit.recording.allocations import Allocations
 from batchfit.recording.costs import ANY_BATCH, Costs
 from batchfit.recording.forced_bound import WIDEST
-from batchfit.recording.learned import Draw, Learned, Mark, Position
+from batchfit.recording.learned import Draw, Learned, Mark, Pile, Position
 from batchfit.recording.loop_book import LoopBook, Reading
 from batchfit.recording.loops import ORDINARY, SMALL, Count, Loop, Target
+from batchfit.recording.piles import PassLevels, missing_bytes
 from batchfit.verdict.trace_parts import opening_of
 from tests.engine.runs import recording_of
 
@@ -230,3 +231,23 @@ def test_tiny_blocks_of_a_fixed_size_are_left_out_of_replays_unless_they_add_up(
         events += [(block, 0) for block in range(first, first + len(counts))]
     runs = LongerRuns(events, starts, 16, (BatchShapes(), BatchShapes()), {}).runs
     assert {count for _, count in runs.events(16, 0)} == {0, 100 * MIB, 4096, *[10_001] * are_replayed}
+
+
+@pytest.mark.parametrize(("piles_up", "kind"), [(True, ORDINARY), (False, SMALL)])
+def test_a_loader_serves_full_batches_to_the_pile_of_the_loop_around_its_micro_batches(piles_up, kind):
+    piles = {"steps": Pile(0, None, True, True)} if piles_up else {}
+    recording = recording_of(earlier=Learned(never_cut={"loader"}, piles=piles))
+    steps, parts = Loop("steps", "", is_range=True), Loop("parts", "", is_range=True)
+    loader = Loop("loader", "", is_range=False, driver=parts, can_lighten=True, works=True, trains=True, turns=20)
+    steps.inner = {parts, loader}
+    recording.course.loops |= {"steps": steps, "parts": parts, "loader": loader}
+    book = LoopBook(recording)
+    book.begin(steps, 640, Reading())
+    run = book.begin(loader, 400, Reading())
+    run.index, run.works = 19, True
+    assert fast_forward.next_batch(recording, run, TimeSpent(0, 100)).kind == kind
+
+
+def test_a_pile_whose_turns_had_small_batches_is_not_taken_for_built():
+    levels = PassLevels(0, 100, 0, small_rises=[10] * 90, full_rises=[1000] * 10, turns=100, is_whole=True)
+    assert missing_bytes(Pile(0, None, True, True), [levels], 100) == 90 * 990
