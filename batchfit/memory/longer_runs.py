@@ -18,6 +18,7 @@ _MIXTURE_RUNS = 16  # each of whose steps fills the memory, so each run shows mo
 _LOOP_FORMS = 4  # where a batch is moved, and where the short one falls in its step
 _NEIGHBOURHOOD = 0.05  # of the size; as far as real batches pack differently from the worst one
 _MISPLACED = 0.01  # of the size
+_LEAST_MISPLACED_SIZE = 25  # below it, one more sample would take more than the margin
 _LESS_ROOM_FOR_EQUAL_STEPS = 0.005  # they are scaled exactly
 
 
@@ -98,7 +99,7 @@ class LongerRuns:
             size = round(size * (1 - _NEIGHBOURHOOD * (seed % _VARYING_RUNS + 1) / _VARYING_RUNS))
         # A search ends just below the first size that fails in replays, and they can misplace that by a sample or two.
         if seed % 3 == 1 and self._varies and not self._has_order:
-            size = round(size * (1 + _MISPLACED))
+            size += max(round(size * _MISPLACED), int(size >= _LEAST_MISPLACED_SIZE))
         return LongerRun(
             self.trace,
             *stages,

@@ -251,3 +251,10 @@ def test_a_loader_serves_full_batches_to_the_pile_of_the_loop_around_its_micro_b
 def test_a_pile_whose_turns_had_small_batches_is_not_taken_for_built():
     levels = PassLevels(0, 100, 0, small_rises=[10] * 90, full_rises=[1000] * 10, turns=100, is_whole=True)
     assert missing_bytes(Pile(0, None, True, True), [levels], 100) == 90 * 990
+
+
+@pytest.mark.parametrize(("size", "largest"), [(16, 16), (33, 34), (400, 404)])
+def test_some_runs_are_a_sample_larger_where_the_margin_holds_that(size, largest):
+    events, starts, change = opening_of(traced([(16, 0)] * 3))
+    runs = LongerRuns(events, starts, 16, (BatchShapes(shapes_vary=True), BatchShapes()), {}, change).runs
+    assert max(count for seed in runs.seeds for _, count in runs.events(size, seed)) == largest * MIB
