@@ -216,11 +216,13 @@ class LongerRun:
         def some() -> list[Scaled]:
             return [self._drawn(heaviest) for _ in range(chance.choice((0, 0, 1, 2)))]
 
-        order = []
+        has_rare_step = any(step.is_rare for step in steps)
+        order = [] if has_rare_step else some()
         for step in chance.sample(steps, len(steps)):
             if step is not heaviest and not step.is_rare and chance.random() < 0.5:
                 continue
-            order += some()
+            if has_rare_step:  # it meets the output of a usual step too, and not only the worst one's
+                order += some()
             # Earlier micro-batches are ordinary ones. The last is the one that the trial chose.
             order.append((step, [*self._drawn(step)[1][:-1], [self.size]]))
         return [*order, *some(), self._drawn(heaviest, shapes.last_batch(self.size))]

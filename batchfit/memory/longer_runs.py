@@ -18,7 +18,7 @@ _MIXTURE_RUNS = 16  # each of whose steps fills the memory, so each run shows mo
 _LOOP_FORMS = 4  # where a batch is moved, and where the short one falls in its step
 _NEIGHBOURHOOD = 0.05  # of the size; as far as real batches pack differently from the worst one
 _MISPLACED = 0.01  # of the size
-_LEAST_MISPLACED_SIZE = 25  # below it, one more sample would take more than the margin
+_LEAST_MISPLACED_SIZE = 30  # below it, one more sample would take most of the margin
 _LESS_ROOM_FOR_EQUAL_STEPS = 0.005  # they are scaled exactly
 
 
