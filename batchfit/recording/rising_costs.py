@@ -20,8 +20,12 @@ def are_few_kinds_that_rise(costs: list[float]) -> bool:
     """Whether they split into two series that never fall, as usual and periodic steps do. Chance needs more."""
     latest: list[float] = []  # of each series, the heaviest first
     for cost in costs:
-        place = next((at for at, last in enumerate(latest) if cost >= (1 - _LEAST_RISE) * last), len(latest))
-        latest[place : place + 1] = [max([cost, *latest[place : place + 1]])]
+        for place, last in enumerate(latest):
+            if cost >= (1 - _LEAST_RISE) * last:
+                latest[place] = max(cost, last)
+                break
+        else:
+            latest.append(cost)
     return len(costs) >= _LEAST_TO_SPLIT and len(latest) <= 2
 
 

@@ -211,7 +211,9 @@ class _Replays:
             sizes = dict.fromkeys(plan.micro_batch_size for plan in map(plan_within, sizes) if plan)
         room = self._real_room if longer.are_alike else int(_FORECAST_ROOM * self._real_room)
         below = float(most)
-        for size in (size for size in sizes if size <= below):
+        for size in sizes:
+            if size > below:
+                continue
             if size <= _WORTH_A_FORECAST * passed and size < most:
                 return passed
             if not replayer.serve(longer.as_validated(size), self._validation_room):
