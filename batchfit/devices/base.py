@@ -11,6 +11,7 @@ import torch
 from batchfit.core.heap import HeapReading
 from batchfit.core.requests import CallerState
 from batchfit.devices.kinds import kind_of
+from batchfit.memory.allocator import AllocatorRules
 from batchfit.memory.events import Event
 
 
@@ -34,7 +35,7 @@ class Peak:
 
 
 class AllocationTrace(Protocol):
-    max_split_bytes: float
+    rules: AllocatorRules
 
     def event_count(self) -> int: ...
 

@@ -1,6 +1,6 @@
 """Record what CUDA's caching allocator is asked for."""
 
-import math
+from dataclasses import replace
 
 import torch
 
@@ -8,6 +8,7 @@ from batchfit._compat import cuda
 from batchfit.core.allocator_variables import ALLOCATOR_VARIABLE
 from batchfit.devices.base import Peak
 from batchfit.devices.cudnn_scratch import Entry, peak_without, scratch_entries
+from batchfit.memory.allocator import AllocatorRules
 from batchfit.memory.events import EARLIER_BLOCK, FLUSH, STREAM_SHIFT, Event
 from batchfit.memory.trace import NotTracedError
 
@@ -17,6 +18,8 @@ _MOST_EVENTS = 4_000_000  # about half a gigabyte of the host's memory
 _COUNTED = ("alloc", "free_completed", "oom")  # each becomes one event
 # The snapshot leaves these two out, so they are looked for in the text of the settings.
 _UNMODELLED_IN_TEXT = ("large_segment_size_mb", "max_non_split_rounding_mb")
+# Before 2.12 the lowest address won a tie, and the driver hands addresses out downwards.
+DEFAULT_RULES = AllocatorRules(prefers_newer_segments=torch.__version__ < "2.12")
 
 
 class CudaTrace:
@@ -28,7 +31,7 @@ class CudaTrace:
         if cuda.is_recording_history():
             raise NotTracedError("this process is already recording memory history")
         self._index = index
-        self.max_split_bytes = math.inf
+        self.rules = DEFAULT_RULES
         self.is_open = True
         self.refused_scratch = 0
         self._events: list[Event] = []
@@ -73,7 +76,7 @@ class CudaTrace:
         if unmodelled:
             raise NotTracedError(f"replays have no model of {unmodelled[0]}")
         if settings["max_split_size"] > 0:
-            self.max_split_bytes = settings["max_split_size"]
+            self.rules = replace(self.rules, max_split_bytes=settings["max_split_size"])
         return self._events
 
     def _collect(self) -> tuple[list[Entry], set[int]]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
-
 from batchfit.devices.base import Device, DeviceSpec, Peak
+from batchfit.devices.cuda_trace import DEFAULT_RULES
 from batchfit.estimates.tracing.tracer import Tracer
 from batchfit.memory.events import EARLIER_BLOCK, Event, stream_bits
 
@@ -63,7 +62,7 @@ class TracedDevice(Device):
 
 
 class _Trace:
-    max_split_bytes = math.inf
+    rules = DEFAULT_RULES
 
     def __init__(self, device: TracedDevice) -> None:
         self._device = device

@@ -19,13 +19,26 @@ _UNSPLIT_WASTE = 20 * MIB
 _ADDRESS_BITS = 64
 _ADDRESS_MASK = (1 << _ADDRESS_BITS) - 1
 
+_MIDDLE_ADDRESS = 1 << _ADDRESS_BITS - 1
+
+
+@dataclass(frozen=True)
+class AllocatorRules:
+    """What differs between one process's allocator and another's."""
+
+    max_split_bytes: float = math.inf  # PyTorch's max_split_size_mb
+    prefers_newer_segments: bool = False  # among free blocks of one size
+
+
+USUAL_RULES = AllocatorRules()
+
 
 @dataclass
 class CachingAllocator:
     """Serves requests from cached segments. At its capacity it gives back those that are wholly free, and retries."""
 
     capacity_bytes: int
-    max_split_bytes: float = math.inf  # PyTorch's max_split_size_mb
+    rules: AllocatorRules = USUAL_RULES
 
     def __post_init__(self) -> None:
         self.reserved_bytes = self.peak_bytes = self.retries = self.requests = 0
@@ -34,7 +47,7 @@ class CachingAllocator:
         self._free_until: dict[int, int] = {}  # and its start, by its end
         self._segments: dict[int, int] = {}  # ends by start
         self._live: dict[int, tuple[int, int, list[int]]] = {}
-        self._next_address = 0
+        self._addresses_used = 0
 
     def run(self, events: Iterable[Event]) -> bool:
         """False at the first request that cannot be served. One flat loop, as it runs millions of times."""
@@ -42,7 +55,7 @@ class CachingAllocator:
         free_from = self._free_from
         free_until = self._free_until
         small, large = self._pools[0]
-        max_split = self.max_split_bytes
+        max_split = self.rules.max_split_bytes
         for block, count in events:
             if count:
                 self.requests += 1
@@ -103,15 +116,17 @@ class CachingAllocator:
                 return None
         self.reserved_bytes += length
         self.peak_bytes = max(self.peak_bytes, self.reserved_bytes)
-        start = self._next_address
-        self._next_address += length + _ROUNDING  # the gap keeps blocks of two segments from merging
+        start = _MIDDLE_ADDRESS + self._addresses_used
+        self._addresses_used += length + _ROUNDING  # the gap keeps blocks of two segments from merging
+        if self.rules.prefers_newer_segments:
+            start = _MIDDLE_ADDRESS - self._addresses_used
         self._segments[start] = start + length
         return start, start + length
 
     def _release_unsplit(self, size: int, pool: list[int]) -> bool:
         """Before a whole flush: an oversize block that would hold the request, or the largest that add up to it."""
-        wanted = max(size, self.max_split_bytes)
-        oversize = [key for key in pool if key >> _ADDRESS_BITS >= self.max_split_bytes]
+        wanted = max(size, self.rules.max_split_bytes)
+        oversize = [key for key in pool if key >> _ADDRESS_BITS >= self.rules.max_split_bytes]
         for key in [key for key in oversize if key >> _ADDRESS_BITS >= wanted][:1] or reversed(oversize):
             self._release_if_whole(key, pool)
             if (wanted := wanted - (key >> _ADDRESS_BITS)) <= 0:

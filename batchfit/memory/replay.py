@@ -1,14 +1,13 @@
 """The one driver of replays. The other files here only put events together."""
 
 import contextlib
-import math
 from collections.abc import Callable, Container, Generator, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from batchfit.core import host
 from batchfit.core.forks import results_in_order
-from batchfit.memory.allocator import CachingAllocator
+from batchfit.memory.allocator import USUAL_RULES, AllocatorRules, CachingAllocator
 from batchfit.memory.events import Event
 
 MOST_REQUESTS = 4_000_000  # for one question; counted rather than timed, so that a busy machine gets the same answer
@@ -52,8 +51,8 @@ class _Served(NamedTuple):
 class Replayer:
     """Serves events on the allocator's model, and counts the work. Each question gets a new one."""
 
-    def __init__(self, max_split_bytes: float = math.inf) -> None:
-        self._max_split_bytes = max_split_bytes
+    def __init__(self, rules: AllocatorRules = USUAL_RULES) -> None:
+        self._rules = rules
         self.requests = 0
 
     @property
@@ -62,7 +61,7 @@ class Replayer:
 
     def serve(self, events: Iterable[Event], capacity_bytes: int) -> CachingAllocator | None:
         """The allocator after it has served them; None if it ran out of memory."""
-        allocator = CachingAllocator(capacity_bytes, self._max_split_bytes)
+        allocator = CachingAllocator(capacity_bytes, self._rules)
         fits = allocator.run(events)
         self.requests += allocator.requests
         return allocator if fits else None
@@ -93,7 +92,7 @@ class Replayer:
 
         def serve(seed: int) -> _Served:
             room = int(room_bytes * runs.share_of_room(seed))
-            allocator = CachingAllocator(room, self._max_split_bytes)
+            allocator = CachingAllocator(room, self._rules)
             fits = allocator.run(runs.events(size, seed))
             return _Served(fits, allocator.requests, allocator.retries, allocator.peak_bytes / max(1, room))
 

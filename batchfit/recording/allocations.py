@@ -1,8 +1,8 @@
 """A trial's trace, and where its steps lie in it. A position is a count of events."""
 
-import math
 from dataclasses import dataclass, field
 
+from batchfit.memory.allocator import USUAL_RULES, AllocatorRules
 from batchfit.memory.events import Event
 from batchfit.memory.trace import BatchExtents, StepKind
 
@@ -11,7 +11,7 @@ from batchfit.memory.trace import BatchExtents, StepKind
 class Allocations:
     is_open: bool = False  # events are being collected; they arrive here when the trace stops
     events: list[Event] = field(default_factory=list)
-    max_split_bytes: float = math.inf
+    rules: AllocatorRules = USUAL_RULES
     not_traced: str = ""  # why, on a device that should have a trace
     step_starts: dict[int, StepKind] = field(default_factory=dict)
     batch_extents: BatchExtents = field(default_factory=dict)

@@ -125,7 +125,7 @@ class Recorder:
         allocations.is_open = False
         try:
             allocations.events = trace.stop()
-            allocations.max_split_bytes = trace.max_split_bytes
+            allocations.rules = trace.rules
         except NotTracedError as reason:
             allocations.not_traced = str(reason)
 

@@ -60,7 +60,7 @@ def fits_under_cap(recording: Recording, cap_bytes: int) -> bool:
     """For a cap that came down after the cache had filled: whether the trial would have run under it all along."""
     allocations = recording.allocations
     room = cap_bytes - (recording.device.baseline_bytes or 0)
-    return bool(allocations.events and Replayer(allocations.max_split_bytes).serve(allocations.events, room))
+    return bool(allocations.events and Replayer(allocations.rules).serve(allocations.events, room))
 
 
 def fragmented(message: str, recording: Recording) -> Failure:
@@ -261,4 +261,4 @@ class _Replays:
         return settling > 0 and retries_in(7) >= settling + 4
 
     def _replayer(self) -> Replayer:
-        return Replayer(self._recording.allocations.max_split_bytes)
+        return Replayer(self._recording.allocations.rules)

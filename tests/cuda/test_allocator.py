@@ -2,10 +2,12 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
+from batchfit.devices.cuda_trace import DEFAULT_RULES
 from batchfit.memory.allocator import CachingAllocator
 
 MIB = 1 << 20
@@ -42,7 +44,7 @@ def states_of_the_real_one(events, capacity):
 
 
 def states_of_the_model(events, capacity, max_split_bytes):
-    allocator, states = CachingAllocator(capacity, max_split_bytes), []
+    allocator, states = CachingAllocator(capacity, replace(DEFAULT_RULES, max_split_bytes=max_split_bytes)), []
     for event in events:
         if not allocator.run([event]):
             return [*states, "out of memory"]

@@ -8,6 +8,7 @@ import torch
 
 from batchfit._compat.dispatch import TensorBase, without_overrides
 from batchfit.core.units import format_bytes
+from batchfit.devices.cuda_trace import DEFAULT_RULES
 from batchfit.memory.allocator import CachingAllocator
 from batchfit.memory.events import STREAM_SHIFT, Event
 from batchfit.report import estimates as prose
@@ -51,7 +52,7 @@ def block_of_storage(storage: torch.UntypedStorage) -> Block | None:
 
 class Memory:
     def __init__(self, capacity_bytes: int) -> None:
-        self.allocator = CachingAllocator(capacity_bytes)
+        self.allocator = CachingAllocator(capacity_bytes, DEFAULT_RULES)
         self.events: list[Event] = []
         self.tensor_bytes = self.peak_tensor_bytes = self.allocated_ever_bytes = 0
         self.most_bytes_in_step = self._bytes_before_step = 0  # allocated, whether or not they were freed again
@@ -121,7 +122,7 @@ class Memory:
         self._sum = None
         self.workspaces.clear()
         self.settle()
-        self.allocator = CachingAllocator(self.allocator.capacity_bytes)
+        self.allocator = CachingAllocator(self.allocator.capacity_bytes, DEFAULT_RULES)
         self.allocator.run(self._live.items())
         self.events = []
 
