@@ -7,6 +7,7 @@ import re
 import sys
 import tempfile
 
+_NVIDIA_DRIVER = "/dev/nvidiactl"
 _CACHE_VARIABLES = (
     "TORCH_HOME TORCH_EXTENSIONS_DIR PYTORCH_KERNEL_CACHE_PATH TRITON_CACHE_DIR CUDA_CACHE_PATH CUPY_CACHE_DIR "
     "HF_HOME HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_DATASETS_CACHE HF_MODULES_CACHE HF_XET_CACHE HF_ASSETS_CACHE "
@@ -24,12 +25,14 @@ def compile_cache() -> str:
 
 
 def prepare_caches(creates: bool) -> list[str]:
-    """``creates`` those of torch and Hugging Face, as the kernel lets writes through only to what exists."""
+    """``creates`` the usual ones, as the kernel lets writes through only to what exists."""
     home = os.path.expanduser("~")
     shared = os.environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
     created = [os.path.join(shared, name) for name in ("torch", "torch_extensions", "huggingface")]
     created += [compile_cache(), os.path.join(os.environ.get("TRITON_HOME", home), ".triton")]
     created += map(os.path.expanduser, filter(None, map(os.environ.get, _CACHE_VARIABLES.split())))
+    if os.path.exists(_NVIDIA_DRIVER):  # the driver keeps the kernels that it compiles, as for cuDNN's attention
+        created.append(os.path.join(home, ".nv"))
     if hub := sys.modules.get("torch.hub"):
         created.append(hub.get_dir())
     for folder in created if creates else ():

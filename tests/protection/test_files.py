@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 
+from batchfit.protection import caches
 from batchfit.protection.guard import guarded
 from batchfit.protection.large_files import LARGE_BYTES
 from tests.support.files import contents
@@ -229,3 +230,11 @@ def test_the_callers_other_threads_write_for_real_and_the_trials_do_not(in_tmp_p
         trials.start(), trials.join(), callers.join()
         assert sorted(os.listdir()) == ["callers", "trials"]
     assert (os.listdir(), type(open), remove) == (["callers"], type(len), os.remove)
+
+
+@pytest.mark.parametrize("has_driver", [True, False])
+def test_the_drivers_cache_is_made_so_that_its_kernels_are_compiled_once(in_tmp_path, monkeypatch, has_driver):
+    monkeypatch.setenv("HOME", str(in_tmp_path))
+    monkeypatch.setattr(caches, "_NVIDIA_DRIVER", os.devnull if has_driver else "absent")
+    assert (str(in_tmp_path / ".nv") in caches.prepare_caches(creates=True)) == has_driver
+    assert (in_tmp_path / ".nv").is_dir() == has_driver
