@@ -56,7 +56,7 @@ class Gpu:
         return room - min(_WORKSPACE_BYTES, int(_MOST_WORKSPACE_SHARE * room))
 
 
-_SMALL, _LARGE, _HOPPER = 320, 512, 704  # contexts in MiB. They grow with the number of multiprocessors.
+_SMALL, _LARGE, _HOPPER = 320, 512, 768  # contexts in MiB. They grow with the number of multiprocessors.
 # The model, its memory as it is sold, the MiB that PyTorch reports, the context, and the compute capability.
 # Workstation cards are taken with ECC on, as rented ones have it, which costs their GDDR6 a sixteenth.
 _TABLE = [
