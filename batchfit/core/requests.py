@@ -33,6 +33,7 @@ class TrialRequest:
     multiple: int = 1  # of the sizes that may be tried
     eval_size: int | None = None  # of a program that takes one
     scouts: bool = False  # the first trial of a run that is fast-forwarded: at a tiny size, and as far as it can go
+    fixed_counts: frozenset[int] = frozenset()  # the ``block_counts`` of trials of other sizes
 
     def blank_trial(self, pid: int) -> Trial:
         """A fit with no figures."""
@@ -160,6 +161,7 @@ class TrialReply:
     evaluation: Evaluation = Evaluation()
     timed: Timed | None = None
     heap_growth: HeapGrowth | None = None
+    block_counts: frozenset[int] = frozenset()  # the bytes of its trace's large blocks
     decisions: tuple[str, ...] = ()  # of its pacing and its verdict, with their reasons, for the caller's log
 
     def failed_by(self, failure: Failure) -> "TrialReply":

@@ -149,6 +149,10 @@ class Device(ABC):
     def waste_in_proportion(self, share: float) -> None:  # noqa: B027
         """For a probe that fills this share of the room: waste that share of what the allocator will in a full run."""
 
+    def is_capturing(self) -> bool:
+        """Whether work now goes into a graph, to be replayed later."""
+        return False
+
     def finish_step(self) -> None:  # noqa: B027
         """Make lazy or asynchronous work run, so that its errors and its memory belong to this step."""
 

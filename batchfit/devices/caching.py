@@ -9,7 +9,7 @@ from batchfit.core.units import GIB, MIB
 from batchfit.devices.base import AllocationTrace, Device, DeviceSpec, Peak
 from batchfit.memory.trace import NotTracedError
 
-# A context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
+# Before kernels load, a context takes some 300 to 600 MB, and none of it shows in PyTorch's counters.
 LARGEST_CONTEXT_BYTES = 640 * MIB
 
 

@@ -85,8 +85,11 @@ class CudaDevice(CachingDevice):
         self._peak_taken_at = trace.event_count(), freed
         return peak
 
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def finish_step(self) -> None:
-        if not torch.cuda.is_current_stream_capturing():  # waiting would ruin a graph's capture
+        if not self.is_capturing():  # waiting would ruin a graph's capture
             super().finish_step()
 
     def refusal_count(self) -> int:

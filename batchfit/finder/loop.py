@@ -66,6 +66,7 @@ def run_attempt(search: Search, attempt: Attempt, is_last_hope: bool, mixture: M
         mixture=mixture,
         multiple=search.space.multiple,
         plan_within=search.space.plans_for_target(),
+        fixed_counts=search.block_counts_beside(attempt.size),
     )
     activity = f"{'validating' if attempt.validation else 'trying'} size {attempt.size}"
     logger.info("%s: %s", activity, attempt.reason)

@@ -39,6 +39,11 @@ class Search:
     def latest_fit(self, size: int) -> TrialReply:
         return next(reply for reply in reversed(self.replies) if reply.trial.fits and reply.trial.batch_size == size)
 
+    def block_counts_beside(self, size: int) -> frozenset[int]:
+        """What another size allocates too does not follow the size. More trials would add only chance matches."""
+        others = [reply for reply in self.replies if reply.trial.fits and reply.trial.batch_size != size]
+        return frozenset().union(*(reply.block_counts for reply in others[:2]))
+
     def refuse_latest(self) -> None:
         trial = self.replies.pop().trial
         self.refused = [*(self.refused or ()), trial]

@@ -11,7 +11,7 @@ from batchfit.memory.events import FLUSH, LAST_POSITION, STREAM_SHIFT, Event
 
 # PyTorch's own constants.
 _ROUNDING = 512
-_LARGEST_SMALL_BLOCK = MIB
+LARGEST_SMALL_BLOCK = MIB
 _SMALL_SEGMENT, _SHARED_SEGMENT, _SEGMENT_ROUNDING = 2 * MIB, 20 * MIB, 2 * MIB
 _OWN_SEGMENT_FROM = 10 * MIB
 _UNSPLIT_WASTE = 20 * MIB
@@ -60,7 +60,7 @@ class CachingAllocator:
             if count:
                 self.requests += 1
                 size = -(-count // _ROUNDING) * _ROUNDING
-                is_small = size <= _LARGEST_SMALL_BLOCK
+                is_small = size <= LARGEST_SMALL_BLOCK
                 pool = small if is_small else large
                 if block > LAST_POSITION:
                     pool = self._pools[block >> STREAM_SHIFT][not is_small]
@@ -75,7 +75,7 @@ class CachingAllocator:
                 else:
                     return False
                 rest = end - start - size
-                if rest and (is_small or (rest > _LARGEST_SMALL_BLOCK and size < max_split)):
+                if rest and (is_small or (rest > LARGEST_SMALL_BLOCK and size < max_split)):
                     free_from[end - rest] = end
                     free_until[end] = end - rest
                     end -= rest
@@ -105,7 +105,7 @@ class CachingAllocator:
                     self._release_if_whole(key, pool)
 
     def _new_segment(self, size: int, pool: list[int]) -> tuple[int, int] | None:
-        length = _SMALL_SEGMENT if size <= _LARGEST_SMALL_BLOCK else _SHARED_SEGMENT
+        length = _SMALL_SEGMENT if size <= LARGEST_SMALL_BLOCK else _SHARED_SEGMENT
         if size >= _OWN_SEGMENT_FROM:
             length = -(-size // _SEGMENT_ROUNDING) * _SEGMENT_ROUNDING
         most = self.capacity_bytes - length
@@ -116,12 +116,14 @@ class CachingAllocator:
                 return None
         self.reserved_bytes += length
         self.peak_bytes = max(self.peak_bytes, self.reserved_bytes)
-        start = _MIDDLE_ADDRESS + self._addresses_used
-        self._addresses_used += length + _ROUNDING  # the gap keeps blocks of two segments from merging
-        if self.rules.prefers_newer_segments:
-            start = _MIDDLE_ADDRESS - self._addresses_used
+        start = self._address_for(length)
         self._segments[start] = start + length
         return start, start + length
+
+    def _address_for(self, length: int) -> int:
+        used = self._addresses_used
+        self._addresses_used += length + _ROUNDING  # the gap keeps blocks of two segments from merging
+        return _MIDDLE_ADDRESS - self._addresses_used if self.rules.prefers_newer_segments else used
 
     def _release_unsplit(self, size: int, pool: list[int]) -> bool:
         """Before a whole flush: an oversize block that would hold the request, or the largest that add up to it."""

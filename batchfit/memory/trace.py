@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from batchfit.memory.allocator import LARGEST_SMALL_BLOCK
 from batchfit.memory.batch_shapes import Batch, BatchShapes
 from batchfit.memory.events import EARLIER_BLOCK, FLUSH, LAST_POSITION, Event, position_of, stream_bits
 from batchfit.memory.scaling import Scaling
@@ -295,11 +296,18 @@ class Trace:
     def _batch_sizes(self) -> set[int]:
         """Byte counts that follow the batch: its size divides them or, as when packed, they change between steps."""
         found = {count for count in self._bytes.values() if count and count % self.size == 0}
-        for steps in ([*self.later("worst"), *self.later("ordinary")], self.later("evaluation")):
-            counts = [{count for block, count in step.allocations if block in self._freed} for step in steps]
-            found |= set().union(*counts) - set.intersection(*counts or [set()])
+        in_training = self._passing_sizes([*self.later("worst"), *self.later("ordinary")])
+        for counts in (in_training, self._passing_sizes(self.later("evaluation"))):
+            found |= set.union(*counts) - set.intersection(*counts)
+        # cuDNN's workspaces have a fixed part, so the size does not divide them. But another size has other ones.
+        if fixed := self.change.fixed_counts:
+            found |= {count for count in set.intersection(*in_training) - fixed if count > LARGEST_SMALL_BLOCK}
         # A usual step's block can match another size's by chance, with a batch of another length.
-        return found - self._weight_sizes - (self.change.fixed_counts - self._usual_sizes)
+        return found - self._weight_sizes - (fixed - self._usual_sizes)
+
+    def _passing_sizes(self, steps: list[TracedStep]) -> list[set[int]]:
+        """For each step, the bytes of its blocks that are freed."""
+        return [{count for block, count in step.allocations if block in self._freed} for step in steps] or [set()]
 
     @cached_property
     def _unrepeated_sizes(self) -> set[int]:

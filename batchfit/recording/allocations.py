@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from batchfit.memory.allocator import USUAL_RULES, AllocatorRules
+from batchfit.memory.allocator import LARGEST_SMALL_BLOCK, USUAL_RULES, AllocatorRules
 from batchfit.memory.events import Event
 from batchfit.memory.trace import BatchExtents, StepKind
 
@@ -11,7 +11,9 @@ from batchfit.memory.trace import BatchExtents, StepKind
 class Allocations:
     is_open: bool = False  # events are being collected; they arrive here when the trace stops
     events: list[Event] = field(default_factory=list)
+    sample: list[Event] = field(default_factory=list)  # of the first steps, in a trial that is not replayed
     rules: AllocatorRules = USUAL_RULES
+    is_captured: bool = False  # the latest training step went into a CUDA graph, whose replays allocate nothing
     not_traced: str = ""  # why, on a device that should have a trace
     step_starts: dict[int, StepKind] = field(default_factory=dict)
     batch_extents: BatchExtents = field(default_factory=dict)
@@ -22,3 +24,7 @@ class Allocations:
     turn_starts: list[int] = field(default_factory=list)
     step_ends: list[int] = field(default_factory=list)
     piling_turn_ends: list[int] = field(default_factory=list)
+
+    @property
+    def large_counts(self) -> frozenset[int]:
+        return frozenset(count for _, count in self.events or self.sample if count > LARGEST_SMALL_BLOCK)

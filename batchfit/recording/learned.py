@@ -68,8 +68,6 @@ class Learned:
     draws: dict[str, dict[str, Draw]] = field(default_factory=dict)  # by what each brought about
     passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
     lengths: dict[str, int] = field(default_factory=dict)  # of a range's longest pass, at the scout's size
-    first_traced_size: int = 0
-    first_block_counts: frozenset[int] = frozenset()  # the bytes of that trial's large blocks
     scans: dict[str, bytes] = field(default_factory=dict)
     opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     walked_briefly: set[str] = field(default_factory=set)  # by the scout, as the real run seemed short
@@ -91,9 +89,6 @@ class Learned:
         self.piles = other.piles | self.piles
         self.passes = other.passes | self.passes
         self.lengths = other.lengths | self.lengths
-        if not self.first_block_counts:
-            self.first_traced_size = other.first_traced_size
-            self.first_block_counts = other.first_block_counts
         self.scans |= other.scans
         self.opens_briefly |= other.opens_briefly
         self.walked_briefly |= other.walked_briefly

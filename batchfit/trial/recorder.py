@@ -49,6 +49,7 @@ class Recorder:
         self._sizes = ModelSizes()
         self._device: Device | None = None
         self._trace: AllocationTrace | None = None
+        self._sample: AllocationTrace | None = None
         self._step_watch: StepWatch | None = None
         self._backward_watch = BackwardWatch()
         self._gradient_hooks: list[RemovableHandle] = []
@@ -128,6 +129,17 @@ class Recorder:
             allocations.rules = trace.rules
         except NotTracedError as reason:
             allocations.not_traced = str(reason)
+
+    def start_sample(self) -> None:
+        """In place of a trace: only the sizes of the first steps' blocks, for later trials to compare with theirs."""
+        with contextlib.suppress(NotTracedError):
+            self._sample = self._device.start_trace() if self._device else None
+
+    def _stop_sample(self) -> None:
+        if sample := self._sample:
+            self._sample = None
+            with contextlib.suppress(NotTracedError):
+                self.recording.allocations.sample = sample.stop()
 
     def on_compilation(self) -> None:
         self.recording.compilations += 1
@@ -210,6 +222,8 @@ class Recorder:
             self._training_compilations,
         )
         recording.steps.append(end)
+        if len(recording.steps) >= _SETTLING_STEPS:
+            self._stop_sample()
         if self.slices_backward or len(recording.steps) <= _SETTLING_STEPS:
             self._measure_models()
 
@@ -219,6 +233,7 @@ class Recorder:
         recording = self.recording
         self.phases.finish()
         self.stop_trace()
+        self._stop_sample()
         recording.memory = max(recording.memory, self._sizes_now(), key=_fixed_bytes)
         if recording.work > 1 and not recording.backward_passes and not self._sizes.optimizers:
             recording.memory = replace(recording.memory, gradients_bytes=0)  # it was taken to train, until now
@@ -277,6 +292,7 @@ class Recorder:
         self._begin_work(Phase.BACKWARD)
         self._in_backward = True
         self.recording.backward_passes += 1
+        self.recording.allocations.is_captured = bool(self._device and self._device.is_capturing())
         if self.slices_backward:
             self._hook_gradients()
 

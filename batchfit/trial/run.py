@@ -69,6 +69,8 @@ class TrialRun:
             self.stopwatch = Stopwatch(device, self.recording.stretches, self.any_rank)
         elif self.request.validation or self.request.forecast_up_to:
             self.recorder.start_trace()
+        elif not self.request.fixed_counts:
+            self.recorder.start_sample()
         return self.control
 
     def beat(self, busy_with: Stage | None = None) -> None:

@@ -38,6 +38,9 @@ def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
     failure = failure or _objection(recording, projection, growth)
     replayed = Replayed() if failure else replay(recording, projection)
     failure = blamed_on_growth(recording, failure) if failure else replayed.failure
+    if not failure and recording.allocations.events and device.cap_bytes and projection.measured_peak_bytes:
+        # A cache that filled before kernels had loaded, and so lowered the cap, has been replayed under it.
+        projection.measured_peak_bytes = min(projection.measured_peak_bytes, device.cap_bytes)
     bounds = Bounds() if failure else bounds_of(recording)
     warnings = []
     unseen = []
@@ -72,6 +75,7 @@ def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
         meetings=recording.meetings,
         others_bytes=device.others_bytes,
         heap_growth=growth,
+        block_counts=recording.allocations.large_counts,
         evaluation=evaluation_in(recording),
         decisions=(*recording.decisions.values(), *_describe_peak(recording, projection)),
     )

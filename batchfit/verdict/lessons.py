@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from batchfit.core.units import MIB
 from batchfit.recording import piles
 from batchfit.recording.learned import Learned, Pile
 from batchfit.recording.loops import Course, Loop
@@ -24,8 +23,6 @@ def lessons_of(recording: Recording) -> Learned:
         has_optimizer=recording.optimizer_steps > 0,
         marks=course.novelty.marks_to_hand_on(),
         piles=piles_of(recording),
-        first_traced_size=recording.request.size,
-        first_block_counts=frozenset(count for _, count in recording.allocations.events if count > MIB),
     )
     for name in learned.piles:  # which are built or computed, and need no visit
         learned.marks.pop(MEMORY + name, None)

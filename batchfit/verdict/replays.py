@@ -91,12 +91,11 @@ class _Replays:
     def of_opening(self, most: int | None, has_pile: bool = False) -> Replayed:
         """Longer runs, built from the first steps. A pile has replays of its own, so it is left out of these."""
         events, starts, change = opening_of(self._recording.allocations)
-        if not starts:
+        if not starts or self._recording.allocations.is_captured:
             return Replayed()
         size = self._request.size
         extents = self._recording.allocations.batch_extents
-        if (earlier := self._recording.earlier).first_traced_size != size:
-            change = change._replace(fixed_counts=earlier.first_block_counts)
+        change = change._replace(fixed_counts=self._request.fixed_counts)
         if has_pile:
             change = change._replace(lasting=())
         try:

@@ -150,3 +150,16 @@ def test_the_short_batch_is_tuned_on_a_cold_cache_and_may_use_the_runs_whole_pea
     allowed, is_cached, peak = gpu.run(2048, what_inductor_sees_at_the_short_batch)
     assert allowed >= 0.95 * peak
     assert not is_cached
+
+
+def test_the_peak_stays_under_a_cap_that_loading_kernels_have_lowered(emulated_gpu):
+    trials = emulated_gpu.run(2048, loading_kernels, search, CONVOLUTIONAL, mode="binsearch").trials
+    assert all(trial.peak_bytes <= trial.cap_bytes for trial in trials if trial.fits)
+
+
+def test_forecasts_scale_workspaces_that_the_size_does_not_divide(emulated_gpu):
+    workload = Workload("lstm", 2048, partial(models.Recurrent, 512, 2, 1000), Sequences([64] * 3000, [64] * 3000))
+    result = emulated_gpu.run(2048, search, workload)
+    assert sum(not trial.fits for trial in result.trials) <= 1 and len(result.trials) <= 5
+    assert emulated_gpu.survives(2048, full_run, workload, result.batch_size)
+    assert not emulated_gpu.survives(2048, full_run, workload, int(result.batch_size / 0.85))

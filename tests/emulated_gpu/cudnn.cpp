@@ -29,6 +29,7 @@ size_t width_of(int64_t type) { return type == CUDNN_DATA_DOUBLE ? 8 : type == C
 struct Plan { double workspace_share; float milliseconds; };  // of its input and output together
 constexpr Plan kPlans[] = {{0.5, 1}, {0, 4}, {6, 2}};
 constexpr int64_t kPlanCount = 3;
+constexpr int64_t kFixedBytes = 4099;  // as on an H100, the batch size divides no workspace
 
 // The graph API describes everything by attributes, some of which are other descriptors.
 struct Descriptor {
@@ -49,7 +50,7 @@ struct Descriptor {
   }
 
   const Plan& plan() const { return kPlans[part(CUDNN_ATTR_ENGINECFG_ENGINE).number(CUDNN_ATTR_ENGINE_GLOBAL_INDEX)]; }
-  int64_t workspace_bytes() const { return plan().workspace_share * activation_bytes(); }
+  int64_t workspace_bytes() const { return plan().workspace_share ? plan().workspace_share * activation_bytes() + kFixedBytes : 0; }
 };
 
 struct Rnn {
@@ -174,7 +175,7 @@ int cudnnGetRNNWeightParams(P, P descriptor, int layer, size_t, char* all, int i
 }
 int cudnnGetRNNTempSpaceSizes(P, P descriptor, int trains, P data, size_t* workspace, size_t* reserve) {
   Rnn rnn = find(described().rnns, descriptor);
-  *workspace = find(described().positions, data) * rnn.hidden * (rnn.gates + 1) * rnn.width;
+  *workspace = find(described().positions, data) * rnn.hidden * (rnn.gates + 1) * rnn.width + kFixedBytes;
   if (reserve) *reserve = trains ? *workspace * rnn.layers : 0;
   return 0;
 }

@@ -8,6 +8,7 @@ import pytest
 
 from batchfit.core.units import MIB
 from batchfit.memory.batch_shapes import BatchShapes
+from batchfit.memory.events import STREAM_SHIFT
 from batchfit.memory.longer_runs import LongerRuns
 from batchfit.memory.replay import Replayer
 from batchfit.pacing import fast_forward, stops
@@ -21,6 +22,7 @@ from batchfit.recording.learned import Draw, Learned, Mark, Pile, Position
 from batchfit.recording.loop_book import LoopBook, Reading
 from batchfit.recording.loops import ORDINARY, SMALL, Count, Loop, Target
 from batchfit.recording.piles import PassLevels, missing_bytes
+from batchfit.verdict import judge
 from batchfit.verdict.trace_parts import opening_of
 from tests.engine.runs import recording_of
 
@@ -258,3 +260,26 @@ def test_some_runs_are_a_sample_larger_where_the_margin_holds_that(size, largest
     events, starts, change = opening_of(traced([(16, 0)] * 3))
     runs = LongerRuns(events, starts, 16, (BatchShapes(shapes_vary=True), BatchShapes()), {}, change).runs
     assert max(count for seed in runs.seeds for _, count in runs.events(size, seed)) == largest * MIB
+
+
+@pytest.mark.parametrize(("fixed", "mib_at_half"), [((), 100), ((100 * MIB + 1,), 100), ((7 * MIB + 1,), 50)])
+def test_a_block_that_the_size_does_not_divide_follows_it_if_another_size_lacks_it(fixed, mib_at_half):
+    allocations = traced([(100, 0)] * 4)
+    allocations.events = [(block, count + (count > MIB)) for block, count in allocations.events]
+    events, starts, change = opening_of(allocations)
+    change = change._replace(fixed_counts=frozenset(fixed))
+    longer = LongerRuns(events, starts, 16, (BatchShapes(), BatchShapes()), {}, change)
+    assert {count // MIB for _, count in longer.as_validated(8) if count > MIB} == {mib_at_half}
+
+
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_the_steps_that_lead_up_to_a_captured_graph_are_not_repeated(is_captured):
+    """They ran on a side stream, whose cache would be in the way of the graph's."""
+    events, ends = [(0, MIB)], [1]
+    for stream in (1, 1, 1, 2):
+        events += [(events[-1][0], 0)] if len(events) > 1 else []  # the last step's gradient
+        block = stream << STREAM_SHIFT | len(events)
+        events += [(block, 800 * MIB), (block, 0), (block + 2, 3 * MIB + 1)]
+        ends.append(len(events))
+    allocations = Allocations(events=events, opening_bounds=ends, step_ends=ends[1:], is_captured=is_captured)
+    assert judge(recording_of(allocations=allocations)).trial.fits == is_captured
