@@ -17,6 +17,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help="fail, rather than skip, where CUDA tests cannot run")
+    parser.addoption("--slice-gpu", action="store_true", help="on a large real GPU, run CUDA tests side by side")
     parser.addoption("--slow", action="store_true", help="also run the slow cases of tests that have a quicker one")
 
 
@@ -30,7 +31,7 @@ def gpu(request):
     """A real GPU if there is one, else the emulated one."""
     if reason := why_no_gpu():
         (pytest.fail if request.config.getoption("--require-cuda") else pytest.skip)(reason)
-    with Gpu() as device:
+    with Gpu(request.config.getoption("--slice-gpu")) as device:
         yield device
 
 

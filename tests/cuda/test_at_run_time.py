@@ -35,6 +35,8 @@ def train_while_another_process_arrives():
 
 
 def test_a_run_completes_while_another_process_takes_memory_midway(gpu):
+    if gpu.is_sliced:
+        pytest.skip("the other process would fill the whole card")
     sizes = gpu.run(4096, train_while_another_process_arrives)
     assert sizes[1] == sizes[-1] == [128, 128]
     assert sizes[2] == [128, 64, 64, 64, 64]

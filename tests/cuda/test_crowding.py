@@ -58,5 +58,6 @@ def test_a_short_visit_does_not_change_the_answer(emulated_gpu, undisturbed, mib
 def test_a_process_that_stays_is_allowed_for(gpu):
     size, warnings = gpu.run(4096, search_beside_a_visitor, 2000, 2, None)
     assert "still held it" in warnings
-    assert gpu.survives(4096 - 2300, full_run, MLP, size)
-    assert not gpu.survives(4096 - 2300, full_run, MLP, int(size / 0.85))
+    left_mib = 4096 - 2000 - gpu.context_mib
+    assert gpu.survives(left_mib, full_run, MLP, size)
+    assert not gpu.survives(left_mib, full_run, MLP, int(size / 0.85))

@@ -158,8 +158,9 @@ def search_with_the_model_on_the_gpu(isolation):
 
 @pytest.mark.parametrize("isolation", ["process", "none"])
 def test_a_model_already_on_the_gpu_is_not_counted_twice_and_comes_back(gpu, isolation):
-    from_the_host = gpu.run(8192, search, WIDE, isolation="none").batch_size
-    assert gpu.run(8192, search_with_the_model_on_the_gpu, isolation) == pytest.approx(from_the_host, rel=0.04)
+    memory_mib = 8192 if gpu.is_emulated else 16384  # whose margin has room for the worker's own context
+    from_the_host = gpu.run(memory_mib, search, WIDE, isolation="none").batch_size
+    assert gpu.run(memory_mib, search_with_the_model_on_the_gpu, isolation) == pytest.approx(from_the_host, rel=0.04)
 
 
 def search_beside_another_process(mib):

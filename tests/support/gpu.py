@@ -22,6 +22,7 @@ from tests.support.program_template import program_template
 
 ROOT = Path(__file__).parents[2]
 MIB = 1 << 20
+_EMULATED_CONTEXT_MIB, _EMULATED_OVERHEAD_MIB = 300, 318
 # Through the driver, since importing torch takes seconds.
 _HOLD = """
 import ctypes, sys
@@ -50,17 +51,30 @@ def why_no_gpu():
 
 
 class Gpu:
+    """``is_sliced``: of a real one, tests take a slice each, in place of taking turns."""
+
+    def __init__(self, is_sliced=False):
+        self.is_emulated = not has_real_gpu()
+        self.is_sliced = is_sliced and not self.is_emulated
+        self.context_mib = _EMULATED_CONTEXT_MIB
+        self._extra_mib = 0
+
     def __enter__(self):
-        emulator = [] if has_real_gpu() else [str(ROOT / "tests/emulated_gpu/run"), "--count", "2", "--"]
+        prefix = [str(ROOT / "tests/emulated_gpu/run"), "--count", "2", "--"] if self.is_emulated else []
+        if self.is_sliced:
+            prefix = [str(ROOT / "tests/sliced_gpu/run")]
         self._server = subprocess.Popen(
-            [*emulator, sys.executable, "-m", __name__],
+            [*prefix, sys.executable, "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=ROOT,
             env={**os.environ, "TORCH_CPP_LOG_LEVEL": "ERROR", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
         )
-        self.is_emulated = bool(emulator)
         self._server.stdout.readline()
+        if not self.is_emulated:
+            # Tests state their memory for the emulated GPU. A real one gets more, to leave tensors the same room.
+            self.context_mib, overhead_mib = self.run(4096, _context_and_overhead, 4096)
+            self._extra_mib = overhead_mib - _EMULATED_OVERHEAD_MIB
         return self
 
     def __exit__(self, *_):
@@ -69,7 +83,7 @@ class Gpu:
         self._server.stdout.close()
 
     def run(self, memory_mib, function, *arguments, **named):
-        pickle.dump((memory_mib, pickle.dumps((function, arguments, named))), self._server.stdin)
+        pickle.dump((memory_mib + self._extra_mib, pickle.dumps((function, arguments, named))), self._server.stdin)
         self._server.stdin.flush()
         value, error, text = pickle.loads(pickle.load(self._server.stdout))
         if error:
@@ -86,6 +100,16 @@ class Gpu:
         return True
 
 
+def _context_and_overhead(memory_mib):
+    """The second has the kernels and cuBLAS's workspaces of a training step too."""
+    import torch
+
+    context_mib = memory_mib - torch.cuda.mem_get_info()[0] // MIB
+    torch.nn.Linear(64, 64).cuda()(torch.ones(64, 64, device="cuda")).sum().backward()
+    room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+    return context_mib, memory_mib - room // MIB
+
+
 @contextlib.contextmanager
 def another_process_holding(mib=None, leaving_mib=None, device=0):
     """Holds that much and a context, or all but that much."""
@@ -97,10 +121,11 @@ def another_process_holding(mib=None, leaving_mib=None, device=0):
 
 @contextlib.contextmanager
 def _device_with(memory_mib):
-    if "EMULATED_GPU_BYTES" in os.environ:
-        os.environ["EMULATED_GPU_BYTES"] = str(memory_mib * MIB)
-        yield
-        return
+    for variable in ("EMULATED_GPU_BYTES", "SLICED_GPU_BYTES"):
+        if variable in os.environ:
+            os.environ[variable] = str(memory_mib * MIB)
+            yield
+            return
     import torch
 
     # Tests take turns on a real GPU.
