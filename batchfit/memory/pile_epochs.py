@@ -21,6 +21,8 @@ _EPOCHS = 4  # each begins in the cache that the one before it left
 _RUNS, _RUNS_OF_EQUAL_STEPS = 24, 3  # equal steps have only one order, so they differ in their room alone
 # One for each room. Sorted data outgrows its blocks more often than any other order of it.
 _RUNS_IN_ORDER = 3
+_RISES_IN_A_CLIMB = 5  # shuffled steps rise about once for each fall
+_OTHER_WORK = 2  # times the usual step's events; such a step has an evaluation in it, say
 _NEARBY = 0.05  # of a run
 _LEVEL_REACH = 8  # steps on either side; more than a proof's worst batches in a row
 _SAME_STAGE = 0.1  # of the usual step; batches of one stage differ by less
@@ -68,7 +70,9 @@ class PileEpochs:
         steady_totals = [step.total for step in self._steady]
         self._has_differences = len(set(steady_totals)) > 1
         # Steps that never get lighter follow the run's progress, and no shuffle changes their order.
-        self._only_rises = spans_run and self._has_differences and steady_totals == sorted(steady_totals)
+        only_rises = self._has_differences and steady_totals == sorted(steady_totals)
+        own = [step for step in self._steady if step not in chosen]
+        self._has_one_order = spans_run and (only_rises or (_is_sorted(own) and not self._draws_at_random))
         # A whole run shows how often its heaviest batch comes. One epoch may have had it by chance.
         heaviest = self._worst.total if self._worst and not spans_run else math.inf
         self._usual = [step for step in self._steady if step not in chosen and step.total < heaviest] or self._steady
@@ -85,7 +89,7 @@ class PileEpochs:
 
     def runs(self) -> Runs:
         in_order = _RUNS_IN_ORDER if self._spans_run and self._has_differences else 0
-        shuffled = 0 if self._only_rises else _RUNS if self._has_differences else _RUNS_OF_EQUAL_STEPS
+        shuffled = 0 if self._has_one_order else _RUNS if self._has_differences else _RUNS_OF_EQUAL_STEPS
 
         def events(size: int, seed: int) -> Iterable[Event]:
             return self._at_size(self.events(seed, is_in_order=seed >= shuffled), size)
@@ -150,7 +154,10 @@ class PileEpochs:
             drawn[place] = earlier[-1] if earlier else next(iter(self._chosen.values()), self._worst)
         others = iter(drawn)
         steps = zip(self._steps, self._is_steady, strict=True)
-        middle = (next(others).in_place_of(step) if is_steady else step.events for step, is_steady in steps)
+        chosen = set(self._chosen.values())
+        middle = (
+            next(others).in_place_of(step, step in chosen) if is_steady else step.events for step, is_steady in steps
+        )
         return itertools.chain(head, *middle, self._tail)
 
     def _resampled(self, steps: list["Step"], chance: random.Random, keeps_own: bool) -> list["Step"]:
@@ -176,7 +183,12 @@ class PileEpochs:
                 is_same_stage = math.isclose(self._levels[other], self._levels[place], rel_tol=_SAME_STAGE)
                 if is_same_stage and self._steady[other] in allowed and is_same_work(place, other):
                     return self._steady[other]
-            return self._steady[place]
+            return nearest_allowed(place)
+
+        def nearest_allowed(place: int) -> Step:
+            """A worst batch that stayed by chance would leave large blocks, in which the pile packs too well."""
+            near = (other for away in range(reach) for other in (place + away, place - away) if 0 <= other < count)
+            return self._steady[next((other for other in near if self._steady[other] in allowed), place)]
 
         return [stand_in(place) for place in range(count)]
 
@@ -187,6 +199,23 @@ class PileEpochs:
         return [
             statistics.median(totals[max(0, at - _LEVEL_REACH) : at + _LEVEL_REACH + 1]) for at in range(len(totals))
         ]
+
+
+def _is_sorted(steps: list["Step"]) -> bool:
+    """Whether they go one way, and turn back only to begin again, as passes over sorted data do."""
+    usual_events = statistics.median([len(step.events) for step in steps] or [0])
+    totals = [step.total for step in steps if len(step.events) <= _OTHER_WORK * usual_events]
+    return _climbs_again_and_again(totals) or _climbs_again_and_again([-total for total in totals])
+
+
+def _climbs_again_and_again(totals: list[int]) -> bool:
+    falls = [at for at in range(1, len(totals)) if totals[at] < totals[at - 1]]
+    rises = sum(before < after for before, after in itertools.pairwise(totals))
+    # After an outlier, which could come anywhere, the steps only fall back to where they were.
+    begin_again = all(
+        totals[end] < statistics.median(totals[start:end]) for start, end in itertools.pairwise([0, *falls])
+    )
+    return begin_again and rises >= _RISES_IN_A_CLIMB * (len(falls) + 1)
 
 
 class Step:
@@ -202,9 +231,12 @@ class Step:
         """Of the blocks that come and go within it."""
         return {count for block, count in self.events if count and block not in self.names[0]}
 
-    def in_place_of(self, other: "Step") -> list[Event]:
-        """It leaves and frees the blocks that the other did, if it has as many."""
-        if other is self or other.form != self.form:
+    def in_place_of(self, other: "Step", must_go: bool) -> list[Event]:
+        """It leaves and frees the blocks that the other did. If it has not as many, the other stays, or just those."""
+        if other is self or (other.form != self.form and not must_go):
             return other.events
+        if other.form != self.form:
+            crossing = set(itertools.chain(*self.names))
+            return [*(event for event in self.events if event[0] not in crossing), *reaching_outside(other.events)]
         names = dict(zip(itertools.chain(*self.names), itertools.chain(*other.names), strict=True))
         return [(names.get(block, block), count) for block, count in self.events]

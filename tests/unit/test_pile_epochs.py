@@ -144,3 +144,39 @@ def test_the_datas_own_heaviest_batch_keeps_its_place_at_an_epochs_end():
     )
     counts = [count for _, count in run.events(0, is_in_order=True) if count >= 40 * MIB]
     assert counts[1:] == epoch * 2
+
+
+ASCENT = [(40 + step) * MIB for step in range(30)]
+
+
+@pytest.mark.parametrize(
+    ("totals", "runs"),
+    [
+        pytest.param(ASCENT * 3, 3, id="ascending"),
+        pytest.param(ASCENT[::-1] * 3, 3, id="descending"),
+        pytest.param([*ASCENT[:20], 150 * MIB, *ASCENT[20:]], 27, id="an outlier in a rising run"),
+        pytest.param(([50 * MIB] * 9 + [45 * MIB]) * 9, 27, id="shuffled, and nearly all alike"),
+    ],
+)
+def test_sorted_data_is_replayed_only_in_its_order(totals, runs):
+    run = epochs_of(40 * MIB, 200 * MIB, *totals, 40 * MIB, repeats=False, spans_run=True, worst_steps=[1])
+    assert len(run.runs().seeds) == runs
+
+
+def test_a_worst_batch_with_no_step_of_its_stage_nearby_gives_way_to_its_neighbour():
+    steep = [int(40 * MIB * 1.3**step) for step in range(9)]
+    run = epochs_of(40 * MIB, 900 * MIB, *steep * 8, repeats=False, spans_run=True, worst_steps=[1])
+    assert all(900 * MIB not in {count for _, count in run.events(seed, is_in_order=True)} for seed in range(8))
+
+
+def test_a_worst_batch_gives_way_even_if_its_step_leaves_other_blocks():
+    """As at a pass's start, where a loader that reads ahead moves two batches."""
+    events, ends = [], []
+    for step in range(40):
+        events += [(len(events), (300 if step == 20 else 40 + step % 2) * MIB), (len(events), 0)]
+        events += [(len(events) + extra, KEPT) for extra in range(2 if step == 20 else 1)]
+        ends.append(len(events))
+    run = PileEpochs(events, 0, PileSteps(ends, worst_ends={ends[20]}, spans_run=True), [], PileScale(1))
+    replayed = list(run.events(0, is_in_order=True))
+    assert 300 * MIB not in {count for _, count in replayed}
+    assert list(levels(replayed))[-1] == 41 * KEPT
