@@ -177,10 +177,11 @@ class PileEpochs:
         def stand_in(place: int) -> Step:
             if keeps_own and self._steady[place] in allowed:
                 return self._steady[place]
+            level = self._levels[place]
             for _ in range(_TRIES):
                 other = chance.randint(max(0, place - reach), min(count - 1, place + reach))
                 # A sudden change stays sudden: the blocks of a gradual one would pack better.
-                is_same_stage = math.isclose(self._levels[other], self._levels[place], rel_tol=_SAME_STAGE)
+                is_same_stage = abs(self._levels[other].usual - level.usual) <= level.leeway
                 if is_same_stage and self._steady[other] in allowed and is_same_work(place, other):
                     return self._steady[other]
             return nearest_allowed(place)
@@ -193,12 +194,22 @@ class PileEpochs:
         return [stand_in(place) for place in range(count)]
 
     @cached_property
-    def _levels(self) -> list[float]:
-        """What the usual step takes around each one. A median keeps the edge of a stage, and passes over outliers."""
+    def _levels(self) -> list["_Level"]:
         totals = [step.total for step in self._steady]
-        return [
-            statistics.median(totals[max(0, at - _LEVEL_REACH) : at + _LEVEL_REACH + 1]) for at in range(len(totals))
-        ]
+        return [_Level.of(totals[max(0, at - _LEVEL_REACH) : at + _LEVEL_REACH + 1]) for at in range(len(totals))]
+
+
+class _Level(NamedTuple):
+    """What the steps around one take."""
+
+    usual: int  # a median keeps the edge of a stage, and passes over outliers
+    leeway: float  # steps from further off would make a rising run more uneven than its batches do
+
+    @classmethod
+    def of(cls, totals: list[int]) -> "_Level":
+        ordered = sorted(totals)
+        low, usual, high = (ordered[len(ordered) * quarter // 4] for quarter in (1, 2, 3))
+        return cls(usual, min(_SAME_STAGE * usual, (high - low) / 2))
 
 
 def _is_sorted(steps: list["Step"]) -> bool:

@@ -180,3 +180,11 @@ def test_a_worst_batch_gives_way_even_if_its_step_leaves_other_blocks():
     replayed = list(run.events(0, is_in_order=True))
     assert 300 * MIB not in {count for _, count in replayed}
     assert list(levels(replayed))[-1] == 41 * KEPT
+
+
+def test_redrawn_steps_of_a_rising_run_are_about_as_even_as_its_own():
+    totals = [(400 + step + step % 2 * 2) * MIB for step in range(400)]
+    run = epochs_of(*totals, repeats=False, spans_run=True)
+    redrawn = [count for _, count in run.events(3) if count >= 400 * MIB]
+    assert redrawn != totals
+    assert max(abs(new - own) for new, own in zip(redrawn, totals, strict=True)) <= 8 * MIB
