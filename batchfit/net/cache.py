@@ -9,7 +9,7 @@ from batchfit.core.units import MIB
 
 _OWN_SEGMENT_FROM = 10 * MIB  # the allocator's; smaller requests share segments
 _SHARED_SEGMENT = 20 * MIB
-_LITTLE = 0.1
+_LITTLE = 0.5
 _SPARE_SHARE = 0.04  # of the card, for small segments, and for what CUDA and NCCL take outside the allocator
 
 
@@ -19,9 +19,15 @@ def idle_segments(index: int) -> list[int]:
 
 
 def pinned_segments(index: int) -> list[cuda_pools.Segment]:
-    """Large ones that a flush would keep for the sake of very little."""
+    """Large ones that a flush would keep though most of each is idle."""
     large = (segment for segment in _own_segments(index) if segment["total_size"] > _SHARED_SEGMENT)
     return [segment for segment in large if 0 < segment["active_size"] < _LITTLE * segment["total_size"]]
+
+
+def flush_if_short(index: int, request_bytes: int) -> None:
+    """As the allocator would, if such a request came next and found no block."""
+    if torch.cuda.mem_get_info(index)[0] < request_bytes:
+        torch.cuda.empty_cache()
 
 
 def _own_segments(index: int) -> list[cuda_pools.Segment]:

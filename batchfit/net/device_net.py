@@ -44,6 +44,7 @@ class DeviceNet:
         self._segments: list[int] = []  # that heavy steps have wanted
         self._step_bytes = 0  # and what they took, beyond what stays
         self._flushes_until = 0  # a step
+        self._room_to_keep = 0  # within steps, once flushes between them have not been enough
 
     @property
     def is_quiet(self) -> bool:
@@ -52,6 +53,13 @@ class DeviceNet:
     @property
     def flushes_ahead(self) -> bool:
         return bool(self._flushes_until)
+
+    @property
+    def flushes_within_steps(self) -> bool:
+        return self.flushes_ahead and bool(self._room_to_keep)
+
+    def flush_within_step(self) -> None:
+        cache.flush_if_short(self.index, self._room_to_keep)
 
     def look(self, step: int, now: float) -> Overflow | None:
         """Between passes. Says what the run has had in the reserve since the last look."""
@@ -120,6 +128,8 @@ class DeviceNet:
                 bring_home(self.index, self.reserve.addresses)
             self._moves += 1
             self._next_move_step = step + 2**self._moves - 1  # it walks through every object, and may find none
+        if self.flushes_ahead:
+            self._room_to_keep = max(self._room_to_keep, overflow.host_bytes)
         self._needless_steps.add(step)
         if not self._flushes_until:
             self._segments = self._temporaries

@@ -49,8 +49,23 @@ def install(listener: Listener, models: "ModelCalls") -> None:
     _hide_reserve(listener)
 
 
-def call_before_backward(action: Callable[[], None]) -> None:
-    _call_before(torch.autograd, "backward", lambda *_: action())
+def call_before_backward(action: Callable[[object], None]) -> None:
+    """It gets the losses."""
+    _call_before(torch.autograd, "backward", lambda losses=None, *_: action(losses))
+
+
+def call_before_each_node(losses: object, action: Callable[[], None]) -> None:
+    """Of one backward pass. Parameters' own nodes outlive it, so they get no hook."""
+    given = losses if isinstance(losses, (list, tuple)) else [losses]
+    pending = [loss.grad_fn for loss in given if isinstance(loss, torch.Tensor) and loss.grad_fn]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        node.register_prehook(lambda _: action())
+        for operand, _ in node.next_functions:
+            if operand is not None and operand.next_functions and operand not in seen:
+                seen.add(operand)
+                pending.append(operand)
 
 
 class ModelCalls:

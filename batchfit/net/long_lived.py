@@ -18,7 +18,9 @@ def bring_home(index: int, addresses: range) -> None:
     torch.cuda.synchronize(index)  # other streams may still be using them
     cuda.clear_cublas_workspaces()
     torch.cuda.empty_cache()
-    _move_out_of(index, [addresses])
+    for storage in _storages_in([addresses]):
+        _move(index, storage)
+    torch.cuda.synchronize(index)
 
 
 def unpin_segments(index: int) -> None:
@@ -31,18 +33,25 @@ def unpin_segments(index: int) -> None:
     try:
         for count in idle:
             plugs.append(torch.cuda.caching_allocator_alloc(count, index))
-        _move_out_of(index, [range(one["address"], one["address"] + one["total_size"]) for one in segments])
+        for storage in _storages_in([range(one["address"], one["address"] + one["total_size"]) for one in segments]):
+            if _move(index, storage):
+                plugs.append(torch.cuda.caching_allocator_alloc(storage.nbytes(), index))  # the gap that it has left
+        torch.cuda.synchronize(index)
     finally:
         for plug in plugs:
             torch.cuda.caching_allocator_delete(plug)
 
 
-def _move_out_of(index: int, places: list[range]) -> None:
+def _move(index: int, storage: torch.UntypedStorage) -> bool:
+    can_move = storage.resizable() and storage.nbytes() + _SPARE_BYTES <= torch.cuda.mem_get_info(index)[0]
+    if can_move:
+        storage.resize_(storage.nbytes())  # which copies, even at the same size
+    return can_move
+
+
+def _storages_in(places: list[range]) -> list[torch.UntypedStorage]:
     storages = {one.data_ptr(): one for one in _storages() if any(one.data_ptr() in place for place in places)}
-    for storage in sorted(storages.values(), key=torch.UntypedStorage.nbytes, reverse=True):
-        if storage.resizable() and storage.nbytes() + _SPARE_BYTES <= torch.cuda.mem_get_info(index)[0]:
-            storage.resize_(storage.nbytes())  # which copies, even at the same size
-    torch.cuda.synchronize(index)
+    return sorted(storages.values(), key=torch.UntypedStorage.nbytes, reverse=True)
 
 
 def _storages() -> Iterator[torch.UntypedStorage]:

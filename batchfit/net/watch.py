@@ -161,11 +161,18 @@ class Net:
         self._tick(may_begin=not picks_plans)
 
     @_contained
-    def _before_backward(self) -> None:
+    def _before_backward(self, losses: object) -> None:
         """The last pass's output has only now been let go, and with it the segment that it pinned."""
         is_own_pass = self._thread == threading.get_ident() and not cuda_pools.is_in_backward()
         if is_own_pass and any(device.flushes_ahead for device in self._devices):
             torch.cuda.empty_cache()
+            if any(device.flushes_within_steps for device in self._devices):
+                hooks.call_before_each_node(losses, self._before_node)
+
+    @_contained
+    def _before_node(self) -> None:
+        for device in self._devices:
+            device.flush_within_step()
 
     @_contained
     def _tick(self, may_begin: bool) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import random
 import re
 import sys
 
@@ -88,6 +89,37 @@ def with_a_pinned_segment():
 
 def test_a_small_tensor_is_moved_out_of_the_large_segment_that_it_pins(emulated_gpu):
     assert emulated_gpu.run(CARD_MIB, with_a_pinned_segment) == (300, 20, 5)
+
+
+def with_a_pile_in_a_segment():
+    torch.empty(300 * MIB, dtype=torch.uint8, device="cuda")
+    pile = [torch.empty(12 * MIB, dtype=torch.uint8, device="cuda") for _ in range(9)]
+    long_lived.unpin_segments(0)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() // MIB / len(pile)
+
+
+def test_no_tensor_of_a_pile_moves_into_the_gap_that_another_has_left(emulated_gpu):
+    assert emulated_gpu.run(CARD_MIB, with_a_pile_in_a_segment) == 12
+
+
+def with_growing_images():
+    import torchvision
+
+    model, chance = torchvision.models.squeezenet1_1(num_classes=10).cuda(), random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(240):
+        side = int(chance.uniform(96, 192) * (1 + step // 40 / 10))
+        loss = model(torch.zeros(74, 3, side, side, device="cuda")).mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def test_a_run_that_lives_on_flushes_in_its_backward_passes_seldom_overflows(emulated_gpu):
+    assert emulated_gpu.survives(3000, with_growing_images)
+    _, (summary,) = emulated_gpu.run(3000, under_net, with_growing_images)
+    assert int(summary.split()[0]) <= 4 and "no smaller size is needed" in summary
 
 
 def with_late_looks(text, size):
