@@ -70,13 +70,14 @@ class CachingDevice(Device):
         if caller.free_bytes is not None:  # what has come free since was another process's, and no context
             self.extra_context_bytes = min(self.extra_context_bytes, max(0, caller.free_bytes - room))
         for_absent_ranks = communicator_bytes(self.total_bytes) if self.spec.lacks_ranks else 0
-        limits = [
-            room + self.extra_context_bytes - for_absent_ranks,
-            int(self.own_fraction() * self.total_bytes) - caller.held_bytes,
-        ]
+        return max(0, min(room + self.extra_context_bytes - for_absent_ranks, self._allowed_bytes()))
+
+    def _allowed_bytes(self) -> int:
+        """By the user's own limits."""
+        limits = [int(self.own_fraction() * self.total_bytes)]
         if self.spec.memory_limit is not None:
-            limits.append(self.spec.memory_limit - caller.held_bytes)
-        return max(0, min(limits))
+            limits.append(self.spec.memory_limit)
+        return min(limits) - self.spec.caller.held_bytes
 
     def cap(self, limit_bytes: int | None) -> None:
         # Capping also turns a driver's spill into host RAM (Windows, WSL2) into an error.
@@ -118,7 +119,8 @@ class CachingDevice(Device):
         total = self.total_bytes
         outside = total - self._most_room - self.extra_context_bytes - held
         callers = held if held > 0.02 * total else 0
-        others = outside if outside > LARGEST_CONTEXT_BYTES + 0.005 * total else 0
+        is_in_the_way = self.free_bytes() + self.reserved_bytes() + self.extra_context_bytes < self._allowed_bytes()
+        others = outside if is_in_the_way and outside > LARGEST_CONTEXT_BYTES + 0.005 * total else 0
         return callers, others
 
     @classmethod

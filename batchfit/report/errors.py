@@ -54,6 +54,8 @@ def nothing_fits(replies: Sequence[TrialReply], device_name: str, margin: float)
     sentences[0] += f": {describe_memory(memory)}." if memory and describe_memory(memory) else "."
     if reply.memory_taken:
         sentences = [reply.memory_taken, *sentences, "Free that memory before changing the model or its settings."]
+        if failure.remedy:  # it names a cause that more memory may not cure
+            sentences.append(failure.remedy)
     else:
         sentences += [failure.remedy or _remedy(trial, memory or MemoryUse(), trials, margin), ASK_FOR_ADVICE]
     return DoesNotFitError(" ".join(sentences), trials)

@@ -1,15 +1,17 @@
 """Another process takes the GPU's memory during a search."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 
+import batchfit
 from batchfit.finder import crowding
 from batchfit.report.progress import Progress
 from benchmarks.runs import full_run
 from tests.cuda.test_libraries import MLP
-from tests.cuda.test_memory import search
-from tests.support.gpu import another_process_holding
+from tests.cuda.test_memory import WIDE, pinned_unless_flushed, search, tiny_model
+from tests.support.gpu import MIB, another_process_holding
 
 
 def search_beside_a_visitor(mib, arrives, leaves, isolation="none"):
@@ -61,3 +63,21 @@ def test_a_process_that_stays_is_allowed_for(gpu):
     left_mib = 4096 - 2000 - gpu.context_mib
     assert gpu.survives(left_mib, full_run, MLP, size)
     assert not gpu.survives(left_mib, full_run, MLP, int(size / 0.85))
+
+
+def error_beside_a_visitor(**options):
+    crowding._wait = lambda *_: None
+    workload = replace(WIDE, model=tiny_model, step=pinned_unless_flushed)
+    with another_process_holding(1500), pytest.raises(batchfit.DoesNotFitError) as raised:
+        search(workload, margin=0.2, min_size=128, max_size=128, isolation="none", **options)
+    return str(raised.value)
+
+
+def test_another_process_is_not_blamed_for_the_users_own_limit(gpu):
+    said = gpu.run(4096, error_beside_a_visitor, memory_limit=1000 * MIB)
+    assert "replays" in said and "already taken" not in said
+
+
+def test_another_process_does_not_hide_the_cause_that_a_trial_found(emulated_gpu):
+    said = emulated_gpu.run(1000 + 1500 + 2 * emulated_gpu.context_mib, error_beside_a_visitor)
+    assert "replays" in said and "already taken" in said
