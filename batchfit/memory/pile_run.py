@@ -13,7 +13,7 @@ from batchfit.memory.events import FLUSH, Event, position_of
 _MOST_EVENTS = 3_000_000  # they are held in a list, in the host memory of the program
 _OVERLAP = 2  # stretches whose blocks may still be in use, without being part of the pile
 _REPEATED = 1 << 40  # keeps the names of repeated blocks apart from the trace's own
-_HEAVY = 1 << 43
+_HEAVY, _LASTING = 1 << 43, 1 << 44
 _HEAVY_TURNS = 16  # in a run, the last of them beside the whole pile
 
 
@@ -28,6 +28,7 @@ class PileShape:
     # One that comes now and then; the pile is cut from the large blocks that it leaves.
     heavy_turn: Sequence[Event] = ()
     epoch_samples: int | None = None  # if each epoch of the run ends with a short batch
+    lasting: Sequence[int] = ()  # the bytes of blocks that come to stay after the traced pass, such as a memory bank
 
 
 class PileRun:
@@ -93,6 +94,8 @@ class PileRun:
         full_batches, left = divmod(self._shape.epoch_samples or 0, size)
         short = [(b, scaled(count, size if more else left), scaled(more)) for b, count, more in self._period if b >= 0]
         for number in range(1, stretches):
+            if number == max(1, stretches - _OVERLAP) and not any(more for _, _, more in period):  # else it is the pile
+                yield from enumerate(self._shape.lasting, _LASTING)
             ends_epoch = left > 0 and number * self._turns % (full_batches + 1) < self._turns
             stretch = short if ends_epoch else period
             yield from ((later(block, number), count + number * more) for block, count, more in stretch)

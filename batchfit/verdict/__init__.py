@@ -119,7 +119,7 @@ def _pile_over_cap(recording: Recording, projection: Projection) -> Failure | No
     return Failure(
         Outcome.OUT_OF_MEMORY,
         f"With the {format_bytes(pile)} that {loop} would pile up in the real run, the peak is {format_bytes(peak)}, "
-        f"over {format_bytes(cap)}.",
+        f"which leaves the allocator too little of {format_bytes(cap)}.",
     )
 
 

@@ -14,6 +14,7 @@ from batchfit.recording.loops import Loop
 from batchfit.recording.recording import Recording
 
 _CLOSING_STEPS = 8  # a heaviest step among a trial's last is taken to show growth, and no rare event
+_BEYOND_A_TURN = 4  # times what a turn usually keeps; so large a block is no part of the pile
 _SAME_WORK = 1.5  # times an early step's requests; a step with more has other work in it, such as an evaluation
 
 
@@ -101,10 +102,22 @@ def pile_run_of(recording: Recording, loop: Loop, shape: PileShape) -> PileRun |
     allocations = recording.allocations
     events = allocations.events[: loop.traced_until]
     shape = replace(shape, heavy_turn=heaviest_turn(allocations.events, allocations.turn_starts))
+    if loop.traced_until:
+        lasting = _lasting_from(allocations, loop.traced_until)
+        shape = replace(shape, lasting=[count for count in lasting if count > _BEYOND_A_TURN * shape.bytes_per_turn])
     if shape.spans_run:
         shape = replace(shape, epoch_samples=recording.notes.shapes[0].length)
     size = recording.request.size
     return PileRun.of(events, loop.full_turn_ends, loop.turns_per_step, size, _weight_counts(allocations), shape)
+
+
+def _lasting_from(allocations: Allocations, start: int) -> list[int]:
+    """The bytes of later blocks that the last step still has, other than what each step leaves for the next."""
+    if len(allocations.step_ends) < 3:
+        return []
+    before_last_two, _, end = allocations.step_ends[-3:]
+    freed = {block for block, count in allocations.events[start:end] if not count}
+    return [count for block, count in allocations.events[start:before_last_two] if count and block not in freed]
 
 
 def whole_run_of(recording: Recording) -> WholeRun:

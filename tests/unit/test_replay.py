@@ -190,6 +190,17 @@ def test_a_pile_is_replayed_with_fewer_turns_than_were_traced():
     assert not Replayer().serve(pile.events(28), 300 * MIB)
 
 
+@pytest.mark.parametrize(("lasting", "fits"), [((), True), ((200 * MIB,), False)])
+def test_a_computed_pile_meets_what_came_to_stay_after_its_traced_pass(lasting, fits):
+    """Each kept block wastes a third of its share of a small segment, which no sum of tensors shows."""
+    events, ends = [], []
+    for _ in range(20):
+        events += [(len(events), 700 << 10), (len(events) + 1, 70 * MIB), (len(events) + 1, 0)]
+        ends.append(len(events))
+    pile = PileRun.of(events, ends, 1, SIZE, set(), PileShape(300, 20, True, 700 << 10, 0, True, lasting=lasting))
+    assert bool(Replayer().serve(pile.events(SIZE), 520 * MIB)) == fits
+
+
 @pytest.mark.parametrize(("samples", "short_turns"), [(None, 0), (70, 0), (73, 9)])
 def test_a_computed_pile_meets_each_epochs_short_batch(samples, short_turns):
     events, ends = [], []
