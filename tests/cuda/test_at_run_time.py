@@ -125,9 +125,9 @@ def leaky_sweep(isolated):
     return [batchfit.run_isolated(leaky_run, number) if isolated else leaky_run(number) for number in range(2)]
 
 
-def test_a_sweep_whose_runs_leak_completes_only_with_run_isolated(gpu):
-    assert not gpu.survives(2048, leaky_sweep, False)
-    assert gpu.run(2048, leaky_sweep, True) == [0, 1]
+def test_a_sweep_whose_runs_leak_completes_only_with_run_isolated(emulated_gpu):
+    assert not emulated_gpu.survives(2048, leaky_sweep, False)
+    assert emulated_gpu.run(2048, leaky_sweep, True) == [0, 1]
 
 
 DLRM = replace(named_workloads()["dlrm"], model=partial(models.Recommender, 3, 20_000, 64, 1536))

@@ -98,7 +98,7 @@ def test_batches_that_get_longer_are_not_taken_for_growth_and_do_not_hide_it(gpu
     assert "grows by 4 MiB" in gpu.run(2048, warnings_on_sorted_data, keeping)
 
 
-def test_under_a_target_the_forecast_leads_straight_to_the_largest_planned_size(gpu):
-    result = gpu.run(4096, search, WIDE, isolation="none", target_batch_size=8192)
+def test_under_a_target_the_forecast_leads_straight_to_the_largest_planned_size(emulated_gpu):
+    result = emulated_gpu.run(4096, search, WIDE, isolation="none", target_batch_size=8192)
     *probes, validation = result.trials
     assert probes[-1].forecast_size == validation.batch_size == result.batch_size == 64

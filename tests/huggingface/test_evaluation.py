@@ -41,24 +41,24 @@ def tagger_run(samples, size, **options):
     return tuned_run(transformers.Trainer(Tagger(), args, train_dataset=rows(64), eval_dataset=rows(samples)))
 
 
-def test_an_evaluation_size_that_fits_is_kept(gpu):
-    assert gpu.run(4096, language_model_run) == ([], 64, 4, [384])
+def test_an_evaluation_size_that_fits_is_kept(emulated_gpu):
+    assert emulated_gpu.run(4096, language_model_run) == ([], 64, 4, [384])
 
 
-def test_a_size_whose_gathered_logits_do_not_fit_is_lowered(gpu):
+def test_a_size_whose_gathered_logits_do_not_fit_is_lowered(emulated_gpu):
     # Eight batches of 128 are 128 MiB, and joining them takes twice that. One batch alone fits easily.
-    warnings, training, evaluation, seen = gpu.run(2048, tagger_run, 1100, 128, eval_accumulation_steps=8)
+    warnings, training, evaluation, seen = emulated_gpu.run(2048, tagger_run, 1100, 128, eval_accumulation_steps=8)
     assert (training, seen) == (8, [1100])
     assert 40 <= evaluation < 96
     assert any(f"per_device_eval_batch_size=128, so that is now {evaluation}" in warning for warning in warnings)
 
 
-def test_logits_that_fit_at_no_size_are_named(gpu):
+def test_logits_that_fit_at_no_size_are_named(emulated_gpu):
     with pytest.raises(batchfit.DoesNotFitError, match=r"logits and labels of 8,000 samples.*eval_accumulation_steps"):
-        gpu.run(2048, tagger_run, 8000, 2)
+        emulated_gpu.run(2048, tagger_run, 8000, 2)
 
 
-def test_they_only_warn_where_training_does_not_evaluate(gpu):
-    warnings, training, *_ = gpu.run(2048, tagger_run, 8000, 1, eval_strategy="no")
+def test_they_only_warn_where_training_does_not_evaluate(emulated_gpu):
+    warnings, training, *_ = emulated_gpu.run(2048, tagger_run, 8000, 1, eval_strategy="no")
     assert training == 8
     assert any("8,000 samples" in warning and "evaluate() would fail" in warning for warning in warnings)

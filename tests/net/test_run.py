@@ -103,9 +103,9 @@ def test_one_of_two_ranks_overflows_by_itself(emulated_gpu, folder):
     assert "rank 1: step 15 overflowed" in said and "rank 0: step" not in said
 
 
-def test_a_restart_is_smaller_and_keeps_the_target(gpu, folder):
+def test_a_restart_is_smaller_and_keeps_the_target(emulated_gpu, folder):
     words = ["run", "--host-reserve", "0", "--restarts", "2", "--target-batch-size", "2048", "--", *COMMAND]
-    code, out, said = gpu.run(CARD_MIB, start, folder, [*words, "{accumulation_steps}"], found(2))
+    code, out, said = emulated_gpu.run(CARD_MIB, start, folder, [*words, "{accumulation_steps}"], found(2))
     assert (code, out) == (0, "done 512 0 ['4']\n")
     assert "step 15 ran out of memory at train.py:14" in said and "Batch size 512 with 4 accumulation steps" in said
     assert "restart 1 of 2" in said and "restart 2" not in said
