@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from batchfit.core.records import Outcome
 from batchfit.core.requests import Failure
 from batchfit.core.units import MIB
+from batchfit.memory import reductions
 from batchfit.memory.events import Event
 from batchfit.memory.longer_runs import LongerRuns
 from batchfit.memory.pile_epochs import PileEpochs
@@ -95,7 +96,8 @@ class _Replays:
             return Replayed()
         size = self._request.size
         extents = self._recording.allocations.batch_extents
-        change = change._replace(fixed_counts=self._request.fixed_counts)
+        if fixed := self._request.fixed_counts:
+            change = change._replace(fixed_counts=fixed | reductions.buffer_counts(events))
         if has_pile:
             change = change._replace(lasting=())
         try:

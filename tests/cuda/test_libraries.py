@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from batchfit.devices.cuda_trace import CudaTrace
+from batchfit.memory import reductions
 from batchfit.memory.allocator import CachingAllocator
 from benchmarks import models
 from benchmarks.data import Fixed, Sequences
@@ -163,3 +164,16 @@ def test_forecasts_scale_workspaces_that_the_size_does_not_divide(emulated_gpu):
     assert sum(not trial.fits for trial in result.trials) <= 1 and len(result.trials) <= 5
     assert emulated_gpu.survives(2048, full_run, workload, result.batch_size)
     assert not emulated_gpu.survives(2048, full_run, workload, int(result.batch_size / 0.85))
+
+
+def reduction_buffers(rows):
+    inputs = torch.ones(rows, 2048, device="cuda")
+    trace = CudaTrace(0)
+    inputs.sum(0)
+    inputs.square().neg()
+    return reductions.buffer_counts(trace.stop())
+
+
+def test_a_reductions_buffer_is_recognised_and_does_not_follow_the_size(gpu):
+    (smaller,), (larger,) = (gpu.run(8192, reduction_buffers, rows) for rows in (100_000, 300_000))
+    assert smaller <= larger < 1.5 * smaller
