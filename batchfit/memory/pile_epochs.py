@@ -194,19 +194,19 @@ class PileEpochs:
         return [stand_in(place) for place in range(count)]
 
     @cached_property
-    def _levels(self) -> list["_Level"]:
+    def _levels(self) -> list["Level"]:
         totals = [step.total for step in self._steady]
-        return [_Level.of(totals[max(0, at - _LEVEL_REACH) : at + _LEVEL_REACH + 1]) for at in range(len(totals))]
+        return [Level.of(totals[max(0, at - _LEVEL_REACH) : at + _LEVEL_REACH + 1]) for at in range(len(totals))]
 
 
-class _Level(NamedTuple):
+class Level(NamedTuple):
     """What the steps around one take."""
 
     usual: int  # a median keeps the edge of a stage, and passes over outliers
     leeway: float  # steps from further off would make a rising run more uneven than its batches do
 
     @classmethod
-    def of(cls, totals: list[int]) -> "_Level":
+    def of(cls, totals: list[int]) -> "Level":
         ordered = sorted(totals)
         low, usual, high = (ordered[len(ordered) * quarter // 4] for quarter in (1, 2, 3))
         return cls(usual, min(_SAME_STAGE * usual, (high - low) / 2))
