@@ -39,6 +39,7 @@ class PileSteps(NamedTuple):
     worst_ends: Container[int] = ()  # these had the trial's worst batches, and not the data's own
     spans_run: bool = False
     draws_at_random: bool = False  # the loop does, so any kind of step may come anywhere
+    passes: int = 1  # over the data
 
 
 class PileScale(NamedTuple):
@@ -54,7 +55,7 @@ class PileEpochs:
         self, events: list[Event], start: int, steps: PileSteps, following: list[Event], scale: PileScale
     ) -> None:
         """The epoch is from ``start`` on, and ``following`` is the next one's beginning, if there is one."""
-        step_ends, unsteady_ends, worst_ends, spans_run, self._draws_at_random = steps
+        step_ends, unsteady_ends, worst_ends, spans_run, self._draws_at_random, passes = steps
         self._events = events
         self._scale = scale
         first, last = (step_ends[0], step_ends[-1]) if step_ends else (start, start)
@@ -72,7 +73,7 @@ class PileEpochs:
         # Steps that never get lighter follow the run's progress, and no shuffle changes their order.
         only_rises = self._has_differences and steady_totals == sorted(steady_totals)
         own = [step for step in self._steady if step not in chosen]
-        self._has_one_order = spans_run and (only_rises or (_is_sorted(own) and not self._draws_at_random))
+        self._has_one_order = spans_run and (only_rises or (_is_sorted(own, passes) and not self._draws_at_random))
         # A whole run shows how often its heaviest batch comes. One epoch may have had it by chance.
         heaviest = self._worst.total if self._worst and not spans_run else math.inf
         self._usual = [step for step in self._steady if step not in chosen and step.total < heaviest] or self._steady
@@ -212,21 +213,22 @@ class Level(NamedTuple):
         return cls(usual, min(_SAME_STAGE * usual, (high - low) / 2))
 
 
-def _is_sorted(steps: list["Step"]) -> bool:
-    """Whether they go one way, and turn back only to begin again, as passes over sorted data do."""
+def _is_sorted(steps: list["Step"], passes: int) -> bool:
+    """Whether they go one way, and turn back only as a pass begins. Groups that are each sorted come in any order."""
     usual_events = statistics.median([len(step.events) for step in steps] or [0])
     totals = [step.total for step in steps if len(step.events) <= _OTHER_WORK * usual_events]
-    return _climbs_again_and_again(totals) or _climbs_again_and_again([-total for total in totals])
+    return _climbs_in_each_pass(totals, passes) or _climbs_in_each_pass([-total for total in totals], passes)
 
 
-def _climbs_again_and_again(totals: list[int]) -> bool:
+def _climbs_in_each_pass(totals: list[int], passes: int) -> bool:
     falls = [at for at in range(1, len(totals)) if totals[at] < totals[at - 1]]
     rises = sum(before < after for before, after in itertools.pairwise(totals))
     # After an outlier, which could come anywhere, the steps only fall back to where they were.
     begin_again = all(
         totals[end] < statistics.median(totals[start:end]) for start, end in itertools.pairwise([0, *falls])
     )
-    return begin_again and rises >= _RISES_IN_A_CLIMB * (len(falls) + 1)
+    are_few = len(falls) <= 2 * passes  # a short batch can make one more
+    return begin_again and are_few and rises >= _RISES_IN_A_CLIMB * (len(falls) + 1)
 
 
 class Step:

@@ -144,5 +144,7 @@ def pile_epochs_of(recording: Recording, loop: Loop, shape: PileShape, computed:
     steady = {*loop.full_turn_ends} - {loop.last_turn_end}
     steady_spans = [span for span in itertools.pairwise(ends) if span[1] in steady and span[0] >= loop.traced_from]
     bounds = [end for end in ends if steady_spans and steady_spans[0][0] <= end <= steady_spans[-1][1]]
-    steps = PileSteps(bounds, set(bounds) - steady, loop.worst_turn_ends, shape.spans_run, bool(loop.generators))
+    passes = max(len(one.passes) for one in (loop, *loop.inner))
+    unsteady = set(bounds) - steady
+    steps = PileSteps(bounds, unsteady, loop.worst_turn_ends, shape.spans_run, bool(loop.generators), passes)
     return PileEpochs(allocations.events[:until], loop.traced_from, steps, following, scale)

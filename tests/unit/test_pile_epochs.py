@@ -9,7 +9,7 @@ from batchfit.memory.replay import Replayer
 STATE, KEPT, BATCH = 3 * MIB, 12 * MIB, 2 * MIB
 
 
-def epochs_of(*temporaries, repeats=True, spans_run=False, worst_steps=(), unsteady_steps=()):
+def epochs_of(*temporaries, repeats=True, spans_run=False, worst_steps=(), unsteady_steps=(), passes=1):
     """Each step holds its batch until the next, keeps a block until the epoch ends, and uses one for a moment."""
     events, ends, pile, batch = [], [], [], None
 
@@ -26,7 +26,9 @@ def epochs_of(*temporaries, repeats=True, spans_run=False, worst_steps=(), unste
     events += [(block, 0) for block in pile]
     following = [(len(events), BATCH), (batch, 0)] if repeats else []
     unsteady, worst = ({ends[step] for step in steps} for steps in (unsteady_steps, worst_steps))
-    return PileEpochs(events, 0, PileSteps(ends[:-1], unsteady, worst, spans_run), following, PileScale(1))
+    return PileEpochs(
+        events, 0, PileSteps(ends[:-1], unsteady, worst, spans_run, passes=passes), following, PileScale(1)
+    )
 
 
 def levels(events):
@@ -154,12 +156,13 @@ ASCENT = [(40 + step) * MIB for step in range(30)]
     [
         pytest.param(ASCENT * 3, 3, id="ascending"),
         pytest.param(ASCENT[::-1] * 3, 3, id="descending"),
+        pytest.param(ASCENT[::-1] * 9, 27, id="grouped by length"),
         pytest.param([*ASCENT[:20], 150 * MIB, *ASCENT[20:]], 27, id="an outlier in a rising run"),
         pytest.param(([50 * MIB] * 9 + [45 * MIB]) * 9, 27, id="shuffled, and nearly all alike"),
     ],
 )
 def test_sorted_data_is_replayed_only_in_its_order(totals, runs):
-    run = epochs_of(40 * MIB, 200 * MIB, *totals, 40 * MIB, repeats=False, spans_run=True, worst_steps=[1])
+    run = epochs_of(40 * MIB, 200 * MIB, *totals, 40 * MIB, repeats=False, spans_run=True, worst_steps=[1], passes=3)
     assert len(run.runs().seeds) == runs
 
 
