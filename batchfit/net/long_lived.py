@@ -15,9 +15,7 @@ _SPARE_BYTES = 22 * MIB  # what a new segment can take beyond its request
 
 def bring_home(index: int, addresses: range) -> None:
     """Between steps. A storage gets a new block, so every view of it follows. What only C++ holds stays."""
-    torch.cuda.synchronize(index)  # other streams may still be using them
-    cuda.clear_cublas_workspaces()
-    torch.cuda.empty_cache()
+    _flush(index)
     for storage in _storages_in([addresses]):
         _move(index, storage)
     torch.cuda.synchronize(index)
@@ -25,8 +23,7 @@ def bring_home(index: int, addresses: range) -> None:
 
 def unpin_segments(index: int) -> None:
     """Between steps. Each step's output is placed while the last one lives, so they can hold one segment for ever."""
-    torch.cuda.synchronize(index)
-    torch.cuda.empty_cache()
+    _flush(index)
     segments = cache.pinned_segments(index)
     idle = (block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive")
     plugs = []  # or the tensors would move within those segments
@@ -40,6 +37,12 @@ def unpin_segments(index: int) -> None:
     finally:
         for plug in plugs:
             torch.cuda.caching_allocator_delete(plug)
+
+
+def _flush(index: int) -> None:
+    torch.cuda.synchronize(index)  # other streams may still be using the blocks
+    cuda.clear_cublas_workspaces()  # they cannot be moved, but are made anew
+    torch.cuda.empty_cache()
 
 
 def _move(index: int, storage: torch.UntypedStorage) -> bool:

@@ -103,6 +103,20 @@ def test_no_tensor_of_a_pile_moves_into_the_gap_that_another_has_left(emulated_g
     assert emulated_gpu.run(CARD_MIB, with_a_pile_in_a_segment) == 12
 
 
+def with_a_workspace_in_a_segment():
+    matrix = torch.ones(64, 64, device="cuda")
+    torch.empty(300 * MIB, dtype=torch.uint8, device="cuda")
+    torch.mm(matrix, matrix)
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    long_lived.unpin_segments(0)
+    return (before - torch.cuda.memory_reserved()) // MIB
+
+
+def test_the_workspace_of_cublas_pins_no_segment(emulated_gpu):
+    assert emulated_gpu.run(CARD_MIB, with_a_workspace_in_a_segment) == 300
+
+
 def with_growing_images():
     import torchvision
 
