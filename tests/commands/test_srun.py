@@ -13,6 +13,8 @@ model = nn.parallel.DistributedDataParallel(model)
 note(rank, "BATCHFIT_START" in os.environ, int(sys.argv[2]))
 for (x,) in DataLoader(TensorDataset(torch.ones(64, 4)), size):
     train(x)
+del model  # gloo's threads can abort an interpreter that shuts down around them
+torch.distributed.barrier()
 torch.distributed.destroy_process_group()
 """
 
