@@ -73,10 +73,10 @@ class PileEpochs:
         # Steps that never get lighter follow the run's progress, and no shuffle changes their order.
         only_rises = self._has_differences and steady_totals == sorted(steady_totals)
         own = [step for step in self._steady if step not in chosen]
-        self._has_one_order = spans_run and (only_rises or (_is_sorted(own, passes) and not self._draws_at_random))
+        self._has_one_order = spans_run and (only_rises or (not self._draws_at_random and _is_sorted(own, passes)))
         # A whole run shows how often its heaviest batch comes. One epoch may have had it by chance.
         heaviest = self._worst.total if self._worst and not spans_run else math.inf
-        self._usual = [step for step in self._steady if step not in chosen and step.total < heaviest] or self._steady
+        self._usual = [step for step in own if step.total < heaviest] or self._steady
         self._chosen = {place: step for place, step in enumerate(self._steady) if step in chosen}
         self._spans_run = spans_run
         self._length = len(events) - start
@@ -246,10 +246,12 @@ class Step:
 
     def in_place_of(self, other: "Step", must_go: bool) -> list[Event]:
         """It leaves and frees the blocks that the other did. If it has not as many, the other stays, or just those."""
-        if other is self or (other.form != self.form and not must_go):
+        if other is self:
             return other.events
-        if other.form != self.form:
-            crossing = set(itertools.chain(*self.names))
-            return [*(event for event in self.events if event[0] not in crossing), *reaching_outside(other.events)]
-        names = dict(zip(itertools.chain(*self.names), itertools.chain(*other.names), strict=True))
-        return [(names.get(block, block), count) for block, count in self.events]
+        if other.form == self.form:
+            names = dict(zip(itertools.chain(*self.names), itertools.chain(*other.names), strict=True))
+            return [(names.get(block, block), count) for block, count in self.events]
+        if not must_go:
+            return other.events
+        crossing = set(itertools.chain(*self.names))
+        return [*(event for event in self.events if event[0] not in crossing), *reaching_outside(other.events)]

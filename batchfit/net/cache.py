@@ -9,7 +9,7 @@ from batchfit.core.units import MIB
 
 _OWN_SEGMENT_FROM = 10 * MIB  # the allocator's; smaller requests share segments
 _SHARED_SEGMENT = 20 * MIB
-_LITTLE = 0.5
+_PINNED_BELOW = 0.5  # of a segment, in use
 _SPARE_SHARE = 0.04  # of the card, for small segments, and for what CUDA and NCCL take outside the allocator
 
 
@@ -21,7 +21,7 @@ def idle_segments(index: int) -> list[int]:
 def pinned_segments(index: int) -> list[cuda_pools.Segment]:
     """Large ones that a flush would keep though most of each is idle."""
     large = (segment for segment in _own_segments(index) if segment["total_size"] > _SHARED_SEGMENT)
-    return [segment for segment in large if 0 < segment["active_size"] < _LITTLE * segment["total_size"]]
+    return [segment for segment in large if 0 < segment["active_size"] < _PINNED_BELOW * segment["total_size"]]
 
 
 def flush_if_short(index: int, request_bytes: int) -> None:

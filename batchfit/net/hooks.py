@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from batchfit._compat import cuda_pools, dynamo, training
+from batchfit.trial.loss_graph import roots_of
 
 _is_compiling = torch.compiler.is_dynamo_compiling
 
@@ -56,8 +57,7 @@ def call_before_backward(action: Callable[[object], None]) -> None:
 
 def call_before_each_node(losses: object, action: Callable[[], None]) -> None:
     """Of one backward pass. Parameters' own nodes outlive it, so they get no hook."""
-    given = losses if isinstance(losses, (list, tuple)) else [losses]
-    pending = [loss.grad_fn for loss in given if isinstance(loss, torch.Tensor) and loss.grad_fn]
+    pending = roots_of(losses)
     seen = set(pending)
     while pending:
         node = pending.pop()

@@ -23,12 +23,17 @@ _LAYERS = ("Mm", "mm", "Convolution", "Embedding")
 _MOST_WEIGHT_NODES = 24  # enough for a normalised weight; more is an activation
 
 
+def roots_of(losses: object) -> list[Node]:
+    """``losses`` is what ``torch.autograd.backward`` was given."""
+    given = losses if isinstance(losses, (list, tuple)) else [losses]
+    return [loss.grad_fn for loss in given if isinstance(loss, torch.Tensor) and loss.grad_fn]
+
+
 def note_meetings(meetings: Meetings, earlier_passes: int, losses: object = None, *_: object) -> None:
-    """``losses`` is what ``torch.autograd.backward`` was given. Of each axis, the greatest length is kept."""
+    """Of each axis, the greatest length is kept."""
     if earlier_passes >= _FIRST_PASSES and earlier_passes % _THEN_EVERY:
         return
-    given = losses if isinstance(losses, (list, tuple)) else [losses]
-    roots = [loss.grad_fn for loss in given if isinstance(loss, torch.Tensor) and loss.grad_fn]
+    roots = roots_of(losses)
     with contextlib.suppress(Exception):  # a freed graph, say: a warning is not worth the trial
         nodes = list(_nearest(roots))
         leaves = [node.variable for node, *_ in nodes if hasattr(node, "variable") and node.variable.dim() > 1]

@@ -88,14 +88,19 @@ def _shows_growth(allocations: Allocations, late: tuple[int, int]) -> bool:
 
 
 def _change_by(events: list[Event], opening_end: int, late: tuple[int, int], has_grown: bool) -> LateChange:
-    freed = {block for block, count in events[opening_end : late[1]] if not count}
-    lasting = tuple(count for block, count in events[opening_end : late[0]] if count and block not in freed)
+    lasting = _still_alive(events, opening_end, *late)
     passing = {block for block, count in events[: late[1]] if not count}
     before, after = (
         max((count for block, count in stretch if block in passing), default=0)
         for stretch in (events[:opening_end], events[slice(*late)])
     )
     return LateChange(lasting, max(1.0, after / before) if has_grown and before else 1.0)
+
+
+def _still_alive(events: list[Event], start: int, made_before: int, end: int) -> tuple[int, ...]:
+    """The bytes of the blocks that were made between the first two positions, and are not freed by the last."""
+    freed = {block for block, count in events[start:end] if not count}
+    return tuple(count for block, count in events[start:made_before] if count and block not in freed)
 
 
 def pile_run_of(recording: Recording, loop: Loop, shape: PileShape) -> PileRun | None:
@@ -111,13 +116,12 @@ def pile_run_of(recording: Recording, loop: Loop, shape: PileShape) -> PileRun |
     return PileRun.of(events, loop.full_turn_ends, loop.turns_per_step, size, _weight_counts(allocations), shape)
 
 
-def _lasting_from(allocations: Allocations, start: int) -> list[int]:
+def _lasting_from(allocations: Allocations, start: int) -> tuple[int, ...]:
     """The bytes of later blocks that the last step still has, other than what each step leaves for the next."""
     if len(allocations.step_ends) < 3:
-        return []
+        return ()
     before_last_two, _, end = allocations.step_ends[-3:]
-    freed = {block for block, count in allocations.events[start:end] if not count}
-    return [count for block, count in allocations.events[start:before_last_two] if count and block not in freed]
+    return _still_alive(allocations.events, start, before_last_two, end)
 
 
 def whole_run_of(recording: Recording) -> WholeRun:
