@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from batchfit.memory.events import FLUSH, Event, position_of
+from batchfit.memory.events import FLUSH, Event, height, position_of
 
 _MOST_EVENTS = 3_000_000  # they are held in a list, in the host memory of the program
 _OVERLAP = 2  # stretches whose blocks may still be in use, without being part of the pile
@@ -73,6 +73,15 @@ class PileRun:
         if stretches < _OVERLAP or count > _MOST_EVENTS:
             return None
         return self._events(size, stretches, int(turns * shape.bytes_per_turn * size / self._size))
+
+    def tensor_limit(self, cap_bytes: int, most: int) -> int:
+        """Up to ``most``, about the size at which the tensors alone would fill the cap."""
+        if most <= self._size:
+            return most
+        low, high = (height(self.events(size) or ()) for size in (self._size, most))
+        if not 0 < low < cap_bytes < high:
+            return most
+        return self._size + (most - self._size) * (cap_bytes - low) // (high - low)
 
     def _is_repeat(self, events: list[Event], start: int, number: int) -> bool:
         shift = number * self._length

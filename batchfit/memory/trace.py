@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from batchfit.memory.allocator import LARGEST_SMALL_BLOCK
 from batchfit.memory.batch_shapes import Batch, BatchShapes
-from batchfit.memory.events import EARLIER_BLOCK, FLUSH, LAST_POSITION, Event, position_of, stream_bits
+from batchfit.memory.events import EARLIER_BLOCK, FLUSH, LAST_POSITION, Event, height, levels, position_of, stream_bits
 from batchfit.memory.scaling import Scaling
 from batchfit.memory.sizes import tensor_limit
 
@@ -41,9 +41,7 @@ class TracedStep:
     @cached_property
     def height(self) -> int:
         """The most bytes of its own blocks that are alive at once."""
-        sizes = dict(self.allocations)
-        changes = (count or -sizes.get(block, 0) for part in self.parts for block, count in part)
-        return max(itertools.accumulate(changes), default=0)
+        return height(itertools.chain(*self.parts))
 
     @cached_property
     def is_repeatable(self) -> bool:
@@ -113,8 +111,7 @@ class Trace:
         counts = {count for count in self._bytes.values() if 0 < count <= _TINY_BYTES}
         counts -= self._batch_sizes | self._unrepeated_sizes
         tiny = {block for block, count in self.events if count in counts} - weights
-        changes = (count or -self._bytes[block] for block, count in self.events if block in tiny)
-        if max(itertools.accumulate(changes), default=0) > _MOST_IN_TINY_BLOCKS:
+        if height(event for event in self.events if event[0] in tiny) > _MOST_IN_TINY_BLOCKS:
             return self
         kept_before = list(itertools.accumulate((block not in tiny for block, _ in self.events), initial=0))
         starts = {kept_before[at]: kind for at, kind in self.starts.items() if at < len(self.events)}
@@ -164,6 +161,22 @@ class Trace:
         """The first steps, then the same ordinary one again and again."""
         steps = [*self.opening, *self.later("ordinary")[:1] * repeats]
         return self.spliced([(step, [[size]] * len(step.parts)) for step in steps])
+
+    def with_tuning_step(self, size: int, short_size: int) -> Iterator[Event]:
+        """The first steps, then a short batch that is compiled anew.
+
+        Inductor tunes a new kernel on a copy of what it overwrites, where that stays under the run's peak so far.
+        """
+        usual = self.later("ordinary")[0]
+        *earlier, part = usual.parts
+        largest = max((count for _, count in part if count in self._batch_sizes), default=0)
+        if largest and (usual.height + largest) * short_size <= usual.height * size:
+            alive = list(levels(part))
+            peak = alive.index(max(alive)) + 1
+            part = [*part[:peak], (LAST_POSITION, largest), (LAST_POSITION, 0), *part[peak:]]
+        order: list[Scaled] = [(step, [[size]] * len(step.parts)) for step in (*self.opening, usual)]
+        order.append((TracedStep("ordinary", [*earlier, part]), [*[[size]] * len(earlier), [short_size]]))
+        return self.spliced(order)
 
     def spliced(
         self, order: list[Scaled], seed: int = 0, moves_first: bool = False, has_few_shapes: bool = False

@@ -6,7 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from batchfit.memory.events import Event
+from batchfit.memory.events import Event, levels
 from batchfit.memory.sizes import tensor_limit
 from batchfit.memory.thinning import thinned
 from batchfit.memory.trace import StepKind
@@ -46,8 +46,7 @@ def heaviest_turn(events: list[Event], turn_starts: Sequence[int]) -> list[Event
     """Its own blocks, all freed by its end. Nothing, unless it takes clearly more for a moment than most turns do."""
     heights = {}
     for start, end in itertools.pairwise(sorted({at for at in turn_starts if at <= _MOST_EVENTS})[_SETTLING_TURNS:]):
-        sizes = {block: count for block, count in events[start:end] if count}
-        alive = list(itertools.accumulate(count or -sizes.get(block, 0) for block, count in events[start:end]))
+        alive = list(levels(events[start:end]))
         if alive and alive[-1] < max(alive) / 2:  # else it makes a lasting change
             heights[start, end] = max(alive)
     span = max(heights, key=heights.__getitem__, default=None)
@@ -68,8 +67,7 @@ class LateSteps(NamedTuple):
 
 def late_steps(events: list[Event], step_ends: Sequence[int], piling_turn_ends: Sequence[int]) -> LateSteps | None:
     """None unless one has more in use than any before the first of these ends."""
-    sizes = {block: count for block, count in events[:_MOST_EVENTS] if count}
-    alive = list(itertools.accumulate(count or -sizes.get(block, 0) for block, count in events[:_MOST_EVENTS]))
+    alive = list(levels(events[:_MOST_EVENTS]))
     peaks = {}
     for start, end in itertools.pairwise(step_ends):
         if not 0 < start < end <= len(alive):

@@ -217,7 +217,7 @@ class _Replays:
                 continue
             if size <= _WORTH_A_FORECAST * passed and size < most:
                 return passed
-            if not replayer.serve(longer.as_validated(size), self._validation_room):
+            if not self._passes_own_steps(longer, size, replayer):
                 continue
             # Planned sizes lie far apart, and seldom near the limit, so their longer runs are left to validation.
             if plan_within or replayer.is_spent:
@@ -227,6 +227,14 @@ class _Replays:
                 return size
             below = size * (1 - min(_MOST_SKIPPED, _SKIPPED_BY_REQUEST * (replayer.requests - requests)))
         return None
+
+    def _passes_own_steps(self, longer: LongerRuns, size: int, replayer: Replayer) -> bool:
+        """Those that a validation really runs."""
+        runs = [longer.as_validated(size)]
+        short_size = self._recording.notes.shapes[0].last_batch(size)
+        if self._recording.compilations and short_size < size:
+            runs.append(longer.trace.with_tuning_step(size, short_size))
+        return all(replayer.serve(events, self._validation_room) for events in runs)
 
     def _largest_mixture(self, longer: LongerRuns, most: int) -> int | None:
         if False not in longer.trace.scalings:  # its steps can be reordered, but not scaled
@@ -245,7 +253,8 @@ class _Replays:
 
     def _largest_beside(self, pile: PileRun, most: int) -> int | None:
         replayer = self._replayer()
-        return next((size for size in descending(most) if not self._refutes(replayer, pile.events(size))), None)
+        sizes = descending(pile.tensor_limit(self._whole_trial_room, most))
+        return next((size for size in sizes if not self._refutes(replayer, pile.events(size))), None)
 
     def _refutes(self, replayer: Replayer, events: Iterable[Event] | None) -> bool:
         """Once the work is spent, nothing speaks against a size. Validation will judge it."""

@@ -190,6 +190,25 @@ def test_a_pile_is_replayed_with_fewer_turns_than_were_traced():
     assert not Replayer().serve(pile.events(28), 300 * MIB)
 
 
+def test_sizes_beside_a_pile_are_tried_from_where_its_tensors_fill_the_memory():
+    events, ends = [], []
+    for _ in range(20):
+        events += [(len(events), 7 * MIB), (len(events) + 1, 7 * MIB), (len(events) + 1, 0)]
+        ends.append(len(events))
+    pile = PileRun.of(events, ends, 1, SIZE, set(), PileShape(1000, 20, True, 7 * MIB, 0))
+    # The pile is 7,000 MiB at any size, and a step takes a MiB a sample beside it.
+    assert pile.tensor_limit(7100 * MIB, most=700) == 100
+    assert pile.tensor_limit(8000 * MIB, most=700) == 700
+
+
+@pytest.mark.parametrize(("short_size", "fits"), [(30, True), (40, False), (65, True)])
+def test_a_compiled_short_batch_is_tuned_on_a_copy_that_the_cache_must_hold(short_size, fits):
+    """Two blocks of 30 MiB share a segment of 70, but two of 40 do not. At 65 a copy would outdo the peak."""
+    step = padded(MIB, MIB, MIB)
+    trace = recorded(("ordinary", step), ("worst", step), ("ordinary", step))
+    assert bool(Replayer().serve(trace.with_tuning_step(70, short_size), 220 * MIB)) == fits
+
+
 @pytest.mark.parametrize(("lasting", "fits"), [((), True), ((200 * MIB,), False)])
 def test_a_computed_pile_meets_what_came_to_stay_after_its_traced_pass(lasting, fits):
     """Each kept block wastes a third of its share of a small segment, which no sum of tensors shows."""
