@@ -29,6 +29,7 @@ from batchfit.trial.wrapping import eager, traceless, wrapped
 _BACKWARD_SLICES = 8
 _MOST_WATCHED_STEPS = 8  # of a run that does not say which steps have the worst batches
 _SETTLING_STEPS = 3  # by when the optimizer's state has replaced the guess of it
+_SAMPLED_WORK = 12  # passes and optimizer's steps, as a scout counts no steps in a run that has no optimizer
 
 
 class Recorder:
@@ -196,6 +197,8 @@ class Recorder:
 
     def begin_turn(self) -> None:
         self._has_run = False
+        if self.recording.work > _SAMPLED_WORK:
+            self._stop_sample()
         self._enter(Phase.LOADING)
         self.phases.begin_turn()
         if not self._trains:
@@ -222,8 +225,6 @@ class Recorder:
             self._training_compilations,
         )
         recording.steps.append(end)
-        if len(recording.steps) >= _SETTLING_STEPS:
-            self._stop_sample()
         if self.slices_backward or len(recording.steps) <= _SETTLING_STEPS:
             self._measure_models()
 
