@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
-from batchfit.core.collecting import without_collecting
+from batchfit.core.collecting import importing
 from batchfit.core.import_hook import Execute, ImportHook
 from batchfit.core.records import Protection
 from batchfit.programs.inside import audit
@@ -101,7 +101,7 @@ class WatchedProcess:
             self._imports.offer()
         self._tracer.stop()  # it would only slow the import
         try:
-            with without_collecting():
+            with importing():
                 execute(module)
                 self._trial = self._new_trial()
         finally:
