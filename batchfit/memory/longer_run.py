@@ -196,6 +196,9 @@ class LongerRun:
     def _opening(self, step: TracedStep) -> Scaled:
         """The batches that ran are those of any fixed order, and a sampler may have one unknown to us."""
         shapes = self._shapes(step)
+        if shapes.record_shares and self._order == "as given" and (weights := self.trace.weights(step)):
+            # Under accumulation a trial's first step has a worst batch, in whose blocks all later ones would fit.
+            return step, [[self.size * min(1, shapes.record_shares[0] / weight)] for weight in weights]
         if shapes.fixed_order or (not shapes.shuffled and self._order == "as given"):
             return step, [[self.size]] * len(step.parts)
         return self._drawn(step)

@@ -55,6 +55,12 @@ class LateChange(NamedTuple):
     lasting: tuple[int, ...] = ()  # the bytes of blocks that came to stay, such as a memory bank or a model's copy
     growth: float = 1.0  # of every step
     fixed_counts: frozenset[int] = frozenset()  # the bytes of blocks that a trial of another size has made too
+    buffer_counts: frozenset[int] = frozenset()  # the bytes of reductions' buffers
+
+    @property
+    def full_buffers(self) -> frozenset[int]:
+        """Those that have stopped growing with the batch."""
+        return self.buffer_counts & self.fixed_counts
 
 
 NO_CHANGE = LateChange()
@@ -277,13 +283,16 @@ class Trace:
     def _weights(self) -> dict[TracedStep, list[float]]:
         """By the sum or the largest block, whichever is more, so that a batch scaled up never outgrows the worst."""
         weights: dict[TracedStep, list[float]] = {step: [] for step in self._steps}
+        telling = self._batch_sizes - self._most_bytes.keys()
         for steps in (self._of_same_loop("worst"), self._of_same_loop("evaluation")):
-            counts = {s: [[n for _, n in part if n in self._batch_sizes] for part in s.parts] for s in steps}
+            counts = {s: [[n for _, n in part if n in telling] for part in s.parts] for s in steps}
             filled = [part for parts in counts.values() for part in parts if part]
             total = max(map(sum, filled), default=1)
             largest = max(map(max, filled), default=1)
             for step, parts in counts.items():
-                weights[step] = [max(sum(part) / total, max(part) / largest) for part in parts] if all(parts) else []
+                own = [max(sum(part) / total, max(part, default=0) / largest) for part in parts]
+                # No block of a short batch is scaled, so any weight will do for it.
+                weights[step] = [weight or max(own) for weight in own] if any(own) else []
         return weights
 
     def _family(self, count: int) -> int:
@@ -303,7 +312,16 @@ class Trace:
         return {block for step in self._steps if step.kind == "evaluation" for block, _ in step.allocations}
 
     def _scaled(self, count: int, size: float) -> int:
-        return max(1, int(count * size / self.size)) if count in self._batch_sizes else count
+        if count not in self._batch_sizes:
+            return count
+        scaled = max(1, int(count * size / self.size))
+        return min(scaled, self._most_bytes.get(count, scaled))
+
+    @cached_property
+    def _most_bytes(self) -> dict[int, int]:
+        """Of the blocks that follow the batch only so far."""
+        full = self.change.full_buffers
+        return {count: max(count, *full) for count in self.change.buffer_counts} if full else {}
 
     @cached_property
     def _batch_sizes(self) -> set[int]:
@@ -313,10 +331,11 @@ class Trace:
         for counts in (in_training, self._passing_sizes(self.later("evaluation"))):
             found |= set.union(*counts) - set.intersection(*counts)
         # cuDNN's workspaces have a fixed part, so the size does not divide them. But another size has other ones.
-        if fixed := self.change.fixed_counts:
+        fixed = self.change.fixed_counts | self.change.buffer_counts
+        if self.change.fixed_counts:
             found |= {count for count in set.intersection(*in_training) - fixed if count > LARGEST_SMALL_BLOCK}
         # A usual step's block can match another size's by chance, with a batch of another length.
-        return found - self._weight_sizes - (fixed - self._usual_sizes)
+        return found - self._weight_sizes - (fixed - self._usual_sizes) - self.change.full_buffers
 
     def _passing_sizes(self, steps: list[TracedStep]) -> list[set[int]]:
         """For each step, the bytes of its blocks that are freed."""

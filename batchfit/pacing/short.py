@@ -40,6 +40,8 @@ def doubt(recording: Recording, planned: ShortPlan) -> str:
         return "the last step compiled a new graph"
     if not recording.request.validation:
         return ""
+    if recording.suspects_garbage:
+        return "a reference cycle may hold memory from every step"
     if 0 < trends.growing_steps(recording) < trends.STEPS_THAT_PROVE_A_TREND:
         return "memory grew in the last step"
     # Replays judge the retries with no further steps.

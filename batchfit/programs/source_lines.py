@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from functools import cached_property
 
-from batchfit.programs.source_loops import Condition, Update, conditions_in, conjuncts, iterated_by, update_in
+from batchfit.programs.source_loops import Condition, Update, conditions_in, conjuncts, is_split, iterated_by, update_in
 
 TAKES_NO_MEMORY = re.compile(
     r"print|len|int|float|str|min|max|round|format|item|time|perf_counter|flush|write|info|debug|warning|"
@@ -39,7 +39,7 @@ class Source:
         nodes = [node for loop in loops for node in iterated_by(loop, assignments)]
         # Most comprehensions build a list whose length matters. One over a tensor's parts goes through batches.
         inline = (node.iter for node in ast.walk(self.tree) if isinstance(node, ast.comprehension))
-        nodes += [node for node in inline if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".split")]
+        nodes += filter(is_split, inline)
         for node in dict.fromkeys(nodes):
             found[node.lineno].append(node)
         return dict(found)

@@ -82,6 +82,12 @@ def iterated_by(loop: ast.For, statements: Sequence[ast.stmt]) -> Iterator[ast.e
                 yield from (*wrappers, inner)
 
 
+def is_split(node: ast.expr) -> bool:
+    """A call of that method, with no other inside it."""
+    methods = [one for one in ast.walk(node) if isinstance(one, ast.Attribute) and one.attr == "split"]
+    return isinstance(node, ast.Call) and methods == [node.func]
+
+
 def conjuncts(test: ast.expr) -> list[ast.expr]:
     return list(test.values) if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) else [test]
 

@@ -98,6 +98,8 @@ class Recording:
     unpiled_phase_bytes: dict[str, int] = field(default_factory=dict)
     memory: MemoryUse = field(default_factory=MemoryUse)
     output_bytes: int = 0
+    suspects_garbage: bool = False
+    garbage_bytes: int = 0  # the most that reference cycles may hold in the real run; the trial has freed it
     has_batch_norm: bool = False
     needs_two_samples: bool = False
     meetings: Meetings = field(default_factory=dict)

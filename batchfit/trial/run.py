@@ -16,6 +16,7 @@ from batchfit.devices.base import Device
 from batchfit.recording.recording import DeviceRecord, Recording
 from batchfit.trial.control import Control
 from batchfit.trial.failures import classify
+from batchfit.trial.garbage import GarbageWatch
 from batchfit.trial.host_queues import note_room
 from batchfit.trial.no_skipping import no_skipped_steps
 from batchfit.trial.recorder import Recorder
@@ -41,6 +42,7 @@ class TrialRun:
         self.control: Control | None = None
         self.stopwatch: Stopwatch | None = None
         self._heartbeat = heartbeat
+        self._garbage = GarbageWatch(recording)
         self._earlier_refusals = 0
         self._started = time.monotonic()
 
@@ -80,6 +82,8 @@ class TrialRun:
         self._heartbeat(Beat(self.recording.device.cap_bytes, caps_host, is_busy, stage=stage))
 
     def end_step(self) -> None:
+        if self.device:
+            self._garbage.before_step_ends(self.device)
         self.recorder.end_step()
         if self.control is None:
             return
@@ -99,6 +103,7 @@ class TrialRun:
     def stop(self, clean_up: Callable[[], None] = lambda: None) -> Failure | None:
         """Returns an error that the device has kept until now."""
         self.lift_cap()
+        self._garbage.close()
         try:
             self.recorder.finish()
             clean_up()

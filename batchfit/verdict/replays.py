@@ -97,7 +97,7 @@ class _Replays:
         size = self._request.size
         extents = self._recording.allocations.batch_extents
         if fixed := self._request.fixed_counts:
-            change = change._replace(fixed_counts=fixed | reductions.buffer_counts(events))
+            change = change._replace(fixed_counts=fixed, buffer_counts=frozenset(reductions.buffer_counts(events)))
         if has_pile:
             change = change._replace(lasting=())
         try:

@@ -11,6 +11,7 @@ from batchfit.data.ascent import record_shares
 from batchfit.memory.batch_shapes import BatchShapes, FieldLengths
 from batchfit.memory.longer_runs import LongerRuns
 from batchfit.memory.replay import Replayer, Runs
+from batchfit.memory.trace import LateChange, Trace
 
 SIZE = 7
 RARELY_LONG = (FieldLengths.of({25: 100_000, 100: 1}),)
@@ -88,3 +89,23 @@ def test_some_runs_rise_as_the_data_does():
 )
 def test_the_rise_is_read_from_an_order_that_the_real_run_has_too(options, shares):
     assert record_shares(DataLoader(torch.arange(4), **options), [2, 1, 4, 1]) == shares
+
+
+@pytest.mark.parametrize("first_bytes", [10 * SIZE * MIB, 20 * MIB + 1], ids=["full", "short"])
+def test_sorted_data_ascends_to_its_worst_batch_though_the_trials_first_step_had_one(first_bytes):
+    counts = [first_bytes, *(length * SIZE * MIB for length in (100, 10, 100, 10, 10))]
+    events = [(0, MIB), *(event for n, count in enumerate(counts) for event in ((2 * n + 1, count), (2 * n + 1, 0)))]
+    starts = {1: "ordinary", 3: "micro-batch", 5: "worst", 7: "micro-batch", 9: "ordinary", 11: "micro-batch"}
+    shapes = BatchShapes(True, RARELY_LONG, shuffled=False, record_shares=(0.1, 0.5, 1.0))
+    runs = LongerRuns(events, starts, SIZE, (shapes, BatchShapes()), {}).runs
+    taken = [round(count / SIZE / MIB) for _, count in runs.events(SIZE, 6) if count > MIB]
+    assert taken[1 : taken.index(100)] == [*[10] * 5, *[50] * 4]
+
+
+@pytest.mark.parametrize(("size", "buffers_mib"), [(1, {10, 108}), (14, {108})])
+def test_a_reductions_buffer_follows_the_batch_only_until_it_is_full(size, buffers_mib):
+    counts = [SIZE * MIB, 70 * MIB, 1000 * SIZE * MIB, 108 * MIB, SIZE * MIB, 70 * MIB]
+    events = [(0, MIB), *(event for n, count in enumerate(counts) for event in ((2 * n + 1, count), (2 * n + 1, 0)))]
+    change = LateChange(fixed_counts=frozenset({108 * MIB}), buffer_counts=frozenset({70 * MIB, 108 * MIB}))
+    trace = Trace(events, {1: "ordinary", 5: "worst", 9: "ordinary"}, SIZE, change)
+    assert {count // MIB for _, count in trace.at_size(size) if count} - {1, size, 1000 * size} == buffers_mib

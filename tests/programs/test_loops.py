@@ -234,7 +234,7 @@ def test_a_count_of_samples_keeps_its_rate_through_small_and_short_batches():
 def test_a_loop_over_a_tensors_parts_is_shortened_in_a_comprehension_too(script):
     program = script("""
         rows = torch.ones(400_000, 4)
-        for part in rows.split(size):
+        for part in rows[torch.randperm(len(rows))].split(size):
             train(part)
         with torch.no_grad():
             scores = [model(part).sum().item() for part in rows.split(size)]

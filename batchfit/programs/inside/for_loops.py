@@ -6,6 +6,7 @@ import ast
 import inspect
 import itertools
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
@@ -18,7 +19,7 @@ from batchfit.programs.inside.frames import Place
 from batchfit.programs.inside.ranges import SkippingRange, go_through
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.source_lines import Source
-from batchfit.programs.source_loops import variable_of
+from batchfit.programs.source_loops import is_split, variable_of
 from batchfit.report.text import place
 
 _ENDLESS = 1 << 62
@@ -44,6 +45,8 @@ class ForLoops:
             return
         for node in source.iterated[line]:
             is_call = isinstance(node, ast.Call)
+            if is_split(node):
+                self.put_back.append(self._shadow_split(frame, where))
             variable = variable_of(node.func if isinstance(node, ast.Call) else node)
             if variable and (home := Place.of(variable, frame)):
                 found = home.peek()
@@ -55,6 +58,20 @@ class ForLoops:
     def restore_names(self) -> None:
         while self.put_back:
             self.put_back.pop()()
+
+    def _shadow_split(self, frame: FrameType, where: str) -> Callable[[], object]:
+        """In the class, since the tensor may have no name, as in ``rows[order].split(size)``."""
+        split = torch.Tensor.split
+
+        def split_into_batches(tensor: torch.Tensor, *arguments: Any, **named: Any) -> object:
+            parts = split(tensor, *arguments, **named)
+            if sys._getframe(1) is not frame:  # a library's own, on the way to the tensor
+                return parts
+            self.restore_names()
+            return self._streams.stand_in([*parts], where) if tensor.ndim > 1 else parts  # not of indices
+
+        torch.Tensor.split = split_into_batches  # type: ignore[method-assign,assignment]
+        return lambda: setattr(torch.Tensor, "split", split)
 
     def _for_callee(self, callee: Any, where: str) -> object:
         steering = self._steering
@@ -84,8 +101,6 @@ class ForLoops:
             return calling(counting)
         if not inspect.isfunction(function := getattr(callee, "__func__", callee)):
             return callee
-        if function is torch.Tensor.split and callee is not function and callee.__self__.ndim > 1:  # not of indices
-            return calling(lambda *arguments, **named: self._streams.stand_in([*callee(*arguments, **named)], where))
         if function.__name__ == "trange" and (bar := function.__globals__.get("tqdm")):
             return calling(lambda *bounds, **named: bar(SkippingRange(range(*bounds), where, steering), **named))
         if not steering.is_users(function.__code__):
