@@ -146,6 +146,7 @@ class LoopBook:
         self._course.loader = run
         self._serve(run, run.index + 1 + (0 if cuts_pass else skipped), kind, seconds)
         run.at_end |= cuts_pass
+        self._note_batch_size(loop)
 
     def serve_index(self, run: Pass, index: int, seconds: float) -> None:
         loop = run.loop
@@ -229,6 +230,12 @@ class LoopBook:
                 run.levels.join_peak_bytes = max(run.levels.join_peak_bytes, peak_bytes)
             elif 0 < run.index <= MIN_STEPS:
                 loop.usual_rise_bytes = max(loop.usual_rise_bytes, rise_bytes)
+
+    def _note_batch_size(self, loop: Loop) -> None:
+        """A schedule may raise it from pass to pass, which neither small batches nor a sample's width would show."""
+        loop.first_batch_size = loop.first_batch_size or loop.batch_size
+        if loop.batch_size and loop.first_batch_size and loop.batch_size > loop.first_batch_size:
+            self._note(f"batch size of {loop.name}", loop.batch_size / loop.first_batch_size, loop.where)
 
     def _join_update_to_last_micro_batch(self) -> None:
         """Where the optimizer steps after a loop over micro-batches, replays would take that part for one more."""

@@ -48,6 +48,7 @@ class Loop:
     is_range: bool
     has_no_length: bool = False  # of its own, as a ``while`` has none; its tests may show where it ends
     batch_size: int | None = None
+    first_batch_size: int | None = None
     can_lighten: bool = False
     worst_count: int = 0
     works: bool = False  # a model has run between two of its items

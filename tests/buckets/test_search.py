@@ -42,7 +42,7 @@ def test_two_lengths_and_evaluation_survive_too(gpu):
 
 
 def test_a_sample_too_long_for_the_device_is_named(gpu):
-    with pytest.raises(batchfit.DoesNotFitError, match="length up to 30000: .*Batch size 1 does not fit"):
+    with pytest.raises(batchfit.DoesNotFitError, match=r"length up to 30000: .*Batch size 1 does not fit"):
         gpu.run(1536, search, replace(TAGGER, dataset=Sequences([10, 30_000, 20])), isolation="none")
 
 
