@@ -10,6 +10,7 @@ from batchfit.memory.trace import RareWork, Scaled, Trace, TracedStep
 
 SANITY_BATCHES = 2  # that a sanity check takes from the front of the data; Lightning's default
 _EPOCHS, _TRUE_EPOCHS, _EQUAL_EPOCHS = 8, 3, 4  # random orders need the most, as each epoch is a new draw
+_LATE_EPOCHS = 5
 _TRUE_RUNS = 4  # one for each form of the loop, before neighbours are swapped
 # How runs take a fixed order, in turn. A long sample in a short last batch cuts up the cache in a way of its own.
 # Their number is odd, so that each meets every form of the loop.
@@ -63,8 +64,12 @@ class LongerRun:
             # The opening has had a fixed order's first batches, and a heavy one among them must not come twice.
             order += training[opening_steps:] if epoch == 0 and self._true_order(self.training) else training
             order += self._epoch(trace.later("evaluation"), self.evaluation)
+        late = self._ends_of_late_epochs()
+        # A run mostly changes as an epoch begins, and what it then keeps goes where the short batch has left gaps.
+        changes_at = range(len(order) + 2, len(order) + len(late), 3) if self.seed % 4 > 1 else ()
+        order += late
         order += [(step, [[self.size]]) for step in trace.later("final")]
-        return trace.spliced(order, self.seed, self.moves_first, has_few_shapes=not self.training.shapes_vary)
+        return trace.spliced(order, self.seed, self.moves_first, not self.training.shapes_vary, changes_at)
 
     def as_validated(self) -> Iterator[Event]:
         """The steps that a validation at this size would run, where some of the data has a true order."""
@@ -83,6 +88,18 @@ class LongerRun:
             else:
                 order += [(step, [[self.size]] * len(step.parts)) for step in steps]
         return trace.spliced(order)
+
+    def _ends_of_late_epochs(self) -> list[Scaled]:
+        """A step that has become the usual one gets the short batch too, and its gradients then pin the large blocks."""
+        shapes = self.training
+        late = next((step for step in self.trace.later("worst") if step.is_rare), None)
+        if not (late and self.trace.change.has_new_step):
+            return []
+        order: list[Scaled] = []
+        for size in (self.size, shapes.last_batch(self.size), self.size) * _LATE_EPOCHS:
+            share = max(shapes.draw(size, 0, self._chance)) if shapes.shapes_vary else 1
+            order.append((late, [[size * share]] * len(late.parts)))
+        return order
 
     def _lead_up(self) -> list[Scaled]:
         """The steps before the first worst batch, whose outputs wander through blocks that are too small for it."""

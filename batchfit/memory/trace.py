@@ -54,6 +54,7 @@ class LateChange(NamedTuple):
 
     lasting: tuple[int, ...] = ()  # the bytes of blocks that came to stay, such as a memory bank or a model's copy
     growth: float = 1.0  # of every step
+    has_new_step: bool = False  # the late step has more work in it, and so have all that follow, as after unfreezing
     fixed_counts: frozenset[int] = frozenset()  # the bytes of blocks that a trial of another size has made too
     buffer_counts: frozenset[int] = frozenset()  # the bytes of reductions' buffers
 
@@ -185,9 +186,19 @@ class Trace:
         return self.spliced(order)
 
     def spliced(
-        self, order: list[Scaled], seed: int = 0, moves_first: bool = False, has_few_shapes: bool = False
+        self,
+        order: list[Scaled],
+        seed: int = 0,
+        moves_first: bool = False,
+        has_few_shapes: bool = False,
+        changes_at: Sequence[int] = (),
     ) -> Iterator[Event]:
-        """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left."""
+        """Steps in a new order. Where one freed what its predecessor left, it frees what its new predecessor left.
+
+        What comes to stay is shared out before the steps ``changes_at``, or else comes all at once, and early.
+        """
+        changes_at = changes_at or [len(self.opening) + seed % _PLACES_OF_CHANGE]
+        lasting = {at: self.change.lasting[turn :: len(changes_at)] for turn, at in enumerate(changes_at)}
         # Which field an allocation follows is unknown, so the seed guesses.
         fields = {count: hash((self._family(count), seed)) for count in self._batch_sizes}
         left: dict[_Role, deque[tuple[int, int]]] = defaultdict(deque)  # (block, step count)
@@ -199,10 +210,9 @@ class Trace:
         for position, (step, part_sizes) in enumerate(order):
             is_opening = position < len(self.opening)
             evaluates = step.kind == "evaluation"
-            if position == len(self.opening) + seed % _PLACES_OF_CHANGE:
-                for count in self.change.lasting:
-                    new_block += 1
-                    yield new_block, count
+            for count in lasting.get(position, ()):
+                new_block += 1
+                yield new_block, count
             if not is_opening and evaluates != (order[position - 1][0].kind == "evaluation"):
                 for role, waiting in left.items():
                     while role.is_evaluations != evaluates and len(waiting) > self._held_across[role]:

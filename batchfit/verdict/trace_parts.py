@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 from batchfit.memory.events import FLUSH, Event, position_of
 from batchfit.memory.pile_epochs import PileEpochs, PileScale, PileSteps
@@ -15,6 +16,8 @@ from batchfit.recording.recording import Recording
 
 _CLOSING_STEPS = 8  # a heaviest step among a trial's last is taken to show growth, and no rare event
 _BEYOND_A_TURN = 4  # times what a turn usually keeps; so large a block is no part of the pile
+_LAST_STEPS = 3  # work that comes now and then is not in all of them
+_MORE_WORK = 1.2  # times a step's requests; kernels' scratch space comes and goes by less
 _SAME_WORK = 1.5  # times an early step's requests; a step with more has other work in it, such as an evaluation
 
 
@@ -38,6 +41,7 @@ def opening_of(allocations: Allocations) -> tuple[list[Event], dict[int, StepKin
         late["rare"] = found.heaviest  # longer runs repeat it as they do a worst batch
         has_grown = found.heaviest == found.fullest and _shows_growth(allocations, found.heaviest)
         change = _change_by(events, end, found.fullest, has_grown)
+        change = change._replace(has_new_step=_has_new_step(allocations))
     if final := _final_work(allocations):
         late["final"] = final
     for kind, (first, last) in late.items():
@@ -71,10 +75,7 @@ def _final_work(allocations: Allocations) -> tuple[int, int] | None:
 
 def _shows_growth(allocations: Allocations, late: tuple[int, int]) -> bool:
     """Whether all steps have grown by then, or that one is a rare event."""
-
-    def requests(span: tuple[int, int]) -> list[int]:
-        return [count for _, count in allocations.events[slice(*span)] if count]
-
+    requests = partial(_requests_in, allocations)
     early = [requests(span) for span in itertools.pairwise(allocations.opening_bounds)]
     if len(requests(late)) > _SAME_WORK * max(map(len, early)):
         return False
@@ -85,6 +86,19 @@ def _shows_growth(allocations: Allocations, late: tuple[int, int]) -> bool:
     # Growth from epoch to epoch has its first heaviest step well before the end, and no step is then as the early ones.
     lasts = max(requests(late), default=0) in largest_blocks[-_CLOSING_STEPS:]
     return lasts and max(itertools.chain(*early), default=0) not in largest_blocks
+
+
+def _has_new_step(allocations: Allocations) -> bool:
+    """Whether each of the last steps makes clearly more requests than the first ones did."""
+    early, last = (
+        [len(_requests_in(allocations, span)) for span in itertools.pairwise(ends)]
+        for ends in (allocations.opening_bounds, allocations.step_ends[-_LAST_STEPS - 1 :])
+    )
+    return min(last, default=0) > _MORE_WORK * min(early)
+
+
+def _requests_in(allocations: Allocations, span: tuple[int, int]) -> list[int]:
+    return [count for _, count in allocations.events[slice(*span)] if count]
 
 
 def _change_by(events: list[Event], opening_end: int, late: tuple[int, int], has_grown: bool) -> LateChange:
