@@ -90,7 +90,7 @@ class LongerRun:
         return trace.spliced(order)
 
     def _ends_of_late_epochs(self) -> list[Scaled]:
-        """A step that has become the usual one gets the short batch too, and its gradients then pin the large blocks."""
+        """A step that has become the usual one gets the short batch too, whose gradients pin the large blocks."""
         shapes = self.training
         late = next((step for step in self.trace.later("worst") if step.is_rare), None)
         if not (late and self.trace.change.has_new_step):

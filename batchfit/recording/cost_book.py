@@ -55,6 +55,8 @@ class CostBook:
         is_replay = run.replayed is not None
         self._count_try(run, drawn)
         loop.generators |= drawn.keys()
+        if run.has_other_batches:
+            self._keep_choice_of_loader(run, drawn)
         is_mixed = len({kind == SMALL for kind in run.latest(loop.lag + 1)}) > 1
         if run.has_other_batches or is_mixed or loop.turns <= 1 + loop.lag:  # the first makes what is made once
             return
@@ -141,6 +143,13 @@ class CostBook:
             is_fixed = excess > 0 or small_excess < (costs.usual or 0)  # and then a full batch's own peak can hide it
             if excess >= NEARLY * small_excess * costs.size / size or (is_its_turn and is_fixed):
                 del awaited[COST + loop.name]
+
+    def _keep_choice_of_loader(self, run: Pass, drawn: States) -> None:
+        """Where a turn draws which loader it takes from, only that draw leads back to what a rare one has brought."""
+        loop = run.loop
+        has_room = self._recording.request.scouts and len(loop.draws) < _MOST_DRAWS
+        if has_room and loop.has_several_loaders and drawn and run.marked:
+            loop.draws[run.marked[0]] = Draw(drawn, 0)
 
     def _keep_draw(self, run: Pass, draw: Draw, is_news: bool) -> None:
         loop = run.loop

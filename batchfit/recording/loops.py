@@ -114,6 +114,11 @@ class Loop:
         return self.is_range and self.driver is not None
 
     @property
+    def has_several_loaders(self) -> bool:
+        """That its steps train on, as when each draws a task."""
+        return sum(inner.driver is self and inner.trains and not inner.is_range for inner in self.inner) > 1
+
+    @property
     def fills_run(self) -> bool:
         return self.fills_until == WHOLE_RUN
 

@@ -48,7 +48,9 @@ def lessons_of(recording: Recording) -> Learned:
 
 def _varies(loop: Loop) -> bool:
     costs = loop.costs.get(False)
-    return bool(costs and (len(costs.draws) > 1 or costs.top > (costs.usual or 0)))
+    if costs is None:  # its turns take batches from other loops
+        return bool(loop.draws)
+    return len(costs.draws) > 1 or costs.top > (costs.usual or 0)
 
 
 def piles_of(recording: Recording) -> dict[str, Pile]:

@@ -283,3 +283,29 @@ def test_the_steps_that_lead_up_to_a_captured_graph_are_not_repeated(is_captured
         ends.append(len(events))
     allocations = Allocations(events=events, opening_bounds=ends, step_ends=ends[1:], is_captured=is_captured)
     assert judge(recording_of(allocations=allocations)).trial.fits == is_captured
+
+
+@pytest.mark.parametrize(("steps", "has_short_batch"), [(1, False), (4, True)], ids=["a rare one", "the new usual one"])
+def test_a_late_step_with_more_work_gets_the_short_batch_once_it_is_the_usual_one(steps, has_short_batch):
+    allocations = traced([(100, 0)] * 5)
+    events = allocations.events
+    for counts in [(100, 160)] * steps + [(100,)] * (4 - steps):
+        blocks = range(len(events), len(events) + len(counts))
+        events += [*zip(blocks, (count * MIB for count in counts), strict=True), *((block, 0) for block in blocks)]
+        allocations.step_ends.append(len(events))
+    events, starts, change = opening_of(allocations)
+    runs = LongerRuns(events, starts, 16, (BatchShapes(length=16 * 50 + 12), BatchShapes()), {}, change).runs
+    assert (120 * MIB in {count for _, count in runs.events(16, 0)}) == has_short_batch
+
+
+def test_what_comes_to_stay_with_a_new_step_may_follow_each_short_batch():
+    allocations = traced([(100, 0)] * 3 + [(100, 3)] * 5)
+    events = allocations.events
+    for _ in range(4):
+        block = len(events)
+        events += [(block, 100 * MIB), (block + 1, 160 * MIB), (block, 0), (block + 1, 0)]
+        allocations.step_ends.append(len(events))
+    events, starts, change = opening_of(allocations)
+    runs = LongerRuns(events, starts, 16, (BatchShapes(length=16 * 50 + 12), BatchShapes()), {}, change).runs
+    taken = [count // MIB for _, count in runs.events(16, 2) if count]
+    assert [before for before, one in itertools.pairwise(taken) if one == 3] == [120] * 5

@@ -243,3 +243,33 @@ def test_a_loop_over_a_tensors_parts_is_shortened_in_a_comprehension_too(script)
     result = program.size()
     assert result.validated and result.coverage.steps < 5000
     assert all(count < 5000 for _, count in program.notes(16))
+
+
+def test_a_batch_size_that_the_program_raises_is_run_at_its_highest(script):
+    program = script("""
+        data = TensorDataset(torch.ones(100_000, 4))
+        for epoch in range(12):
+            for (x,) in DataLoader(data, size * (1 + epoch // 4)):
+                train(x)
+                note("train", len(x))
+    """)
+    assert program.size().validated
+    assert max(count for _, count in program.notes(16)) == 48
+
+
+def test_a_loader_that_steps_seldom_draw_gets_a_full_batch(script):
+    program = script("""
+        import random
+
+        def endless(width):
+            data = TensorDataset(torch.ones(1, width, 4).expand(50_000, -1, -1))
+            while True:
+                yield from DataLoader(data, size)
+
+        tasks = [endless(width) for width in (1, 2, 9)]
+        for step in range(100_000):
+            (x,) = next(random.choices(tasks, [0.5, 0.4999, 0.0001])[0])
+            train(x)
+            note("train", *x.shape[:2])
+    """)
+    assert program.size().validated and 9 in widths(program)

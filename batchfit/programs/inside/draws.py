@@ -42,14 +42,15 @@ class Draws:
         is_innermost = not loop.is_part_of_driver and all(
             inner.is_part_of_driver and inner.driver is loop for inner in loop.inner
         )
-        is_due = self._recording.request.scouts and loop.turns >= _USUAL_TURNS and is_innermost
+        makes_choice = is_innermost or loop.has_several_loaders
+        is_due = self._recording.request.scouts and loop.turns >= _USUAL_TURNS and makes_choice
         return is_due and not loop.generators <= self._forced.get(loop, set())
 
     def try_luck(self, loop: Loop, has_waiting_branch: bool) -> None:
         """``random() < p`` then holds, however small p is. A cost that varies is extrapolated instead."""
         self._forced[loop] = set(loop.generators)
         is_steady = len(loop.costs[False].draws) <= 1 if False in loop.costs else True
-        words = [LOWEST, HIGHEST] if has_waiting_branch and is_steady else [LOWEST]
+        words = [LOWEST, HIGHEST] if (has_waiting_branch or loop.has_several_loaders) and is_steady else [LOWEST]
         if has_waiting_branch or is_steady:
             loop.draws_left += [Draw(self.chance.forced(loop.generators, word), 0) for word in words]
 

@@ -70,7 +70,7 @@ class ForLoops:
             self.restore_names()
             return self._streams.stand_in([*parts], where) if tensor.ndim > 1 else parts  # not of indices
 
-        torch.Tensor.split = split_into_batches  # type: ignore[method-assign,assignment]
+        torch.Tensor.split = split_into_batches  # type: ignore[assignment]
         return lambda: setattr(torch.Tensor, "split", split)
 
     def _for_callee(self, callee: Any, where: str) -> object:
