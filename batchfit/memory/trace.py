@@ -330,8 +330,8 @@ class Trace:
     @cached_property
     def _most_bytes(self) -> dict[int, int]:
         """Of the blocks that follow the batch only so far."""
-        full = self.change.full_buffers
-        return {count: max(count, *full) for count in self.change.buffer_counts} if full else {}
+        most = max(self.change.full_buffers, default=0)
+        return {count: most for count in self.change.buffer_counts if count <= most}
 
     @cached_property
     def _batch_sizes(self) -> set[int]:

@@ -164,8 +164,7 @@ def _close_in(trials: Sequence[Trial], failure: Trial, misses: int, space: Space
         misses = sum(bounds_from_above(trial) and bool(trial.forecast_size) for trial in trials)
     size = step_down(failed, FIRST_STEP_DOWN * 2 ** (misses - 1), space) or 0
     if forecast := failure.forecast_size:
-        # Nearer ones would creep down, and so would those that keep missing.
-        is_followed = forecast * (1 + WORTH_CLOSING_IN) <= failed and misses <= MAX_PREDICTIONS
+        is_followed = forecast * (1 + WORTH_CLOSING_IN) <= failed  # nearer ones would creep down
         size = space.usable(forecast if is_followed else min(size, forecast)) or size
     if not size:
         return None

@@ -6,7 +6,6 @@ import ast
 import inspect
 import itertools
 import operator
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
@@ -65,7 +64,7 @@ class ForLoops:
 
         def split_into_batches(tensor: torch.Tensor, *arguments: Any, **named: Any) -> object:
             parts = split(tensor, *arguments, **named)
-            if sys._getframe(1) is not frame:  # a library's own, on the way to the tensor
+            if getattr(inspect.currentframe(), "f_back", None) is not frame:  # a library's, on the way to the tensor
                 return parts
             self.restore_names()
             return self._streams.stand_in([*parts], where) if tensor.ndim > 1 else parts  # not of indices
