@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 _SAME_COST = 1.04
+_HARDLY_EVER = 0.001  # of the batches
 
 
 class Batch(NamedTuple):
@@ -45,6 +46,10 @@ class FieldLengths:
         lengths = sorted(samples_by_length)
         counts = itertools.accumulate(samples_by_length[length] for length in lengths)
         return cls(tuple(length / lengths[-1] for length in lengths), tuple(counts), lengths[-1])
+
+    def padded_lengths(self, samples: int) -> int:
+        """How many lengths batches of so many are padded to, but for the shortest, which hardly ever come."""
+        return sum((count / self.samples_up_to[-1]) ** samples >= _HARDLY_EVER for count in self.samples_up_to)
 
     def longest_among(self, samples: int, chance: random.Random) -> float:
         rank = self.samples_up_to[-1] * chance.random() ** (1 / samples)

@@ -6,6 +6,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from batchfit.core.units import MIB
 from batchfit.memory.events import Event, levels
 from batchfit.memory.sizes import tensor_limit
 from batchfit.memory.thinning import thinned
@@ -15,6 +16,7 @@ _MOST_EVENTS = 400_000  # of more, too few sizes could be replayed to find one
 _SETTLING_TURNS = 3  # which make the weights and the optimizer's state
 _CLEARLY = 1.1
 _LASTING = 0.05  # of a step's peak
+_STEADY = 0.01  # of steps that are as full, one that keeps less than this is the better to repeat
 
 
 class WholeRun:
@@ -69,6 +71,7 @@ def late_steps(events: list[Event], step_ends: Sequence[int], piling_turn_ends: 
     """None unless one has more in use than any before the first of these ends."""
     alive = list(levels(events[:_MOST_EVENTS]))
     peaks = {}
+    steady = set()
     for start, end in itertools.pairwise(step_ends):
         if not 0 < start < end <= len(alive):
             continue
@@ -78,9 +81,11 @@ def late_steps(events: list[Event], step_ends: Sequence[int], piling_turn_ends: 
         # lets a pile go has its join in it, which does not follow the size, and which the pile's own replays have.
         if kept < _LASTING and not (piling_turn_ends and kept < -_LASTING):
             peaks[start, end] = peak
+        if kept < _STEADY:
+            steady.add((start, end))
     # Nor does a whole pass that piles up grow with the size: it has fewer turns.
     alone = [(a, b) for a, b in peaks if bisect_left(piling_turn_ends, b) - bisect_right(piling_turn_ends, a) < 2]
-    fullest = max(alone, key=peaks.__getitem__, default=None)
+    fullest = max(alone, key=lambda span: (peaks[span] // MIB, span in steady), default=None)
     if not fullest or peaks[fullest] <= 1.02 * max(alive[: step_ends[0]], default=0):
         return None
     heights = {span: peaks[span] - alive[span[0] - 1] for span in alone if span <= fullest}

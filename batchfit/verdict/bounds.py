@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from batchfit.core.units import format_bytes
 from batchfit.recording.costs import Costs, Spread
 from batchfit.recording.learned import Mark
 from batchfit.recording.loops import Loop
@@ -12,6 +11,7 @@ from batchfit.recording.recording import Recording
 from batchfit.report import messages
 from batchfit.report.text import listed_places
 from batchfit.verdict.projection import LARGE_SHARE
+from batchfit.verdict.unbuilt import Unbuilt, unbuilt_memory
 
 _LOOSEST = 4.0  # a bound charges all of an excess to the samples; beyond this it is plainly no guide
 _AVERAGED = 0.5  # of a small batch's spread, by the sample; less shows that each sample has a draw of its own
@@ -36,22 +36,19 @@ def bounds_of(recording: Recording) -> Bounds:
             _bound_draws(bounds, recording, loop, spread, full)
     if recording.request.validation:
         _bound_marks(bounds, recording)
-    _bound_garbage(bounds, recording)
+    for unbuilt in unbuilt_memory(recording):
+        _bound_unbuilt(bounds, recording, unbuilt)
     return bounds
 
 
-def _bound_garbage(bounds: Bounds, recording: Recording) -> None:
-    """What outlives the collector's young passes waits for longer still, so this room proves nothing."""
-    garbage = recording.garbage_bytes
+def _bound_unbuilt(bounds: Bounds, recording: Recording, unbuilt: Unbuilt) -> None:
+    """The room is a rough figure, and says nothing of the blocks that it would cut up."""
     batch_bytes = recording.memory.activations_bytes
-    if not batch_bytes or garbage <= LARGE_SHARE * batch_bytes:
+    if not batch_bytes or unbuilt.bytes <= LARGE_SHARE * batch_bytes:
         return
-    bounds.stretch *= min(1 + garbage / batch_bytes, _LOOSEST)
-    if garbage > LARGE_SHARE * (recording.device.budget_bytes or 0):
-        bounds.gaps.append(
-            "A reference cycle holds tensors of every step until Python's collector runs, which can come to "
-            f"{format_bytes(garbage)} or more. Break the cycle, or call gc.collect() in every step."
-        )
+    bounds.stretch *= min(1 + unbuilt.bytes / batch_bytes, _LOOSEST)
+    if unbuilt.bytes > LARGE_SHARE * (recording.device.budget_bytes or 0):
+        bounds.gaps.append(unbuilt.cause)
 
 
 def _varies_through_inner_loop(recording: Recording, loop: Loop, spread: Spread) -> bool:

@@ -309,3 +309,14 @@ def test_what_comes_to_stay_with_a_new_step_may_follow_each_short_batch():
     runs = LongerRuns(events, starts, 16, (BatchShapes(length=16 * 50 + 12), BatchShapes()), {}, change).runs
     taken = [count // MIB for _, count in runs.events(16, 2) if count]
     assert [before for before, one in itertools.pairwise(taken) if one == 3] == [120] * 5
+
+
+def test_of_late_steps_that_are_as_full_the_one_that_keeps_nothing_is_repeated():
+    allocations = traced([(100, 0)] * 4)
+    events = allocations.events
+    for keeps in (True, False, False):
+        events += [(len(events), 6 * MIB + 1)] * keeps
+        events += [(len(events), 200 * MIB), (len(events), 0)]
+        allocations.step_ends.append(len(events))
+    *_, change = opening_of(allocations)
+    assert change.lasting == (6 * MIB + 1,)

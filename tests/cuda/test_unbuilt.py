@@ -1,4 +1,4 @@
-"""Reference cycles that hold device memory until Python's collector runs."""
+"""Memory that the real run comes to hold and no trial builds: reference cycles, and caches by shape."""
 
 import gc
 from pathlib import Path
@@ -73,3 +73,29 @@ def search_here():
 def test_a_steps_cycle_is_found_in_short_trials_and_the_collector_is_left_as_it_was(gpu):
     unseen, threshold = gpu.run(2048, search_here)
     assert any("reference cycle" in sentence for sentence in unseen) and threshold == 900
+
+
+CACHING = """
+import functools, random, sys, torch
+
+chance = random.Random(0)
+lengths = [min(900, 5 + int(chance.lognormvariate(4.6, 0.6))) for _ in range(20_000)]
+mask = functools.lru_cache({most})(lambda length: torch.zeros(4, length, length, device="cuda"))
+model = torch.nn.Sequential(torch.nn.Linear(1, 2048), torch.nn.GELU(), torch.nn.Linear(2048, 1)).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+pad = functools.partial(torch.nn.utils.rnn.pad_sequence, batch_first=True)
+loader = torch.utils.data.DataLoader([torch.zeros(n, 1) for n in lengths], int(sys.argv[2]), True, collate_fn=pad)
+for epoch in range(6):
+    for x in loader:
+        optimizer.zero_grad()
+        (model(x.cuda()).mean() + mask(x.shape[1]).mean()).backward()
+        optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("most", [None, 1])
+def test_a_cache_with_a_tensor_for_each_length_is_named_unless_it_is_bounded(gpu, tmp_path, most):
+    Path(script := str(tmp_path / "train.py")).write_text(CACHING.format(most=most))
+    result = gpu.run(3072, size, script)
+    assert any("Each new shape" in sentence for sentence in result.unseen) == (most is None)
+    assert gpu.survives(3072, run, script, result.batch_size)

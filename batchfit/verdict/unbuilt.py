@@ -1,0 +1,54 @@
+"""Memory that the real run comes to hold, which no trial builds and no pile's rate describes."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from batchfit.core.units import format_bytes
+from batchfit.recording.recording import Recording
+
+_PROOF_STEPS = 3  # that follow the first, which makes what is made once; two of them may have the same shape
+_LEAST_AMOUNTS = 3  # that differ; fewer may be things that are made late
+_LAST_STEPS = 2  # whose blocks are still in use as the trace ends
+
+
+class Unbuilt(NamedTuple):
+    bytes: int
+    cause: str
+
+
+def unbuilt_memory(recording: Recording) -> Iterator[Unbuilt]:
+    if garbage := recording.garbage_bytes:
+        yield Unbuilt(
+            garbage,
+            "A reference cycle holds tensors of every step until Python's collector runs, which can come to "
+            f"{format_bytes(garbage)} or more. Break the cycle, or call gc.collect() in every step.",
+        )
+    if cached := _cached_by_shape(recording):
+        yield Unbuilt(
+            cached,
+            f"Each new shape of batch leaves a tensor behind, as in a cache, which can come to {format_bytes(cached)}. "
+            "Bound the cache, or pad to fewer shapes.",
+        )
+
+
+def _cached_by_shape(recording: Recording) -> int:
+    """A trial's small batches are all alike, so only its few full ones show this."""
+    allocations = recording.allocations
+    shapes = recording.notes.shapes[0]
+    fields = shapes.fields or shapes.hidden_fields
+    main = recording.course.main_loop
+    if not (fields and main) or recording.course.piles:
+        return 0
+    freed = {block for block, count in allocations.events if not count}
+    kept = [
+        sum(count for block, count in allocations.events[start:end] if block not in freed)
+        for start, end in itertools.pairwise(allocations.step_ends[:-_LAST_STEPS])
+    ]
+    amounts = set(kept) - {0}
+    if len(set(kept[:_PROOF_STEPS]) - {0}) < _PROOF_STEPS - 1 or len(amounts) < _LEAST_AMOUNTS:
+        return 0
+    batch_shapes = math.prod(field.padded_lengths(recording.request.size) for field in fields)
+    return int(statistics.median(amounts) * min(batch_shapes, main.real_turns))
