@@ -61,6 +61,7 @@ class Learned:
     lacked_time: bool = False  # the scout, for steps that the program may single out
     compiles: bool = False
     has_optimizer: bool = False
+    cached_bytes: int = 0  # what a cache by shape may come to; only some trials have the batches to show it
     main_loader: str = ""  # as ``describe_loader`` gives it
     marks: dict[str, Mark] = field(default_factory=dict)
     piles: dict[str, Pile] = field(default_factory=dict)
@@ -84,6 +85,7 @@ class Learned:
         self.draws |= other.draws
         self.compiles |= other.compiles
         self.has_optimizer |= other.has_optimizer
+        self.cached_bytes = max(self.cached_bytes, other.cached_bytes)
         self.main_loader = self.main_loader or other.main_loader
         self.marks |= other.marks
         self.piles = other.piles | self.piles

@@ -9,6 +9,7 @@ from batchfit.recording.loops import Course, Loop
 from batchfit.recording.novelty import MEMORY
 from batchfit.recording.real_length import has_outwalked_real_run
 from batchfit.recording.recording import Recording
+from batchfit.verdict.unbuilt import cached_by_shape
 
 
 def lessons_of(recording: Recording) -> Learned:
@@ -21,6 +22,7 @@ def lessons_of(recording: Recording) -> Learned:
         draws={loop.name: loop.draws for loop in course.working_loops if _varies(loop)},
         compiles=recording.compilations > 0,
         has_optimizer=recording.optimizer_steps > 0,
+        cached_bytes=cached_by_shape(recording),
         marks=course.novelty.marks_to_hand_on(),
         piles=piles_of(recording),
     )

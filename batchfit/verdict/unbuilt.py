@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,7 +25,7 @@ def unbuilt_memory(recording: Recording) -> Iterator[Unbuilt]:
             "A reference cycle holds tensors of every step until Python's collector runs, which can come to "
             f"{format_bytes(garbage)} or more. Break the cycle, or call gc.collect() in every step.",
         )
-    if cached := _cached_by_shape(recording):
+    if cached := max(cached_by_shape(recording), recording.earlier.cached_bytes):
         yield Unbuilt(
             cached,
             f"Each new shape of batch leaves a tensor behind, as in a cache, which can come to {format_bytes(cached)}. "
@@ -34,7 +33,7 @@ def unbuilt_memory(recording: Recording) -> Iterator[Unbuilt]:
         )
 
 
-def _cached_by_shape(recording: Recording) -> int:
+def cached_by_shape(recording: Recording) -> int:
     """A trial's small batches are all alike, so only its few full ones show this."""
     allocations = recording.allocations
     shapes = recording.notes.shapes[0]
@@ -51,4 +50,5 @@ def _cached_by_shape(recording: Recording) -> int:
     if len(set(kept[:_PROOF_STEPS]) - {0}) < _PROOF_STEPS - 1 or len(amounts) < _LEAST_AMOUNTS:
         return 0
     batch_shapes = math.prod(field.padded_lengths(recording.request.size) for field in fields)
-    return int(statistics.median(amounts) * min(batch_shapes, main.real_turns))
+    # Each shape counts once, so the rare long ones weigh as much as the usual ones.
+    return int((min(amounts) + max(amounts)) / 2 * min(batch_shapes, main.real_turns))
