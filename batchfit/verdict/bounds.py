@@ -14,6 +14,7 @@ from batchfit.verdict.projection import LARGE_SHARE
 from batchfit.verdict.unbuilt import Unbuilt, unbuilt_memory
 
 _LOOSEST = 4.0  # a bound charges all of an excess to the samples; beyond this it is plainly no guide
+_MOST_FOR_UNBUILT = 8.0  # it may take all the memory by that figure, and the real run still fit
 _AVERAGED = 0.5  # of a small batch's spread, by the sample; less shows that each sample has a draw of its own
 ENOUGH_DRAWS = 100  # to say anything of a tail
 
@@ -46,7 +47,7 @@ def _bound_unbuilt(bounds: Bounds, recording: Recording, unbuilt: Unbuilt) -> No
     batch_bytes = recording.memory.activations_bytes
     if not batch_bytes or unbuilt.bytes <= LARGE_SHARE * batch_bytes:
         return
-    bounds.stretch *= min(1 + unbuilt.bytes / batch_bytes, _LOOSEST)
+    bounds.stretch *= min(1 + unbuilt.bytes / batch_bytes, _MOST_FOR_UNBUILT)
     if unbuilt.bytes > LARGE_SHARE * (recording.device.budget_bytes or 0):
         bounds.gaps.append(unbuilt.cause)
 
