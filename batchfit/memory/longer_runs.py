@@ -84,6 +84,7 @@ class LongerRuns:
             forms=2,
             unlucky=set(filter(_is_unlucky, range(count + spare))) if self._training.cost_shares else (),
             may_stop_if_calm=not self._has_rare_step,
+            are_unlike=self._has_order,
             spare=spare,
         )
 

@@ -30,6 +30,7 @@ class Runs:
     forms: int = 1  # seeds in a row that differ in the loop's form alone, and so get the same room
     unlucky: Container[int] = ()  # these keep their room, as both kinds of bad luck at once are too rare to size for
     may_stop_if_calm: bool = False
+    are_unlike: bool = False  # as the shifts of a fixed order are; then only a roomy run speaks for the others
     # Of the seeds, for traces of few blocks. Those are quick, and it is there that one pinned segment ends a run.
     spare: int = 0
 
@@ -82,7 +83,8 @@ class Replayer:
                     runs.seeds.insert(0, runs.seeds.pop(done))
                     return None
                 retries += served.retries
-                is_enough = done + 1 >= _CALM_RUNS or (done == 0 and served.peak_share <= _ROOMY_SHARE)
+                is_roomy = done == 0 and served.peak_share <= _ROOMY_SHARE
+                is_enough = is_roomy or (done + 1 >= _CALM_RUNS and not runs.are_unlike)
                 if runs.may_stop_if_calm and is_enough and not retries:
                     break
         return runs.owed

@@ -109,3 +109,12 @@ def test_a_reductions_buffer_follows_the_batch_only_until_it_is_full(size, buffe
     change = LateChange(fixed_counts=frozenset({108 * MIB}), buffer_counts=frozenset({70 * MIB, 108 * MIB}))
     trace = Trace(events, {1: "ordinary", 5: "worst", 9: "ordinary"}, SIZE, change)
     assert {count // MIB for _, count in trace.at_size(size) if count} - {1, size, 1000 * size} == buffers_mib
+
+
+@pytest.mark.parametrize(("usual_mib", "is_replayed"), [(90, True), (50, False)])
+def test_calm_runs_of_a_fixed_order_speak_for_the_others_only_with_much_room(usual_mib, is_replayed):
+    def events(_, seed):
+        return [(0, (120 if seed == 5 else usual_mib) * MIB)]
+
+    runs = Runs(events, list(range(10)), may_stop_if_calm=True, are_unlike=True)
+    assert (Replayer().survive(runs, SIZE, 100 * MIB) is None) == is_replayed
