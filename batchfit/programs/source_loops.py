@@ -84,8 +84,13 @@ def iterated_by(loop: ast.For, statements: Sequence[ast.stmt]) -> Iterator[ast.e
 
 def is_split(node: ast.expr) -> bool:
     """A call of that method, with no other inside it."""
-    methods = [one for one in ast.walk(node) if isinstance(one, ast.Attribute) and one.attr == "split"]
-    return isinstance(node, ast.Call) and methods == [node.func]
+    if not (isinstance(node, ast.Call) and _names_split(node.func)):
+        return False
+    return sum(map(_names_split, ast.walk(node))) == 1
+
+
+def _names_split(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "split"
 
 
 def conjuncts(test: ast.expr) -> list[ast.expr]:

@@ -42,12 +42,16 @@ def cached_by_shape(recording: Recording) -> int:
     if not (fields and main) or recording.course.piles:
         return 0
     freed = {block for block, count in allocations.events if not count}
-    kept = [
-        sum(count for block, count in allocations.events[start:end] if block not in freed)
-        for start, end in itertools.pairwise(allocations.step_ends[:-_LAST_STEPS])
-    ]
-    amounts = set(kept) - {0}
-    if len(set(kept[:_PROOF_STEPS]) - {0}) < _PROOF_STEPS - 1 or len(amounts) < _LEAST_AMOUNTS:
+    steps = list(itertools.pairwise(allocations.step_ends[:-_LAST_STEPS]))
+
+    def amounts_kept_by(spans: list[tuple[int, int]]) -> set[int]:
+        stretches = (allocations.events[start:end] for start, end in spans)
+        return {sum(count for block, count in events if block not in freed) for events in stretches} - {0}
+
+    if len(amounts_kept_by(steps[:_PROOF_STEPS])) < _PROOF_STEPS - 1:
+        return 0
+    amounts = amounts_kept_by(steps)
+    if len(amounts) < _LEAST_AMOUNTS:
         return 0
     batch_shapes = math.prod(field.padded_lengths(recording.request.size) for field in fields)
     # Each shape counts once, so the rare long ones weigh as much as the usual ones.
