@@ -66,8 +66,8 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
         return NextIndex(following, "it has only just got here")
     if loop.driver:
         return NextIndex(following, "it goes in step with another loop")
-    if loop.name in recording.earlier.never_cut:
-        return NextIndex(following, "the program needs every turn of it")
+    if reason := _need_for_next_turn(recording, run, time):
+        return NextIndex(following, reason)
     if loop.hides_data and recording.request.validation and run.number == 0 and time.has_overtime(_PILE_SHARE):
         return NextIndex(following, "only its own turns show its data")
     if run.length is None and not loop.counts:
@@ -180,7 +180,7 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     walking = _reason_to_go_on(recording, run, time)
     # What the last batch leaves behind is alive in whatever follows the pass.
     ends_full = run.has_full_turn or marks.follows_pass(recording, run)
-    if not walking and not _ends_step(run):
+    if not walking and not _ends_step(run) and not loop.holds_graphs:  # which is cut only between its steps
         if ends_full and _turns_until_step_ends(run) <= loop.lag:
             return NextBatch(ORDINARY, _TAKEN_AHEAD)
         walking = _FINISHING
@@ -259,14 +259,22 @@ def _builds_pile(recording: Recording, run: Pass) -> bool:
     return recording.course.piles_up(run) and not run.loop.has_filled
 
 
+def _need_for_next_turn(recording: Recording, run: Pass, time: TimeSpent) -> str:
+    if run.loop.name in recording.earlier.never_cut:
+        return "the program needs every turn of it"
+    if run.open_turns and time.has_overtime(_PILE_SHARE):
+        return "its latest turns await their backward pass"
+    return ""
+
+
 def _reason_to_go_on(recording: Recording, run: Pass, time: TimeSpent) -> str:
     """Why a loader's pass is not cut with its next batch."""
     loop = run.loop
     scouts = recording.request.scouts
     if _is_last(run):
         return _FINISHING
-    if loop.name in recording.earlier.never_cut:
-        return "the program needs every turn of it"
+    if reason := _need_for_next_turn(recording, run, time):
+        return reason
     if loop.driver or loop.leader:
         return "it goes in step with another loop"
     least_turns = SCOUT_RUSH if scouts else _RUSH if loop.can_lighten else 1

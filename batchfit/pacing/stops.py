@@ -27,6 +27,8 @@ def nearest(recording: Recording, run: Pass, time: TimeSpent, has_epochs: bool =
     found = [*_of_targets(run), *_of_marks(recording, run), *_of_closing(recording, run, has_epochs)]
     if recording.request.scouts and not has_epochs and time.has_overtime(LANDMARK_SHARE):
         found += landmarks(recording, run)
+    if run.loop.holds_graphs and run.length and not has_epochs:
+        found.append(Stop(run.length - run.index - 2, "its last turns may leave their graphs to the next pass"))
     least = 0 if has_epochs else -run.loop.turns_per_step
     return min((stop for stop in found if least <= stop.distance < run.turns_left), default=None)
 

@@ -72,6 +72,8 @@ class Learned:
     scans: dict[str, bytes] = field(default_factory=dict)
     opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     walked_briefly: set[str] = field(default_factory=set)  # by the scout, as the real run seemed short
+    unrolled: set[str] = field(default_factory=set)
+    holding_graphs: set[str] = field(default_factory=set)
     never_cut: set[str] = field(default_factory=set)
     never_lightened: set[str] = field(default_factory=set)
     keeps_every_file: bool = False  # as it may need each checkpoint's own values
@@ -94,5 +96,7 @@ class Learned:
         self.scans |= other.scans
         self.opens_briefly |= other.opens_briefly
         self.walked_briefly |= other.walked_briefly
+        self.unrolled |= other.unrolled
+        self.holding_graphs |= other.holding_graphs
         self.never_cut |= other.never_cut
         self.never_lightened |= other.never_lightened

@@ -1,6 +1,7 @@
 """Keep the books of a run's loops, as it takes their items."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 from batchfit.core.settings import MIN_STEPS
@@ -40,6 +41,7 @@ class LoopBook:
         self._course = recording.course
         self._course.novelty = Novelty(recording.earlier.marks, dict(recording.earlier.marks))
         self._course.piles = dict(recording.earlier.piles)
+        self._course.unrolled = set(recording.earlier.unrolled)
         self._latest: Pass | None = None  # the latest to serve an item
         self._proved_novelties = 0
         self._hunts = 0
@@ -64,8 +66,11 @@ class LoopBook:
         if not loop.passes:
             loop.draws = dict(recording.earlier.draws.get(loop.name, {}))
             loop.draws_left = list(loop.draws.values())
+            if loop.name in recording.earlier.holding_graphs:
+                self._hold_graphs(loop)
         loop.passes.append(levels)
-        loop.current = Pass(loop, levels, length, work=recording.work, furthest_before=dict(loop.furthest_counts))
+        furthest = dict(loop.furthest_counts)
+        loop.current = Pass(loop, levels, length, recording.work, work=recording.work, furthest_before=furthest)
         return loop.current
 
     def arrive(self, run: Pass, now: Reading) -> bool:
@@ -82,14 +87,19 @@ class LoopBook:
             loop.can_lighten = False  # another size would be compiled, and then every size as a dynamic one
         if loop.works:
             self._see_company(run)
-            self._keep_level(run, has_worked, now)
+            if not loop.holds_graphs or self._recording.backward_passes != run.backward_passes:
+                self._keep_level(run, has_worked, now)
+                run.open_turns = 0
+            elif has_worked:
+                run.open_turns += 1
         if has_worked and not loop.inner and self._allocations.is_open:
             self._allocations.turn_starts.append(now.position)
         return has_worked
 
     def end_micro_batch(self, position: int) -> None:
         allocations = self._allocations
-        if allocations.is_open and allocations.is_opening and allocations.opening_bounds:
+        holds_graph = self._latest and self._latest.open_turns
+        if allocations.is_open and allocations.is_opening and allocations.opening_bounds and not holds_graph:
             allocations.step_starts.setdefault(position, "micro-batch")
             self._micro_batch_end = position, self._recording.backward_passes
 
@@ -219,6 +229,18 @@ class LoopBook:
             self._hunts += 1
             run.loop.prove()
 
+    def note_graph(self, forward_passes: Collection[int]) -> None:
+        """Those that a backward pass went through, each by the count of work that includes it."""
+        for loop in self._course.working_loops:
+            run = loop.current
+            if run is None or not any(run.first_work < work <= run.work for work in forward_passes):
+                continue
+            if run.is_open or loop.trains:
+                self._hold_graphs(loop)
+                self._note(f"forward passes in a graph of {loop.name}", len(forward_passes))
+            elif loop.is_range:
+                self._leave_alone(loop)
+
     def note_pause(self, rise_bytes: int, peak_bytes: int) -> None:
         """Between two steps. After a pass's last item, that is where a pile is joined."""
         for loop in self._course.loops.values():
@@ -230,6 +252,30 @@ class LoopBook:
                 run.levels.join_peak_bytes = max(run.levels.join_peak_bytes, peak_bytes)
             elif 0 < run.index <= MIN_STEPS:
                 loop.usual_rise_bytes = max(loop.usual_rise_bytes, rise_bytes)
+
+    def _hold_graphs(self, loop: Loop) -> None:
+        """One small batch would hide what the step takes, and what its turns keep until it ends is no pile."""
+        if loop.holds_graphs:
+            return
+        loop.holds_graphs = True
+        loop.can_lighten = False
+        if run := loop.current:
+            run.level = None
+            run.levels.small_rises.clear()
+            run.levels.full_rises.clear()
+            if loop.name not in self._recording.earlier.piles:
+                self._course.piles.pop(loop.name, None)
+
+    def _leave_alone(self, loop: Loop) -> None:
+        course = self._course
+        course.unrolled.add(loop.name)
+        course.piles.pop(loop.name, None)
+        self._proved_novelties = -1  # it may have been cut
+        del course.loops[loop.name]
+        for other in course.loops.values():
+            other.inner.discard(loop)
+            if other.driver is loop:
+                other.driver = None
 
     def _note_batch_size(self, loop: Loop) -> None:
         """A schedule may raise it from pass to pass, which neither small batches nor a sample's width would show."""
@@ -325,10 +371,10 @@ class LoopBook:
         is_steady = len(were_small) == loop.lag + 2 and len(set(were_small)) == 1
         if is_steady and run.level is not None and run.novelties == self._novelties_in_code():
             run.levels.settled = run.levels.settled or run.level
-            if were_small[0]:
-                run.levels.small_rises.append(level - run.level)
-            else:
-                run.levels.full_rises.append(level - run.level)
+            turns = run.open_turns + 1
+            rises = run.levels.small_rises if were_small[0] else run.levels.full_rises
+            rises += [(level - run.level) // turns] * turns
+            if not were_small[0]:
                 self._trace_piling_turn(run, now.position)
         if loop.worst_count and self._course.piles_up(run) and max(run.latest(loop.lag + 1), default=ORDINARY) >= 0:
             loop.worst_turn_ends.add(now.position)

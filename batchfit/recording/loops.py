@@ -53,6 +53,7 @@ class Loop:
     worst_count: int = 0
     works: bool = False  # a model has run between two of its items
     trains: bool = False
+    holds_graphs: bool = False  # a backward pass goes through several of its turns, as when their losses are summed
     lag: int = 0  # items that are taken ahead of the work on them
     turns_per_step: int = 1
     turns: int = 0
@@ -170,6 +171,7 @@ class Pass:
     loop: Loop
     levels: PassLevels
     length: int | None
+    first_work: int = 0  # the run's count of work as it began
     index: int = -1  # of the latest item
     kinds: deque[int] = field(default_factory=lambda: deque(maxlen=1024))
     idle: int = 0  # items in a row with no work between them
@@ -178,6 +180,7 @@ class Pass:
     at_end: bool = False  # its last item is out
     was_exhausted: bool = False
     has_full_turn: bool = False
+    open_turns: int = 0  # the latest ones, whose graphs await their backward pass
     has_closed: bool = False  # its last steps have been given their proof
     furthest_before: dict[str, float] = field(default_factory=dict)  # the loop's counts, in earlier passes
     weights: deque[int | None] = field(default_factory=lambda: deque(maxlen=1024))  # of its batches
@@ -242,6 +245,7 @@ class Course:
     loops: dict[str, Loop] = field(default_factory=dict)
     novelty: Novelty = field(default_factory=Novelty)
     piles: dict[str, Pile] = field(default_factory=dict)  # by loop: those handed on, and those that this trial found
+    unrolled: set[str] = field(default_factory=set)  # loops inside a forward pass, as over a sequence; they run whole
     loader: Pass | None = None  # the latest to serve a batch
     altered: dict[str, None] = field(default_factory=dict)  # the loops that were lightened or cut, the latest last
     reached_end: bool = False

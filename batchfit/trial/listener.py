@@ -21,6 +21,12 @@ class Listener:
     def on_input(self, shape: torch.Size) -> None:
         """Of the model that was located last."""
 
+    def on_output(self, output: object) -> None:
+        """Of that model, if it ran with gradients."""
+
+    def on_backward_end(self) -> None:
+        pass
+
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
         pass
 

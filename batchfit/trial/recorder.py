@@ -277,7 +277,9 @@ class Recorder:
         self._awaits_input = False
         if self.phases.kind == WITHOUT_GRADIENTS:
             self._enter(Phase.LOADING)
-        elif self.phases.kind == Phase.FORWARD and self.recording.notes.inferred_step:
+            return
+        self.listener.on_output(output)
+        if self.phases.kind == Phase.FORWARD and self.recording.notes.inferred_step:
             self.recording.output_bytes = max(self.recording.output_bytes, batches.bytes_of(batches.tensors(output)))
 
     def _before_backward(self, *arguments: object) -> None:
@@ -304,6 +306,7 @@ class Recorder:
         self._unhook_gradients()
         if self._step_watch:
             self._step_watch.after_backward()
+        self.listener.on_backward_end()
         self._has_run = True
         self._waiting = max(0, self._waiting - 1)
         if self._waiting:  # the loop took a whole step's batches at once

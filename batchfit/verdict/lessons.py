@@ -25,6 +25,8 @@ def lessons_of(recording: Recording) -> Learned:
         cached_bytes=cached_by_shape(recording),
         marks=course.novelty.marks_to_hand_on(),
         piles=piles_of(recording),
+        unrolled=course.unrolled,
+        holding_graphs={loop.name for loop in course.working_loops if loop.holds_graphs},
     )
     for name in learned.piles:  # which are built or computed, and need no visit
         learned.marks.pop(MEMORY + name, None)

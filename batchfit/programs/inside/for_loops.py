@@ -40,7 +40,7 @@ class ForLoops:
         if self._entries.setdefault(key, frame.f_lasti) != frame.f_lasti or self._misses[key] >= _MOST_MISSES:
             return
         where = place(source.file, line)
-        if not self._steering.may_steer or self._steering.is_idle(where):
+        if not self._steering.may_steer or self._steering.is_left_alone(where):
             return
         for node in source.iterated[line]:
             is_call = isinstance(node, ast.Call)

@@ -20,6 +20,7 @@ from batchfit.programs.inside.clock import Clock
 from batchfit.programs.inside.device_choice import DeviceChoice
 from batchfit.programs.inside.draws import Draws
 from batchfit.programs.inside.foresight import Foresight
+from batchfit.programs.inside.graphs import Graphs
 from batchfit.programs.inside.held_values import held_values, names_of_models
 from batchfit.programs.inside.holders import largest_holder
 from batchfit.programs.inside.line_tracer import LineTracer
@@ -88,6 +89,7 @@ class Steering(Listener):
         self._may_extend = order.may_extend
         self._costs = CostBook(trial.recording)
         self._draws = Draws(trial.recording)
+        self._graphs = Graphs(trial.recording)
         self._is_standing_by = False
         self._looked_at: set[Loop] = set()
         self._trial = trial
@@ -121,13 +123,15 @@ class Steering(Listener):
     def is_users(self, code: CodeType) -> bool:
         return code.co_filename in self._tracer.sources or os.path.abspath(code.co_filename) in self._tracer.sources
 
-    def is_idle(self, where: str) -> bool:
-        loop = self.recording.course.loops.get(where)
-        return bool(loop and not loop.works and len(loop.passes) >= _MOST_IDLE_PASSES)
+    def is_left_alone(self, where: str) -> bool:
+        """Whether that loop is known to run no model, or to be only a part of a forward pass."""
+        course = self.recording.course
+        loop = course.loops.get(where)
+        return where in course.unrolled or bool(loop and not loop.works and len(loop.passes) >= _MOST_IDLE_PASSES)
 
     def own_loop(self, where: str, has_no_length: bool) -> Loop | None:
-        """One that makes its own batches. None if it is known to run no model."""
-        if self.is_idle(where):
+        """One that makes its own batches. None if it is left alone."""
+        if self.is_left_alone(where):
             return None
         return self.recording.course.loops.setdefault(where, Loop(where, where, True, has_no_length))
 
@@ -253,6 +257,7 @@ class Steering(Listener):
 
     def on_work(self) -> None:
         self.after_work()
+        self._graphs.reached.clear()
         self.book.note_call(*self._call)
         self.clock.tick()
         self._pass_turn()
@@ -266,6 +271,12 @@ class Steering(Listener):
         if name.startswith(WITHOUT_GRADIENTS) and request.eval_size in shape[:1] and request.eval_size != request.size:
             self.recording.evaluation_calls.add(name)
         self.book.note_input(name, where, tuple(shape))
+
+    def on_output(self, output: object) -> None:
+        self._graphs.see_output(output)
+
+    def on_backward_end(self) -> None:
+        self.book.note_graph(self._graphs.reached)
 
     def on_optimizer_step(self, optimizer: Optimizer) -> None:
         trained = sum(parameter.grad is not None for parameter in held_parameters([optimizer]))
