@@ -25,7 +25,8 @@ def extended_limit(recording: Recording, time: TimeSpent) -> float:
 def reason_to_stop(recording: Recording, time: TimeSpent) -> str:
     request = recording.request
     earlier = recording.earlier
-    awaited = recording.course.novelty.awaited
+    novelty = recording.course.novelty
+    awaited = novelty.awaited
     has_proved = _has_proved(recording)
     is_behind = not has_proved or any(mark.where for mark in awaited.values())
     has_time = time.has_overtime() if _is_bound_for_end(recording) else time.is_before(_OVERTIME if is_behind else 1)
@@ -34,7 +35,8 @@ def reason_to_stop(recording: Recording, time: TimeSpent) -> str:
     if request.scouts or request.validation or earlier.reached_end or earlier.piles:
         return ""
     needs_trace = recording.allocations.is_open and recording.allocations.is_opening
-    if has_proved and not awaited and not needs_trace:
+    is_in_new_work = bool(recording.course.working_loops) and novelty.count != novelty.proved_count
+    if has_proved and not (awaited or needs_trace or is_in_new_work):
         return "a probe only measures, and it has met all that the scout did"
     return ""
 

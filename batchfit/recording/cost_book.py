@@ -81,6 +81,9 @@ class CostBook:
             costs.of_worst_batch = max(cost, costs.of_worst_batch or 0)
         if run.kinds[-1] == 0 and not is_replay:
             costs.least_of_worst_batch = min(cost, costs.least_of_worst_batch)
+        if loop.trains and not loop.inner:
+            self._course.step_costs.pop((loop.name, is_full), None)
+            self._course.step_costs[loop.name, is_full] = cost
         usual = costs.usual
         weight = None if is_replay else _steady_weight(run, bool(drawn))
         is_record = costs.add(cost, weight, loop.skipped_turns > 0, bool(drawn) or not loop.generators)

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from batchfit.core.settings import MIN_STEPS
 from batchfit.recording import piles
-from batchfit.recording.learned import Mark
-from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
+from batchfit.recording.learned import Mark, Pile
+from batchfit.recording.loops import MOST_KEEPS, ORDINARY, SMALL, SMALL_SIZE, Keep, Loop, Pass
 from batchfit.recording.novelty import MEMORY, WIDTH, Novelty
 from batchfit.recording.piles import PassLevels
 from batchfit.recording.recording import Recording
 
 # Of the budget. Each further proof for memory that stays needs twice as much of it, up to the second share.
 _LEAST_LEVEL_SHARE, _MOST_LEVEL_SHARE = 0.0025, 0.02
+_LEAST_KEEP_SHARE = 0.0001  # of the budget; less fills it only if it comes often enough to show as a pile
+_LEAST_KEEP_GAP = 16  # turns; what is kept more often is a pile
 _MOST_HUNTS = 24  # proofs in search of an input size that comes at random
 _MOST_LAG = 512  # more items with no work between them are being skipped, not read ahead
 _MOST_CHANGES = 8  # lasting ones that are told apart; a model that is copied at every step would have no end of them
@@ -43,7 +45,6 @@ class LoopBook:
         self._course.piles = dict(recording.earlier.piles)
         self._course.unrolled = set(recording.earlier.unrolled)
         self._latest: Pass | None = None  # the latest to serve an item
-        self._proved_novelties = 0
         self._hunts = 0
         self._changes = 0  # lasting ones, after which all that recurs must be seen again
         self._micro_batch_end: tuple[int, int] | None = None  # the latest: its position, and the backward passes so far
@@ -61,6 +62,8 @@ class LoopBook:
                 other.inner.add(loop)
             if other.passes and not loop.is_range:
                 other.passes[-1].see_beginning(loop.name, now.kept_bytes)
+        if pile := self._course.piles.get(loop.name):
+            self._see_lifetime(loop, pile, levels)
         if self._allocations.is_open:
             self._trace_beginning(loop, now.position)
         if not loop.passes:
@@ -122,8 +125,9 @@ class LoopBook:
 
     def prove_news(self, on_another_rank: bool) -> None:
         """After anything new, every loop's worst batches must run again."""
-        if on_another_rank or self._course.novelty.count != self._proved_novelties:
-            self._proved_novelties = self._course.novelty.count
+        novelty = self._course.novelty
+        if on_another_rank or novelty.count != novelty.proved_count:
+            novelty.proved_count = novelty.count
             for loop in self._course.loops.values():
                 loop.prove()
 
@@ -253,6 +257,13 @@ class LoopBook:
             elif 0 < run.index <= MIN_STEPS:
                 loop.usual_rise_bytes = max(loop.usual_rise_bytes, rise_bytes)
 
+    def _see_lifetime(self, loop: Loop, pile: Pile, new: PassLevels) -> None:
+        """A scout that saw only one pass has taken its pile to last as long as any can."""
+        if loop.fills_run and not (pile := piles.with_lifetime(pile, [*loop.passes, new])).grows_over_run:
+            self._course.piles[loop.name] = pile
+            loop.fills_until = None
+            loop.has_filled = loop.passes[-1].is_whole
+
     def _hold_graphs(self, loop: Loop) -> None:
         """One small batch would hide what the step takes, and what its turns keep until it ends is no pile."""
         if loop.holds_graphs:
@@ -270,7 +281,7 @@ class LoopBook:
         course = self._course
         course.unrolled.add(loop.name)
         course.piles.pop(loop.name, None)
-        self._proved_novelties = -1  # it may have been cut
+        course.novelty.count += 1  # it may have been cut, so the step is proved again
         del course.loops[loop.name]
         for other in course.loops.values():
             other.inner.discard(loop)
@@ -369,7 +380,9 @@ class LoopBook:
         level = now.kept_bytes
         were_small = [kind == SMALL for kind in run.latest(loop.lag + 2)]
         is_steady = len(were_small) == loop.lag + 2 and len(set(were_small)) == 1
-        if is_steady and run.level is not None and run.novelties == self._novelties_in_code():
+        if keep := self._keep_by(run, level):
+            self._note_keep(loop, keep)
+        elif is_steady and run.level is not None and run.novelties == self._novelties_in_code():
             run.levels.settled = run.levels.settled or run.level
             turns = run.open_turns + 1
             rises = run.levels.small_rises if were_small[0] else run.levels.full_rises
@@ -393,6 +406,25 @@ class LoopBook:
             pile = piles.pile_so_far(run.levels)
             if pile:
                 self._course.piles[loop.name] = pile
+
+    def _keep_by(self, run: Pass, level: int) -> Keep | None:
+        """A trial goes to such turns more often than to others, so they say nothing of a pile's rate."""
+        loop = run.loop
+        budget = self._recording.device.budget_bytes
+        if not (run.is_singled_out and budget) or run.level is None or loop.name in self._course.piles:
+            return None
+        if loop.keeps and loop.real_turns - loop.keeps[-1].real_turns < _LEAST_KEEP_GAP:
+            return None
+        kept = level - max([run.level, *(keep.level for keep in loop.keeps[-1:])])
+        is_notable = kept > max(_LEAST_KEEP_SHARE * budget, self._recording.device.growth_noise_bytes)
+        return Keep(loop.real_turns, kept, level) if is_notable else None
+
+    def _note_keep(self, loop: Loop, keep: Keep) -> None:
+        """A smaller size may have many more steps than the real run, so only a validation lets them fill the memory."""
+        recording = self._recording
+        loop.keeps.append(keep)
+        has_room = 2 * (recording.tensor_peak_bytes or 0) < (recording.device.budget_bytes or 0)
+        self._course.keeps += len(loop.keeps) < MOST_KEEPS and (recording.request.validation or has_room)
 
     def _trace_piling_turn(self, run: Pass, position: int) -> None:
         if not self._allocations.is_open or not self._course.piles_up(run):
@@ -421,6 +453,7 @@ class LoopBook:
         run.index = index
         run.at_end = index + 1 == run.length
         run.is_replaying = kind >= 0 and run.loop.is_replaying
+        run.is_singled_out = False
         run.levels.turns += 1
         run.kinds.append(kind)
         run.has_full_turn |= kind != SMALL

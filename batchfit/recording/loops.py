@@ -17,6 +17,7 @@ from batchfit.recording.piles import PassLevels
 SMALL, ORDINARY = -2, -1
 SMALL_SIZE = 2  # the least that BatchNorm takes
 WHOLE_RUN = sys.maxsize  # as the turns for which a pile is built: those of every pass
+MOST_KEEPS = 100  # turns that a trial goes to because each keeps memory; it only reckons with further ones
 SCOUT_RUSH = 5  # turns of each pass that the scout cuts short; they show whether memory piles up
 
 
@@ -33,6 +34,14 @@ class Target(NamedTuple):
     name: str
     value: float
     ends_loop: bool = False
+
+
+class Keep(NamedTuple):
+    """A turn that a test in the program singles out, and that left memory behind, such as a copy of the weights."""
+
+    real_turns: int
+    bytes: int
+    level: int
 
 
 @dataclass(eq=False)
@@ -96,6 +105,7 @@ class Loop:
     # Memory that has come to stay calls for a new proof.
     proved_levels: dict[bool, int] = field(default_factory=dict)
     level_proofs: int = 0
+    keeps: list[Keep] = field(default_factory=list)
     holder: str | None = None  # of its pile, once it has been looked for
     lowest_level: int | None = None  # between two full turns
     usual_rise_bytes: int = 0  # between steps, before anything has piled up
@@ -189,6 +199,7 @@ class Pass:
     input_elements: int = 0
     has_other_batches: bool = False
     is_at_mark: bool = False
+    is_singled_out: bool = False  # by a test of the loop's counts
     is_replaying: bool = False
     marked: list[str] = field(default_factory=list)
     replayed: Draw | None = None
@@ -250,6 +261,8 @@ class Course:
     altered: dict[str, None] = field(default_factory=dict)  # the loops that were lightened or cut, the latest last
     reached_end: bool = False
     records: int = 0  # turns that cost more than any before
+    keeps: int = 0  # turns that kept memory, and after which the trial goes to the next like them
+    step_costs: dict[tuple[str, bool], float] = field(default_factory=dict)  # by loop and fullness, the latest last
     lacked_time: bool = False  # for steps that the program may single out
     # From the program's text:
     named_numbers: frozenset[int] = frozenset()

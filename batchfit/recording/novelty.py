@@ -15,6 +15,7 @@ class Novelty:
     known: dict[str, Mark] = field(default_factory=dict)  # earlier trials' marks
     awaited: dict[str, Mark] = field(default_factory=dict)  # of those, what this one has yet to meet with full batches
     count: int = 0  # of the records that call for a new proof
+    proved_count: int = 0  # of those, for which the proof has been called
     marks: dict[str, Mark] = field(default_factory=dict)
     at_full_size: dict[str, float] = field(default_factory=dict)
     with_small_batches: dict[str, float] = field(default_factory=dict)

@@ -51,7 +51,8 @@ def project(recording: Recording) -> Projection:
     found = piles_of(recording)
     for loop in recording.course.working_loops:
         is_counted_inside = any(found[inner.name].grows_over_run for inner in loop.inner if inner.name in found)
-        if loop.name in found and not is_counted_inside:
+        is_counted_beside = loop.leader is not None and loop.leader.name in found
+        if loop.name in found and not is_counted_inside and not is_counted_beside:
             _add_pile(projection, recording, loop, _as_far_as_seen(found[loop.name], recording, loop))
     projection.is_piling = projection.pile_bytes > LARGE_SHARE * (recording.device.budget_bytes or 0)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from batchfit.core.units import format_bytes
+from batchfit.recording.loops import MOST_KEEPS, Loop
 from batchfit.recording.recording import Recording
 
 _PROOF_STEPS = 3  # that follow the first, which makes what is made once; two of them may have the same shape
@@ -31,6 +32,20 @@ def unbuilt_memory(recording: Recording) -> Iterator[Unbuilt]:
             f"Each new shape of batch leaves a tensor behind, as in a cache, which can come to {format_bytes(cached)}. "
             "Bound the cache, or pad to fewer shapes.",
         )
+    for loop in recording.course.working_loops if recording.request.validation else ():
+        if kept := _kept_later(loop):
+            yield Unbuilt(
+                kept,
+                f"The loop at {loop.where} keeps memory every so many steps, more often than a trial follows, which "
+                f"can come to another {format_bytes(kept)}. Move it off the device.",
+            )
+
+
+def _kept_later(loop: Loop) -> int:
+    if len(loop.keeps) < MOST_KEEPS:
+        return 0
+    before, last = loop.keeps[MOST_KEEPS - 2 : MOST_KEEPS]
+    return last.bytes * ((loop.real_turns - last.real_turns) // (last.real_turns - before.real_turns))
 
 
 def cached_by_shape(recording: Recording) -> int:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,14 +32,28 @@ class _Seen:
     most: dict[int, float] = field(default_factory=dict)
     outcomes: Counter[bool] = field(default_factory=Counter)
     outcome: bool = False
+    turned_to: set[bool] = field(default_factory=set)  # not its first outcome, which all that is made once comes with
     is_opaque: bool = False  # it rests on computed values, which a trial does not share with the real run
     turn: int = -1
     solved: tuple[object, list[Target]] = (None, [])
     # Of the last time that it changed:
     changed_in: int = -_AFTERMATH
-    news_before: tuple[int, int] = (0, 0)
     was_eventful: bool = False
     has_raised_cost: bool = False
+
+    @property
+    def rare_outcome(self) -> bool:
+        return not self.outcomes.most_common(1)[0][0]
+
+
+class _State(NamedTuple):
+    """Of the run, to tell what a branch has done."""
+
+    turn: int
+    novelties: int
+    records: int
+    keeps: int
+    step_costs: dict[tuple[str, bool], float]
 
 
 class Conditions:
@@ -49,7 +63,7 @@ class Conditions:
         self.operands: dict[str, float] = {}  # those that are numbers, as last seen
         self._course = course
         self._seen: dict[Condition, _Seen] = {}
-        self._in_aftermath: list[_Seen] = []
+        self._in_aftermath: dict[_Seen, _State] = {}  # as each test turned
         self._turn = 0
 
     @property
@@ -59,11 +73,15 @@ class Conditions:
 
     def next_turn(self) -> None:
         self._turn += 1
-        for seen in self._in_aftermath:
-            novelties, records = self._news()
-            seen.was_eventful |= (novelties, records) != seen.news_before
-            seen.has_raised_cost = records != seen.news_before[1]
-        self._in_aftermath = [seen for seen in self._in_aftermath if self._turn < seen.changed_in + _AFTERMATH]
+        for seen, before in list(self._in_aftermath.items()):
+            now = self._state()
+            seen.was_eventful |= (now.novelties, now.records) != (before.novelties, before.records)
+            # One rise can be too slight for a record, and a hundred of them still fill the memory.
+            latest = next(reversed(now.step_costs), None)
+            is_costlier = latest is not None and now.step_costs[latest] > before.step_costs.get(latest, math.inf)
+            seen.has_raised_cost = is_costlier or (now.records, now.keeps) != (before.records, before.keeps)
+            if now.turn >= before.turn + _AFTERMATH:
+                del self._in_aftermath[seen]
 
     def watch(self, condition: Condition, where: str, frame: FrameType) -> None:
         if (seen := self._seen.get(condition)) is None:
@@ -88,17 +106,19 @@ class Conditions:
         is_rare = seen.outcomes[outcome] <= seen.outcomes[not outcome]
         if seen.outcomes and outcome != seen.outcome and is_rare:
             seen.changed_in = self._turn
-            if not seen.outcomes[outcome] or seen.has_raised_cost:
-                seen.news_before = self._news()
-                self._in_aftermath.append(seen)
+            if outcome not in seen.turned_to or seen.has_raised_cost:
+                self._in_aftermath.setdefault(seen, self._state())
+            seen.turned_to.add(outcome)
+            for run in self._course.open_passes():
+                run.is_singled_out |= any(name in run.loop.counts for name in seen.names)
         seen.outcome = outcome
         seen.outcomes[outcome] += 1
 
     def targets(self, run: Pass, fell_behind: Collection[str], is_closing: bool) -> Iterator[Target]:
         """Of the tests whose operands move with this loop, and with none inside it.
 
-        Each is taken to the outcome that it has not had. One that recurs is visited for as long as that raises the
-        cost, as a curriculum's does, and else once more as the run closes, when the steps may have grown.
+        Each is taken to the outcome that it has not turned to. One that recurs is visited for as long as that raises
+        the cost or keeps memory, and else once more as the run closes, when the steps may have grown.
         """
         loop = run.loop
         for condition, seen in self._seen.items():
@@ -107,7 +127,7 @@ class Conditions:
                 continue
             if any(name in inner.counts for inner in loop.inner for name in moving):
                 continue
-            is_new = len(seen.outcomes) == 1
+            is_new = seen.rare_outcome not in seen.turned_to
             recurs = seen.has_raised_cost
             if not (is_new or recurs or (is_closing and seen.was_eventful)):
                 continue
@@ -151,11 +171,12 @@ class Conditions:
         varying = {seen.names[position] for position, least in seen.least.items() if least != seen.most[position]}
         return not seen.is_opaque and varying <= counted
 
-    def _news(self) -> tuple[int, int]:
-        return self._course.novelty.count, self._course.records
+    def _state(self) -> _State:
+        course = self._course
+        return _State(self._turn, course.novelty.count, course.records, course.keeps, dict(course.step_costs))
 
     def _solve(self, condition: Condition, seen: _Seen, run: Pass, name: str, wants_last: bool) -> Iterator[Target]:
-        wanted = not seen.outcomes.most_common(1)[0][0]
+        wanted = seen.rare_outcome
         counts = _counts_of(seen, run.loop.counts)
         # Under accumulation, a count of steps moves once in several turns.
         stride = run.loop.turns_per_step if any(count.rate % 1 for count in counts.values()) else 1
