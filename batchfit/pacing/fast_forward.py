@@ -297,7 +297,8 @@ def _reason_to_walk(
     request = recording.request
     loop = run.loop
     if request.scouts and time.has_overtime(_WALK_SHARE):
-        if loop.steps < _PILE_WALK:
+        begins_pile = run.levels.turns < _PILE_WALK and piles.may_begin(loop.passes, recording.device.pile_noise_bytes)
+        if loop.steps < _PILE_WALK or begins_pile:
             return "the scout looks for a pile"
         if any(map(_lacks_draws, (loop, *(inner for inner in loop.inner if inner.trains)))):
             return "its cost is random, and the top of it has yet to recur"

@@ -138,7 +138,8 @@ class ProgramRunner:
 
     def _pile_leaves_no_room(self, latest: Trial) -> bool:
         """Spares a search through every smaller size, all of which would pile up as much."""
-        misses = sum(trial.validation and trial.outcome is Outcome.OUT_OF_MEMORY for trial in self._trials)
+        begun = [trial for trial in self._trials if trial.validation and trial.steps > 1]  # else nothing had piled up
+        misses = sum(trial.outcome is Outcome.OUT_OF_MEMORY for trial in begun)
         estimate = Estimate.of(self._trials)
         if not (self._learned.piles and estimate and latest.cap_bytes) or best_validation(self._trials):
             return False

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from batchfit.recording.learned import Pile
 
 _LONG_PASS = 32  # turns; enough to tell a pile that stops growing from one that does not
+_LEAST_RISES = 2  # as many as a pass that is cut short has
 _MOST_JOIN_FACTOR = 8  # sorting a pile of scores takes about six times the pile
 
 
@@ -62,6 +63,14 @@ def find_pile(passes: Sequence[PassLevels], noise_bytes: int) -> Pile | None:
     return None
 
 
+def may_begin(passes: Sequence[PassLevels], noise_bytes: int) -> bool:
+    """Whether the latest pass keeps memory from each turn, and none before it has shown a pile's shape."""
+    latest = passes[-1].rises[-_LEAST_RISES:]
+    if len(latest) < _LEAST_RISES or min(latest) <= noise_bytes:
+        return False
+    return not any(len(one.rises) >= _LONG_PASS and _grows(one.rises, noise_bytes) for one in passes[:-1])
+
+
 def pile_so_far(levels: PassLevels) -> Pile | None:
     """In a pass that is under way, taken to last as long as any can."""
     is_rising = any(len(rises) >= 6 and min(rises[-6:]) > 0 for rises in (levels.small_rises, levels.full_rises))
@@ -74,7 +83,10 @@ def with_lifetime(pile: Pile, passes: Sequence[PassLevels]) -> Pile:
         return replace(pile, outlives_pass=False, grows_over_run=False)
     pairs = [(a, b) for a, b in itertools.pairwise(passes[pile.first_pass :]) if a.held_bytes]
     kept = [b.before - (a.before if a.number else a.settled or a.before) >= a.held_bytes / 2 for a, b in pairs]
-    grows = pile.grows_over_run and all(kept[:1]) and 2 * sum(kept[1:]) >= len(kept[1:])
+    later = [one for one in passes[pile.first_pass + 1 :] if one.rises]
+    # As in a dict by the batch's index. Further on, a pass may get to turns that the first one jumped over.
+    is_replaced = len(later) > 1 and all(sum(one.rises[:_LEAST_RISES]) <= 0 for one in later)
+    grows = pile.grows_over_run and all(kept[:1]) and 2 * sum(kept[1:]) >= len(kept[1:]) and not is_replaced
     return replace(pile, outlives_pass=pile.outlives_pass and all(kept[:1]), grows_over_run=grows)
 
 

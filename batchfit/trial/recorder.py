@@ -57,7 +57,7 @@ class Recorder:
         self._weights_in_baseline = False
         self._running: int | None = None  # the outermost module
         self._awaits_input = False  # the first tensor that this module, or one inside it, is called with
-        self._in_backward = self._in_optimizer = False
+        self._in_backward = self._in_grad = self._in_optimizer = False
         self._work_at_step = 0
         self._training_compilations = 0
         # Known only where the batches are announced:
@@ -91,6 +91,7 @@ class Recorder:
             hooks.enter_context(register_optimizer_step_pre_hook(eager(self._before_optimizer)))
             hooks.enter_context(register_optimizer_step_post_hook(eager(self._after_optimizer)))
             hooks.enter_context(wrapped(torch.autograd, "backward", self._before_backward, self._after_backward))
+            hooks.enter_context(wrapped(torch.autograd, "grad", self._before_grad, self._after_grad))
             # Before the first step, so that their sizes are known even if memory runs out at once.
             hooks.enter_context(wrapped(nn.Module, "to", self._on_move))
             hooks.enter_context(wrapped(nn.Module, "cuda", self._on_move_to_cuda))
@@ -315,6 +316,16 @@ class Recorder:
         else:
             self._enter(Phase.OPTIMIZER if self._in_optimizer else Phase.LOADING)  # the passes may run in its closure
         self._backward_watch.after()
+
+    def _before_grad(self, *arguments: object) -> None:
+        """In a run with neither modules nor an optimizer, nothing else shows a step."""
+        self._in_grad = not (self._sizes.models or self._sizes.optimizers or self._in_backward)
+        if self._in_grad:
+            self._before_backward(*arguments)
+
+    def _after_grad(self) -> None:
+        if self._in_grad:
+            self._after_backward()
 
     def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         if not self.is_watching:

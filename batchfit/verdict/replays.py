@@ -106,7 +106,10 @@ class _Replays:
             return _not_replayed(str(reason))
         # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
         fits_real_room = self._replayer().serve(events, self._real_room) is not None
-        if not fits_real_room and not self._replayer().serve(events, self._validation_room):
+        traced = self._recording.allocations.events
+        if not fits_real_room and not any(
+            self._replayer().serve(one, self._validation_room) for one in (events, traced)
+        ):
             return _not_replayed("a replay does not repeat the trial, as with CUDA graphs")
         if not self._request.validation:
             return Replayed(forecast=self._forecast(longer, most))
