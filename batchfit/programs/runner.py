@@ -113,8 +113,10 @@ class ProgramRunner:
             )
             self.set_aside(reply.trial)
             reply, ending = self.run_once(request)
+            has_recurred = bool(reply.failure and reply.failure.message == first_error)
             has_moved = any(report.has_moved_counters for report in ending.reports)
-            if reply.failure and reply.failure.message == first_error and not self._trials and not has_moved:
+            has_run_dry = first_error.startswith(StopIteration.__name__)  # as a loader that was cut does
+            if has_recurred and not (self._trials or has_moved or has_run_dry):
                 break
         reports = [report for report in ending.reports if report.has_worked]
         if reply.trial.fits:

@@ -365,6 +365,8 @@ class LoopBook:
         """Two loops that are asked in turn, with no work between, go in step."""
         loop = run.loop
         other = self._latest
+        if loop.leader and not loop.leader.open_pass and run.index >= 0 and not run.at_end:
+            loop.leader = None  # ``itertools.cycle`` goes on without it
         if run.index < 0 or other is None or other.loop is loop:
             return
         if not other.is_open or other.work != self._recording.work:

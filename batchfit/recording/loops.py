@@ -62,6 +62,7 @@ class Loop:
     worst_count: int = 0
     works: bool = False  # a model has run between two of its items
     trains: bool = False
+    keeps_batches: bool = False  # the program does, and may use them again
     holds_graphs: bool = False  # a backward pass goes through several of its turns, as when their losses are summed
     lag: int = 0  # items that are taken ahead of the work on them
     turns_per_step: int = 1

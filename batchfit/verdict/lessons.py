@@ -25,6 +25,7 @@ def lessons_of(recording: Recording) -> Learned:
         cached_bytes=cached_by_shape(recording),
         marks=course.novelty.marks_to_hand_on(),
         piles=piles_of(recording),
+        never_lightened={loop.name for loop in course.working_loops if loop.keeps_batches},
         unrolled=course.unrolled,
         holding_graphs={loop.name for loop in course.working_loops if loop.holds_graphs},
     )

@@ -7,7 +7,7 @@ import inspect
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from types import CodeType, FrameType
 from typing import Any
 
@@ -87,6 +87,12 @@ class ForLoops:
                 return itertools.count(start, step)
             return go_through(range(start, _ENDLESS, step), where, steering, has_no_length=True)
 
+        def slicing(iterable: Iterable[object], *bounds: Any) -> Iterator[object]:
+            if isinstance(iterable, Sized) or [*map(type, bounds)] != [int] or bounds[0] < 0:
+                return itertools.islice(iterable, *bounds)
+            items = iter(iterable)
+            return map(lambda _: next(items), go_through(range(*bounds), where, steering))
+
         def numbering(iterable: Iterable[object], start: Any = 0) -> _Numbered:
             numbered = _Numbered(iter(iterable), operator.index(start))
             steering.foresight.counters.add(f"the index at {where}", Place(numbered, "count"))
@@ -96,6 +102,8 @@ class ForLoops:
             return calling(lambda *bounds: SkippingRange(range(*bounds), where, steering))
         if callee is enumerate:
             return calling(numbering)
+        if callee is itertools.islice:
+            return calling(slicing)
         if callee is itertools.count:
             return calling(counting)
         if not inspect.isfunction(function := getattr(callee, "__func__", callee)):

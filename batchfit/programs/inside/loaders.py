@@ -12,11 +12,13 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from batchfit._compat.lightning import end_epoch_with_next_batch
 from batchfit._compat.training import makes_own_iterators
 from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS
+from batchfit.data import batches
 from batchfit.data.loaders import describe_loader, length_of
 from batchfit.data.scan import Scan
 from batchfit.programs.inside.feed import Feed, batch_size_of
@@ -27,6 +29,8 @@ from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop
 from batchfit.report.text import place
 from batchfit.trial.host_queues import note_queue
 from batchfit.trial.kernel_tuning import tuning_anew
+
+_WATCHED_TURNS = 24  # of a pass; a program that still has half of their batches keeps them
 
 
 class Loaders:
@@ -171,6 +175,7 @@ class ServedPass:
         self._ordinary: Iterator[object] | None = None
         self._small: Iterator[object] | None = None
         self._is_counted_by_trainer = False
+        self._handed_over: list[weakref.ref[torch.Tensor]] = []
 
     def __iter__(self) -> ServedPass:
         return self
@@ -199,6 +204,8 @@ class ServedPass:
             with loaders.fetching():
                 batch = self._fetch(kind)
             steering.hand_over(run, batch)
+            if self._recording.request.scouts:
+                self._see_what_is_kept(batch)
             return batch
         except StopIteration:
             steering.book.exhaust(run)
@@ -211,6 +218,16 @@ class ServedPass:
     def __del__(self) -> None:
         self._run.was_exhausted |= self._is_counted_by_trainer
         self._loaders.steering.book.close(self._run)
+
+    def _see_what_is_kept(self, batch: object) -> None:
+        """``itertools.cycle`` and replay buffers use a batch again, and a small one would then pass for a full one."""
+        loop = self._run.loop
+        if not loop.trains or self._run.levels.turns > _WATCHED_TURNS + 2 * loop.lag:
+            return
+        if (largest := max(batches.tensors(batch), key=torch.Tensor.numel, default=None)) is not None:
+            self._handed_over.append(weakref.ref(largest))
+        alive = {id(tensor) for held in self._handed_over if (tensor := held()) is not None}
+        loop.keeps_batches |= len(alive) > _WATCHED_TURNS // 2 + loop.lag
 
     def _look_at_data(self) -> None:
         run = self._run
