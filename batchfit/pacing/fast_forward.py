@@ -114,7 +114,11 @@ def pile_goal(recording: Recording, run: Pass, time: TimeSpent) -> int | None:
         return WHOLE_RUN if time.has_overtime(_MARK_SHARE) else 0
     wanted = max(_PILE_TURNS, 5 * loop.turns_per_step)  # replays need three steps that are alike
     is_ending = run.index + 2 == run.length and _fills_whole_run(recording, run, time)
-    if len(run.levels.full_rises) < wanted and run.index < 4 * wanted + loop.lag and not is_ending:
+    if (
+        len(run.levels.full_rises) < wanted
+        and run.index - run.levels.first_turn < 4 * wanted + loop.lag
+        and not is_ending
+    ):
         return None
     if not time.is_before(_PILE_SHARE):
         return 0
@@ -297,11 +301,12 @@ def _reason_to_walk(
     request = recording.request
     loop = run.loop
     if request.scouts and time.has_overtime(_WALK_SHARE):
-        begins_pile = run.levels.turns < _PILE_WALK and piles.may_begin(loop.passes, recording.device.pile_noise_bytes)
-        if loop.steps < _PILE_WALK or begins_pile:
+        if loop.steps < _PILE_WALK:
             return "the scout looks for a pile"
         if any(map(_lacks_draws, (loop, *(inner for inner in loop.inner if inner.trains)))):
             return "its cost is random, and the top of it has yet to recur"
+    if time.has_overtime(_MARK_SHARE) and _follows_late_pile(recording, run):
+        return "memory has begun to pile up"
     if not time.is_before(_MARK_SHARE):
         return ""
     is_unexplored = not (loop.driver or loop).counts or loop.name in recording.earlier.walked_briefly
@@ -311,6 +316,15 @@ def _reason_to_walk(
     if marks.lies_ahead(recording, run, has_cheap_way_to_marks):
         return "an earlier trial met something new further on"
     return ""
+
+
+def _follows_late_pile(recording: Recording, run: Pass) -> bool:
+    """Every trial must see it begin, and the scout also whether it stops growing."""
+    if not recording.request.scouts:
+        return piles.has_late_streak(run.levels)
+    if run.levels.first_turn:
+        return len(run.levels.rises) < _OTHER_WALK
+    return piles.may_begin(run.loop.passes, recording.device.pile_noise_bytes)
 
 
 def _was_walked_too_briefly(recording: Recording, run: Pass) -> bool:

@@ -387,8 +387,11 @@ class LoopBook:
         elif is_steady and run.level is not None and run.novelties == self._novelties_in_code():
             run.levels.settled = run.levels.settled or run.level
             turns = run.open_turns + 1
-            rises = run.levels.small_rises if were_small[0] else run.levels.full_rises
-            rises += [(level - run.level) // turns] * turns
+            noise = self._recording.device.pile_noise_bytes
+            for _ in range(turns):
+                run.levels.add_rise(run.index, (level - run.level) // turns, were_small[0], noise)
+                if run.levels.forget_flat_start(noise):
+                    self._begin_pile_anew(loop)
             if not were_small[0]:
                 self._trace_piling_turn(run, now.position)
         if loop.worst_count and self._course.piles_up(run) and max(run.latest(loop.lag + 1), default=ORDINARY) >= 0:
@@ -408,6 +411,13 @@ class LoopBook:
             pile = piles.pile_so_far(run.levels)
             if pile:
                 self._course.piles[loop.name] = pile
+
+    def _begin_pile_anew(self, loop: Loop) -> None:
+        """Whatever was decided or traced of it came from turns that kept nothing."""
+        if not loop.fills_run and not loop.traced_until:
+            loop.fills_until = None
+            loop.has_filled = False
+            loop.full_turn_ends.clear()
 
     def _keep_by(self, run: Pass, level: int) -> Keep | None:
         """A trial goes to such turns more often than to others, so they say nothing of a pile's rate."""

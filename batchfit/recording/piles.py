@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from batchfit.recording.learned import Pile
 
 _LONG_PASS = 32  # turns; enough to tell a pile that stops growing from one that does not
+_RISES_OF_A_PILE = 6  # in a row
+_MOST_UNEVEN = 0.05  # of the turns of a flat stretch
+_LEAST_FLAT = 16  # turns, for a pile to count as one that begins after them
 _LEAST_RISES = 2  # as many as a pass that is cut short has
 _MOST_JOIN_FACTOR = 8  # sorting a pile of scores takes about six times the pile
 
@@ -22,6 +25,9 @@ class PassLevels:
     small_rises: list[int] = field(default_factory=list)  # from each small batch to the next
     full_rises: list[int] = field(default_factory=list)
     settled: int | None = None  # after its first turns, which make what is made once
+    streak: int = 0  # the latest turns in a row that kept something
+    flat_until: int = 0  # the index of the latest turn that kept nothing
+    first_turn: int = 0  # the rises are counted from there, if a pile began in the middle of the pass
     turns: int = 0
     is_whole: bool = False  # every batch was the real one
     join_bytes: int = 0  # the most that was taken at once, between steps, after its last batch
@@ -36,6 +42,25 @@ class PassLevels:
             self.fell_to = level
         else:
             self.held_in.add(loop)
+
+    def add_rise(self, index: int, rise: int, is_small: bool, noise_bytes: int) -> None:
+        (self.small_rises if is_small else self.full_rises).append(rise)
+        self.streak = self.streak + 1 if rise > noise_bytes else 0
+        if not self.streak:
+            self.flat_until = index
+
+    def forget_flat_start(self, noise_bytes: int) -> bool:
+        """True if a pile has just begun in the middle of the pass. The turns before it would dilute its rate."""
+        if self.first_turn or self.flat_until < _LEAST_FLAT or self.streak != _RISES_OF_A_PILE:
+            return False
+        both = self.small_rises, self.full_rises
+        earlier = [rise for rises in both for rise in rises[: -self.streak]]
+        if sum(abs(rise) > noise_bytes for rise in earlier) > _MOST_UNEVEN * len(earlier):
+            return False  # batches that vary, or a pile that grows now and then
+        for rises in both:
+            rises[:] = [rise for rise in rises[-self.streak :] if rise > noise_bytes]
+        self.first_turn = self.flat_until
+        return True
 
     @property
     def rises(self) -> list[int]:
@@ -64,16 +89,20 @@ def find_pile(passes: Sequence[PassLevels], noise_bytes: int) -> Pile | None:
 
 
 def may_begin(passes: Sequence[PassLevels], noise_bytes: int) -> bool:
-    """Whether the latest pass keeps memory from each turn, and none before it has shown a pile's shape."""
-    latest = passes[-1].rises[-_LEAST_RISES:]
-    if len(latest) < _LEAST_RISES or min(latest) <= noise_bytes:
+    """Whether the latest turns have each kept memory, and are too few to show a shape that no pass has shown yet."""
+    if not _LEAST_RISES <= passes[-1].streak <= _LONG_PASS:
         return False
     return not any(len(one.rises) >= _LONG_PASS and _grows(one.rises, noise_bytes) for one in passes[:-1])
 
 
+def has_late_streak(levels: PassLevels) -> bool:
+    return levels.flat_until >= _LEAST_FLAT and _LEAST_RISES <= levels.streak < _RISES_OF_A_PILE
+
+
 def pile_so_far(levels: PassLevels) -> Pile | None:
     """In a pass that is under way, taken to last as long as any can."""
-    is_rising = any(len(rises) >= 6 and min(rises[-6:]) > 0 for rises in (levels.small_rises, levels.full_rises))
+    latest = (rises[-_RISES_OF_A_PILE:] for rises in (levels.small_rises, levels.full_rises))
+    is_rising = any(len(rises) == _RISES_OF_A_PILE and min(rises) > 0 for rises in latest)
     return Pile(levels.number, None, True, True) if is_rising else None
 
 
@@ -107,8 +136,8 @@ def missing_bytes(pile: Pile, passes: Sequence[PassLevels], real_turns: int | No
             and sum(one.turns for one in passes) >= real_turns
         ):
             return 0
-        return max(0, int(rate * real_turns) - sum(one.held_bytes for one in passes))
-    turns = min(filter(None, (pile.span, measured.length)), default=0)
+        return max(0, int(rate * (real_turns - measured.first_turn)) - sum(one.held_bytes for one in passes))
+    turns = min(filter(None, (pile.span, measured.length and measured.length - measured.first_turn)), default=0)
     return 0 if measured.is_whole else max(0, int(rate * turns) - max(one.held_bytes for one in passes))
 
 

@@ -99,7 +99,10 @@ def _add_pile(projection: Projection, recording: Recording, loop: Loop, pile: Pi
         projection.endless[loop.where] = int(max(map(piles.rate_of, loop.passes)))
 
     piling_turns = turns if pile.grows_over_run and turns else min(filter(None, (pile.span, length)), default=0)
-    rate = piles.rate_of(max(loop.passes, key=lambda levels: len(levels.full_rises)))
+    measured = max(loop.passes, key=lambda levels: len(levels.full_rises))
+    if pile.span is None:
+        piling_turns = max(0, piling_turns - measured.first_turn)
+    rate = piles.rate_of(measured)
     join_factor = piles.join_factor(pile, loop.passes)
     # Then larger batches make a larger pile. One over the whole data is the same at any size.
     is_counted_in_steps = pile.span or (pile.grows_over_run and (loop.driver or is_limited_by_steps(loop)))
