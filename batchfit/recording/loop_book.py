@@ -242,7 +242,7 @@ class LoopBook:
             if run.is_open or loop.trains:
                 self._hold_graphs(loop)
                 self._note(f"forward passes in a graph of {loop.name}", len(forward_passes))
-            elif loop.is_range:
+            elif not loop.is_over_data_loader:
                 self._leave_alone(loop)
 
     def note_pause(self, rise_bytes: int, peak_bytes: int) -> None:

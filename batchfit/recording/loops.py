@@ -121,6 +121,11 @@ class Loop:
         return bool(self.draws_left and self.works and (self.tries or not (self.worst_left or self.ordinary_left)))
 
     @property
+    def is_over_data_loader(self) -> bool:
+        """Its name then describes the loader too."""
+        return self.name != self.where
+
+    @property
     def is_part_of_driver(self) -> bool:
         """As the range inside a generator is: its turns, their costs and their draws are its driver's."""
         return self.is_range and self.driver is not None

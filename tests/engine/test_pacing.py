@@ -159,6 +159,15 @@ def test_a_timing_warms_up_until_stretches_are_long_and_queues_are_used(step_sec
     assert [lap[:2] for lap in so_far.laps] == [("first step", 1), *expected]
 
 
+def test_a_probe_is_not_stopped_as_the_last_awaited_work_begins():
+    pretence = Pretence(recording_of("probe"))
+    pretence.loader(100)
+    recording = pretence.recording
+    assert ending.reason_to_stop(recording, TimeSpent(1, 10))
+    pretence.book.note_call("forward at train.py:9", "train.py:9")
+    assert not ending.reason_to_stop(recording, TimeSpent(1, 10))
+
+
 def test_a_run_that_never_finishes_a_proof_is_stopped_all_the_same():
     recording = recording_of(work=101)
     Pretence(recording).book.begin(loop := Loop("train", "train.py:5", is_range=False), 100, Reading())

@@ -273,3 +273,64 @@ def test_a_loader_that_steps_seldom_draw_gets_a_full_batch(script):
             note("train", *x.shape[:2])
     """)
     assert program.size().validated and 9 in widths(program)
+
+
+@pytest.mark.parametrize(
+    "parts", ["torch.randperm(len(rows)).split(size)", "numpy.array_split(numpy.arange(len(rows)), len(rows) // size)"]
+)
+def test_a_loop_over_lists_of_indices_is_shortened_and_gets_the_worst_batch(script, parts):
+    program = script(f"""
+        import numpy
+
+        rows = [torch.ones(2, 4)] * 160_000
+        rows[123_456] = torch.ones(9, 4)
+        for indices in {parts}:
+            train(x := nn.utils.rnn.pad_sequence([rows[index] for index in indices.tolist()], batch_first=True))
+            note("train", *x.shape[:2])
+    """)
+    result = program.size()
+    assert result.validated and result.coverage.steps < 2000 and widths(program) == {2, 9}
+
+
+def test_stages_that_islice_counts_are_each_reached(script):
+    program = script("""
+        import itertools
+
+        def forever(loader):
+            while True:
+                yield from loader
+
+        batches = forever(DataLoader(TensorDataset(torch.ones(1600, 1, 4)), size))
+        for width in (2, 3, 5):
+            for (x,) in itertools.islice(batches, 300_000):
+                train(x.repeat(1, width, 1))
+                note("train", len(x), width)
+    """)
+    assert program.size().validated and widths(program) == {2, 3, 5}
+
+
+def test_a_loader_is_cut_beside_one_that_is_cycled_and_that_one_gets_no_small_batches(script):
+    program = script("""
+        import itertools
+
+        few, many = (DataLoader(TensorDataset(torch.ones(length, 4)), size) for length in (1600, 8_000_000))
+        for epoch in range(2):
+            for (x,), (y,) in zip(itertools.cycle(few), many):
+                train(torch.cat([x, y]))
+                note("sizes", len(x))
+    """)
+    assert program.size().validated and {note[1] for note in program.notes(16)} == {16}
+
+
+def test_loaders_whose_batches_the_program_counts_itself_are_all_left_whole(script):
+    program = script("""
+        import random
+
+        loaders = [DataLoader(TensorDataset(torch.ones(length, 4)), size) for length in (2400, 2432)]
+        for epoch in range(2):
+            tasks = [*map(iter, loaders)]
+            order = [task for task, loader in zip(tasks, loaders) for _ in range(len(loader))]
+            for task in random.sample(order, len(order)):
+                train(next(task)[0])
+    """)
+    assert program.size().validated

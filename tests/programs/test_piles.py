@@ -3,7 +3,7 @@ import random
 import pytest
 
 from batchfit.recording.learned import Pile
-from batchfit.recording.piles import PassLevels, find_pile, join_factor, missing_bytes
+from batchfit.recording.piles import PassLevels, find_pile, join_factor, missing_bytes, rate_of
 
 
 def passes(*all_rises, kept=False, length=1000):
@@ -38,6 +38,15 @@ def test_batches_of_changing_size_are_no_pile():
         chance = random.Random(seed)
         heights = [chance.randrange(1000) for _ in range(300)]
         assert find_pile(passes([b - a for a, b in zip(heights, heights[1:], strict=False)]), 0) is None  # noqa: RUF007
+
+
+@pytest.mark.parametrize(("earlier", "first_turn", "rate"), [([0] * 90, 89, 8), ([5, -5] * 45, 0, 80 / 100)])
+def test_a_pile_that_begins_after_flat_turns_has_its_own_rate(earlier, first_turn, rate):
+    levels = PassLevels(0, 1000, before=0)
+    for index, rise in enumerate(earlier + [8] * 10):
+        levels.add_rise(index, rise, is_small=False, noise_bytes=0)
+        levels.forget_flat_start(0)
+    assert (levels.first_turn, rate_of(levels)) == (first_turn, rate)
 
 
 def test_what_the_real_run_adds():

@@ -5,14 +5,18 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import torch
 
 from batchfit.core.extremes import Tail
 from batchfit.data import batches
 from batchfit.data.batch_survey import BatchSurvey, KeptBatch
+from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.programs.inside.loaders import Loaders
+from batchfit.programs.inside.ranges import go_through
 from batchfit.programs.source_lines import never_returns
 from batchfit.recording.loops import Loop, Pass
 
@@ -37,7 +41,11 @@ class BatchStreams:
     def stand_in(self, value: Any, where: str) -> object:
         if inspect.isgenerator(value):
             return self._go_through(value, where, None)
-        if type(value) is list and len(value) >= _LEAST_LISTED and batches.tensors(value[0]):
+        if type(value) not in (list, tuple) or len(value) < _LEAST_LISTED:
+            return value
+        if _are_indices(value):  # the loop makes its own batches from them, as it would from a range's slices
+            return _Listed(value, lambda: map(value.__getitem__, go_through(range(len(value)), where, self._steering)))
+        if batches.tensors(value[0]):
             return _Listed(value, lambda: self._go_through(iter(value), where, len(value)))
         return value
 
@@ -124,7 +132,7 @@ class BatchStreams:
 
 
 class _Listed:
-    def __init__(self, items: list[object], go_through: Callable[[], Iterator[object]]) -> None:
+    def __init__(self, items: Sequence[object], go_through: Callable[[], Iterator[object]]) -> None:
         self._items = items
         self._go_through = go_through
 
@@ -136,6 +144,15 @@ class _Listed:
 
     def __getitem__(self, index: Any) -> object:
         return self._items[index]
+
+
+def _are_indices(items: Sequence[Any]) -> bool:
+    """Flat arrays of whole numbers, all about as long as each other but for the last."""
+    first = items[0]
+    if not isinstance(first, (torch.Tensor, NumpyArray)) or "int" not in str(first.dtype):
+        return False
+    shapes = {getattr(item, "shape", ()) for item in items[:-1]}
+    return all(len(shape) == 1 for shape in shapes) and max(shapes)[0] - min(shapes)[0] <= 1
 
 
 def _drained(items: list[object]) -> Iterator[object]:

@@ -6,6 +6,7 @@ import ast
 import inspect
 import itertools
 import operator
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sized
 from types import CodeType, FrameType
@@ -22,6 +23,7 @@ from batchfit.programs.source_loops import is_split, variable_of
 from batchfit.report.text import place
 
 _ENDLESS = 1 << 62
+_SPLITTERS = ("split", "array_split", "tensor_split", "chunk")
 _MOST_MISSES = 3  # after which a line is taken to go through nothing of interest, and costs nothing more
 
 
@@ -67,7 +69,7 @@ class ForLoops:
             if getattr(inspect.currentframe(), "f_back", None) is not frame:  # a library's, on the way to the tensor
                 return parts
             self.restore_names()
-            return self._streams.stand_in([*parts], where) if tensor.ndim > 1 else parts  # not of indices
+            return self._streams.stand_in(parts, where)
 
         torch.Tensor.split = split_into_batches  # type: ignore[assignment]
         return lambda: setattr(torch.Tensor, "split", split)
@@ -106,13 +108,20 @@ class ForLoops:
             return calling(slicing)
         if callee is itertools.count:
             return calling(counting)
-        if not inspect.isfunction(function := getattr(callee, "__func__", callee)):
-            return callee
-        if function.__name__ == "trange" and (bar := function.__globals__.get("tqdm")):
+        function = getattr(callee, "__func__", callee)
+        is_function = inspect.isfunction(function)
+        if is_function and function.__name__ == "trange" and (bar := function.__globals__.get("tqdm")):
             return calling(lambda *bounds, **named: bar(SkippingRange(range(*bounds), where, steering), **named))
-        if not steering.is_users(function.__code__):
+        if not (_is_splitter(callee) or (is_function and steering.is_users(function.__code__))):
             return callee
         return calling(lambda *arguments, **named: self._streams.stand_in(callee(*arguments, **named), where))
+
+
+def _is_splitter(callee: object) -> bool:
+    libraries = (sys.modules.get(name) for name in ("numpy", "torch"))
+    return callable(callee) and any(
+        callee is getattr(library, name, None) for library in libraries for name in _SPLITTERS
+    )
 
 
 class _Numbered:

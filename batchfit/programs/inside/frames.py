@@ -84,7 +84,7 @@ class Place:
         if self.frame or self._is_item:
             return self.get()
         found = inspect.getattr_static(self._owner(), self._key, MISSING)
-        is_plain = inspect.isfunction(found) or not hasattr(type(found), "__get__")
+        is_plain = inspect.isfunction(found) or inspect.ismodule(self._owner()) or not hasattr(type(found), "__get__")
         return self.get() if found is not MISSING and is_plain else MISSING
 
     def shadow(self, value: object) -> Callable[[], object]:
