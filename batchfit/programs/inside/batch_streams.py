@@ -151,7 +151,7 @@ def _are_indices(items: Sequence[Any]) -> bool:
     first = items[0]
     if not isinstance(first, (torch.Tensor, NumpyArray)) or "int" not in str(first.dtype):
         return False
-    shapes = {getattr(item, "shape", ()) for item in items[:-1]}
+    shapes: set[tuple[int, ...]] = {getattr(item, "shape", ()) for item in items[:-1]}
     return all(len(shape) == 1 for shape in shapes) and max(shapes)[0] - min(shapes)[0] <= 1
 
 

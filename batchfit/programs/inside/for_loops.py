@@ -93,7 +93,7 @@ class ForLoops:
             if isinstance(iterable, Sized) or [*map(type, bounds)] != [int] or bounds[0] < 0:
                 return itertools.islice(iterable, *bounds)
             items = iter(iterable)
-            return map(lambda _: next(items), go_through(range(*bounds), where, steering))
+            return map(next, (items for _ in go_through(range(*bounds), where, steering)))  # which keeps no item
 
         def numbering(iterable: Iterable[object], start: Any = 0) -> _Numbered:
             numbered = _Numbered(iter(iterable), operator.index(start))
