@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
@@ -145,8 +145,15 @@ def batch_sampler_of(loader: object) -> BatchSampler | None:
     return sampler if type(sampler) is BatchSampler else None
 
 
-def unsharded(batch_sampler: object) -> object:
-    """Accelerate wraps it, to give each rank its share of the batches."""
+def repeats_for_ever(batch_sampler: object) -> bool:
+    """As in timm's and YOLO's loaders, which keep one iterator, and its workers, through all epochs."""
+    return type(getattr(batch_sampler, "sampler", None)) is BatchSampler and not isinstance(batch_sampler, Sized)
+
+
+def unwrapped(batch_sampler: Any) -> object:
+    """Of one epoch and all ranks. Accelerate wraps it, to give each rank its share of the batches."""
+    if repeats_for_ever(batch_sampler):
+        return batch_sampler.sampler
     inner = getattr(batch_sampler, "batch_sampler", None)
     is_whole = type(inner) is BatchSampler and not getattr(batch_sampler, "split_batches", False)
     return inner if is_whole else batch_sampler

@@ -19,7 +19,7 @@ _Axes = list[tuple[object, int]]  # leaves of a sample, each with one of its axe
 
 def stacks_one_shape(loader: DataLoader, sample: object, collates_at_random: bool = False) -> bool:
     """True only if a sample of another shape would be refused beside this one."""
-    sampler = loaders.unsharded(loader.batch_sampler)
+    sampler = loaders.unwrapped(loader.batch_sampler)
     # A batch sampler of the user's may sort samples by shape, and a batch of one has nothing to agree with.
     if type(sampler) is not BatchSampler or sampler.batch_size < 2:
         return False

@@ -119,13 +119,13 @@ class Feed:
 
 
 def batch_size_of(loader: DataLoader) -> int | None:
-    return getattr(loaders.unsharded(loader.batch_sampler), "batch_size", None) or loader.batch_size
+    return getattr(loaders.unwrapped(loader.batch_sampler), "batch_size", None) or loader.batch_size
 
 
 def _plain(loader: DataLoader, **attributes: Any) -> DataLoader:
     """A subclass's own ``__iter__`` works on what is served, so it must not also run beneath it."""
     plain = object.__new__(DataLoader)
-    vars(plain).update(attributes_without_workers(loader), batch_sampler=loaders.unsharded(loader.batch_sampler))
+    vars(plain).update(attributes_without_workers(loader), batch_sampler=loaders.unwrapped(loader.batch_sampler))
     vars(plain).update(attributes)
     return plain
 

@@ -10,7 +10,7 @@ from batchfit.pacing import stops
 from batchfit.pacing.fast_forward import has_epochs_in
 from batchfit.programs.inside.conditions import Conditions
 from batchfit.programs.inside.counters import Counters
-from batchfit.programs.inside.held_values import stack
+from batchfit.programs.inside.frames import outer_frames
 from batchfit.programs.source_lines import Source
 from batchfit.programs.source_loops import Condition
 from batchfit.recording.loops import Pass
@@ -47,7 +47,7 @@ class Foresight:
             loop.is_being_read = False
             return
         if loop.trains and not loop.is_range and run.levels.turns <= 1 + loop.lag:
-            self.counters.find_trainers(stack())
+            self.counters.find_trainers(outer_frames())
         self.counters.read(run, {**self._conditions.operands, **own_counts})
         loop.is_being_read |= self._conditions.awaits_aftermath and not has_epochs_in(self._recording, run)
         is_closing = stops.is_closing(self._recording, run)

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import inspect
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from types import CodeType, FrameType
@@ -28,6 +29,11 @@ def variables_of(frame: FrameType) -> Iterator[MutableMapping[str, Any]]:
             # Python 3.10 refreshes the copy at every traced line, and would take an empty one for ``del``.
             if sys.version_info >= (3, 11) and sys.getrefcount(variables) <= _OWN_REFERENCES + 1:
                 variables.clear()
+
+
+def outer_frames() -> list[FrameType]:
+    """Without the caller's own. That would hold this list in a cycle, and with it the program's tensors."""
+    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())][2:]
 
 
 def evaluate(code: CodeType, frame: FrameType) -> Any:

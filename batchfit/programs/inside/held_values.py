@@ -1,28 +1,22 @@
 """What the program's running functions hold, by names that are the same in each of its runs."""
 
-import inspect
 import itertools
 import os
-import traceback
 from collections.abc import Container, Iterator, Mapping
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
 
 from batchfit.data.reachable import is_users
-from batchfit.programs.inside.frames import variables_of
+from batchfit.programs.inside.frames import outer_frames, variables_of
 
 _DEPTH = 2  # as in ``trainer.data.texts``
 _MOST_ENTRIES = 200  # a larger dict is data
 
 
-def stack() -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-
-
 def held_values(users_files: Container[str]) -> dict[str, object]:
     found: dict[int, tuple[str, object]] = {}
-    for frame in stack():
+    for frame in outer_frames():
         if os.path.abspath(file := frame.f_code.co_filename) in users_files or file in users_files:
             with variables_of(frame) as variables:
                 named = {**frame.f_globals, **variables}

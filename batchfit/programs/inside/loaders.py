@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
 import os
 import threading
 import time
-import traceback
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -19,9 +17,10 @@ from batchfit._compat.lightning import end_epoch_with_next_batch
 from batchfit._compat.training import makes_own_iterators
 from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS
 from batchfit.data import batches
-from batchfit.data.loaders import describe_loader, length_of
+from batchfit.data.loaders import describe_loader, length_of, repeats_for_ever
 from batchfit.data.scan import Scan
 from batchfit.programs.inside.feed import Feed, batch_size_of
+from batchfit.programs.inside.frames import outer_frames
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.records import Order
@@ -125,6 +124,10 @@ class Loaders:
         def iterate(loader: DataLoader) -> Iterator[object]:
             if self.recorder.is_paused or self.recorder.is_in_model:
                 return original(loader)
+            if kind is DataLoader and type(loader).__iter__ is not iterate and repeats_for_ever(loader.batch_sampler):
+                if type(loader) not in self._originals:
+                    self._stand_in_for(type(loader))  # whose own ``__iter__`` makes the epochs
+                return original(loader)
             if threading.get_ident() != self._thread:
                 self.read_elsewhere.add(f"the {type(loader.dataset).__name__} loader")
                 return original(loader)
@@ -133,8 +136,9 @@ class Loaders:
         kind.__iter__ = iterate  # type: ignore[assignment]
 
     def _loop_of(self, loader: DataLoader) -> Loop:
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        caller = next((f for f in frames if os.path.abspath(f.f_code.co_filename) in self._tracer.sources), None)
+        caller = next(
+            (f for f in outer_frames() if os.path.abspath(f.f_code.co_filename) in self._tracer.sources), None
+        )
         dataset = loader.dataset
         where = place(caller.f_code.co_filename, caller.f_lineno) if caller else f"the {type(dataset).__name__} loader"
         name = f"{where} ({describe_loader(loader)})"
@@ -238,7 +242,7 @@ class ServedPass:
             run.length = run.levels.length = max(run.index + 2, -(-scan.length // size))
 
     def _end_for_trainer(self) -> None:
-        frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+        frames = outer_frames()
         self._is_counted_by_trainer = any(frame.f_code.co_filename.endswith("fetchers.py") for frame in frames)
         if self._run.loop.trains and self._run.levels.turns != self._run.length:
             self._loaders.before_next_pass.append(end_epoch_with_next_batch(frames))
