@@ -84,7 +84,7 @@ class Loop:
     furthest_counts: dict[str, float] = field(default_factory=dict)
     is_being_read: bool = False  # the next steps show their rates, or what a branch has done, so none is left out
     targets: list[Target] = field(default_factory=list)
-    hides_data: bool = False  # it goes through data that cannot be scanned, so only running every turn shows it all
+    hides_data: bool = False  # it slices a dataset whose samples vary, so only running every turn shows the worst
     costs: dict[bool, Costs] = field(default_factory=dict)  # by whether the batches were full
     spread: Spread | None = None  # of those that were not
     generators: set[str] = field(default_factory=set)  # that it draws from

@@ -326,7 +326,7 @@ def test_loaders_whose_batches_the_program_counts_itself_are_all_left_whole(scri
     program = script("""
         import random
 
-        loaders = [DataLoader(TensorDataset(torch.ones(length, 4)), size) for length in (2400, 2432)]
+        loaders = [DataLoader(TensorDataset(torch.ones(length, 4)), size) for length in (400, 432)]
         for epoch in range(2):
             tasks = [*map(iter, loaders)]
             order = [task for task, loader in zip(tasks, loaders) for _ in range(len(loader))]

@@ -5,14 +5,17 @@ from __future__ import annotations
 import inspect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from batchfit.core.extremes import Tail
+from batchfit.core.users_code import is_users_file
 from batchfit.data import batches
 from batchfit.data.batch_survey import BatchSurvey, KeptBatch
+from batchfit.data.loaders import length_of
 from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.programs.inside.loaders import Loaders
@@ -41,6 +44,8 @@ class BatchStreams:
     def stand_in(self, value: Any, where: str) -> object:
         if inspect.isgenerator(value):
             return self._go_through(value, where, None)
+        if _is_users_loader(value):
+            return _Listed(value, lambda: self._go_through(iter(value), where, length_of(value)))
         if type(value) not in (list, tuple) or len(value) < _LEAST_LISTED:
             return value
         if _are_indices(value):  # the loop makes its own batches from them, as it would from a range's slices
@@ -144,6 +149,16 @@ class _Listed:
 
     def __getitem__(self, index: Any) -> object:
         return self._items[index]
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._items, name)
+
+
+def _is_users_loader(value: Any) -> bool:
+    """An object that hands out batches, by a class of the program's own."""
+    method = inspect.getattr_static(type(value), "__iter__", None)
+    is_other = isinstance(value, (DataLoader, torch.nn.Module, Mapping))
+    return inspect.isfunction(method) and is_users_file(method.__code__.co_filename) and not is_other
 
 
 def _are_indices(items: Sequence[Any]) -> bool:

@@ -112,9 +112,18 @@ class ForLoops:
         is_function = inspect.isfunction(function)
         if is_function and function.__name__ == "trange" and (bar := function.__globals__.get("tqdm")):
             return calling(lambda *bounds, **named: bar(SkippingRange(range(*bounds), where, steering), **named))
-        if not (_is_splitter(callee) or (is_function and steering.is_users(function.__code__))):
+        makes_batches = _is_splitter(callee) or (is_function and steering.is_users(function.__code__))
+        if not makes_batches and not inspect.isgeneratorfunction(function):
             return callee
-        return calling(lambda *arguments, **named: self._streams.stand_in(callee(*arguments, **named), where))
+
+        def serving(*arguments: object, **named: object) -> object:
+            """A library's generator makes batches only if it is given their size."""
+            numbers = [one for one in (*arguments, *named.values()) if type(one) is int]
+            value = callee(*arguments, **named)
+            is_served = makes_batches or steering.recording.request.size in numbers
+            return self._streams.stand_in(value, where) if is_served else value
+
+        return calling(serving)
 
 
 def _is_splitter(callee: object) -> bool:

@@ -1,23 +1,25 @@
-"""Samples that a loop takes from plain lists, by slices or at random.
+"""Samples that a loop takes from plain lists or datasets, by slices or at random.
 
-For one turn, the lists hold the worst batch over and over, so the loop makes that batch wherever it reads.
+For one turn, the data holds the worst batch over and over, so the loop makes that batch wherever it reads.
 """
 
+import contextlib
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from batchfit.data import batches
-from batchfit.data.loaders import is_dataset, length_of
-from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.data.reader import load_samples
+from batchfit.programs.inside import indexed_data
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.recording.loops import Loop, Pass
 
+_Layout = Callable[[], contextlib.AbstractContextManager[None]]
 _LEAST_SAMPLES = 64
 _DRAWS_FOR_EACH = 8  # champion; a batch then lacks a given one less than once in a thousand
 
@@ -34,13 +36,26 @@ class _Rows:
     def __getitem__(self, index: int) -> tuple[object, ...]:
         return tuple(column[index] for column in self.columns)
 
+    @contextlib.contextmanager
+    def filled_with(self, rows: list[Any]) -> Iterator[None]:
+        set_aside = [column[:] for column in self.columns]
+        for column, items in zip(self.columns, zip(*rows, strict=True), strict=True):
+            column[:] = itertools.islice(itertools.cycle(items), len(column))
+        try:
+            yield
+        finally:
+            for column, own in zip(self.columns, set_aside, strict=True):
+                column[:] = own
+
 
 class ListedData:
     def __init__(self, loaders: Loaders) -> None:
         self._loaders = loaders
         self._steering = loaders.steering
-        self._worst: dict[Loop, list[tuple[_Rows, list[list[Any]]]]] = {}  # the rows in each of the worst batches
-        self._set_aside: list[tuple[list[object], list[object]]] = []
+        # By loop and data, what lays out each of the worst batches.
+        self._worst: dict[Loop, list[list[_Layout]]] = defaultdict(list)
+        self._reads: dict[Loop, list[tuple[object, list[object]]]] = {}  # each dataset's keys, in the second turn
+        self._changes = contextlib.ExitStack()
 
     def find(self, run: Pass, held: Mapping[str, object]) -> None:
         """After the loop's first turn."""
@@ -51,37 +66,39 @@ class ListedData:
             if type(value) is list and len(value) >= _LEAST_SAMPLES:
                 by_length[len(value)].append(value)
         sliced = [length for length in by_length if _is_sliced(run, length, size)]
-        self._worst[loop] = []
         for length in sliced or by_length:
             # Strings that are not sliced are as likely a vocabulary, and are not worth a scan.
             if any(_has_extent(column[0], counts_text=bool(sliced)) for column in by_length[length]):
-                self._scan(loop, _Rows(by_length[length]), size)
-        if self._worst[loop]:
-            self._steering.set_worst_count(loop, max(len(groups) for _, groups in self._worst[loop]))
-        elif not sliced:
-            others = (
-                value for value in held.values() if not isinstance(value, (torch.Tensor, NumpyArray, range, list))
-            )
-            lengths = (length_of(value) or 0 for value in others if isinstance(value, Sized) and is_dataset(value))
-            loop.hides_data = any(length >= _LEAST_SAMPLES and _is_sliced(run, length, size) for length in lengths)
+                self._scan(loop, _Rows(by_length[length]))
+        if not (self._worst[loop] or sliced or loop.inner):
+            datasets = (value for value in held.values() if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
+            self._reads[loop] = [(dataset, []) for dataset in datasets]
 
-    def lay_out(self, loop: Loop, kind: int) -> None:
-        for rows, groups in self._worst.get(loop, ()):
-            for column, worst in zip(rows.columns, zip(*groups[kind % len(groups)], strict=True), strict=True):
-                self._set_aside.append((column, column[:]))
-                column[:] = itertools.islice(itertools.cycle(worst), len(column))
+    def begin_turn(self, loop: Loop, kind: int) -> None:
+        for dataset, keys in self._reads.get(loop, ()):
+            self._changes.enter_context(indexed_data.watching(dataset, keys))
+        for layouts in self._worst[loop] if kind >= 0 else ():
+            self._changes.enter_context(layouts[kind % len(layouts)]())
 
-    def put_back(self) -> None:
-        while self._set_aside:
-            column, items = self._set_aside.pop()
-            column[:] = items
+    def end_turn(self, run: Pass) -> None:
+        loop = run.loop
+        reads = self._reads.pop(loop, ()) if run.index >= 0 else ()
+        if reads or self._worst[loop]:
+            self._changes.close()
+        for dataset, keys in reads if not run.has_other_batches else ():
+            if any(not isinstance(key, str) for key in keys):
+                self._scan(loop, dataset, can_lay_out=all(map(indexed_data.is_position, keys)))
 
-    def _scan(self, loop: Loop, rows: _Rows, size: int) -> None:
-        loader: DataLoader = DataLoader(rows, size, shuffle=True, collate_fn=list)  # type: ignore[arg-type]
+    def _scan(self, loop: Loop, data: Any, can_lay_out: bool = True) -> None:
+        size = self._steering.recording.request.size
+        loader: DataLoader = DataLoader(data, size, shuffle=True, collate_fn=list)
         scan = self._loaders.scan_for(loop, loader)
         if scan is None or scan.heaviest is None or not len(scan.weights):
             return
-        size = min(size, len(rows))
+        if not can_lay_out:
+            loop.hides_data = True
+            return
+        size = min(size, len(data))
         champions = scan.heaviest.distinct_champions()
         each_alone = [[saved] for saved in champions]
         if self._steering.recording.request.scouts:  # as small batches are
@@ -91,9 +108,15 @@ class ListedData:
             groups = [champions] if size >= _DRAWS_FOR_EACH * len(champions) else [champions, *each_alone]
         else:
             groups = scan.heaviest.worst_batches(size, scan.heaviest_total(size))
-        distinct = {id(saved): saved for group in groups for saved in group}
-        loaded: dict[int, Any] = dict(zip(distinct, load_samples(loader, list(distinct.values())), strict=True))
-        self._worst[loop].append((rows, [[loaded[id(saved)] for saved in group] for group in groups]))
+        layouts: list[_Layout]
+        if isinstance(data, _Rows):
+            distinct = {id(saved): saved for group in groups for saved in group}
+            loaded = dict(zip(distinct, load_samples(loader, list(distinct.values())), strict=True))
+            layouts = [partial(data.filled_with, [loaded[id(saved)] for saved in group]) for group in groups]
+        else:
+            layouts = [partial(indexed_data.redirected, data, [saved.key for saved in group]) for group in groups]
+        self._worst[loop].append(layouts)
+        self._steering.set_worst_count(loop, max(map(len, self._worst[loop])))
 
 
 def _is_sliced(run: Pass, length: int, size: int) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import threading
 import time
 import weakref
@@ -136,9 +135,7 @@ class Loaders:
         kind.__iter__ = iterate  # type: ignore[assignment]
 
     def _loop_of(self, loader: DataLoader) -> Loop:
-        caller = next(
-            (f for f in outer_frames() if os.path.abspath(f.f_code.co_filename) in self._tracer.sources), None
-        )
+        caller = next((frame for frame in outer_frames() if self.steering.is_users(frame.f_code)), None)
         dataset = loader.dataset
         where = place(caller.f_code.co_filename, caller.f_lineno) if caller else f"the {type(dataset).__name__} loader"
         name = f"{where} ({describe_loader(loader)})"

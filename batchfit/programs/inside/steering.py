@@ -51,9 +51,9 @@ class OwnData(Protocol):
 
     def find(self, run: Pass, held: Mapping[str, object]) -> None: ...
 
-    def lay_out(self, loop: Loop, kind: int) -> None: ...
+    def begin_turn(self, loop: Loop, kind: int) -> None: ...
 
-    def put_back(self) -> None: ...
+    def end_turn(self, run: Pass) -> None: ...
 
 
 class Steering(Listener):
@@ -154,8 +154,8 @@ class Steering(Listener):
         recording = self.recording
         if recording.work:
             self.clock.tick()
-        if self.own_data and loop.is_range and loop.worst_count:
-            self.own_data.put_back()
+        if self.own_data and loop.is_range:
+            self.own_data.end_turn(run)
         drawn = self._draws.end_turn(run)
         now = self._read()
         kept_bytes = now.kept_bytes - (run.level or now.kept_bytes)
@@ -215,13 +215,13 @@ class Steering(Listener):
             self._skip(run, index - run.index - 1)
         self.book.serve_index(run, index, self.clock.seconds)
         self._name_phases(loop)
-        if self.own_data and loop.worst_count and run.kinds[-1] >= 0:
-            self.own_data.lay_out(loop, run.kinds[-1])
+        if self.own_data:
+            self.own_data.begin_turn(loop, run.kinds[-1])
         self._begin_turn(run, None)
 
     def leave(self, run: Pass) -> None:
-        if self.own_data and run.loop.worst_count:
-            self.own_data.put_back()
+        if self.own_data:
+            self.own_data.end_turn(run)
         self.book.close(run)
 
     def settled_lines(self) -> set[Line]:
