@@ -90,7 +90,7 @@ def find_pile(passes: Sequence[PassLevels], noise_bytes: int) -> Pile | None:
 
 def may_begin(passes: Sequence[PassLevels], noise_bytes: int) -> bool:
     """Whether the latest turns have each kept memory, and are too few to show a shape that no pass has shown yet."""
-    if not _LEAST_RISES <= passes[-1].streak <= _LONG_PASS:
+    if not _LEAST_RISES <= passes[-1].streak <= 2 * _LONG_PASS:  # its small and full turns are counted apart
         return False
     return not any(len(one.rises) >= _LONG_PASS and _grows(one.rises, noise_bytes) for one in passes[:-1])
 

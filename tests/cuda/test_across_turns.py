@@ -119,27 +119,33 @@ def written(folder, text):
 
 
 @pytest.mark.parametrize(
-    ("body", "least_share"),
+    "body",
     [
-        pytest.param(UNROLLED_FURTHER, 0.75, id="unrolled further"),
-        pytest.param(UNROLLED_OVER_PARTS, 0.75, id="unrolled over parts", marks=slow),
-        pytest.param(SUMMED_OVER_MORE, 0.75, id="summed over more"),
-        pytest.param(SUM_LEFT_TO_NEXT_EPOCH, 0.75, id="sum left to the next epoch"),
-        pytest.param(SNAPSHOTS, 0.75, id="snapshots"),
-        pytest.param(SNAPSHOTS_BY_STEPS_OF_EPOCHS, 0.75, id="snapshots by steps of epochs", marks=slow),
-        pytest.param(SLIGHT_GROWTH, 0.75, id="slight growth"),
-        pytest.param(REFILLED_LATE, 0.75, id="refilled late", marks=slow),
-        pytest.param(PILE_IN_LAST_STEPS, 0.75, id="pile in the last steps"),
-        # Its blocks pin those of the steps, by an amount that leaps from size to size.
-        pytest.param(HISTORY_FROM_LATE_ON, 0.5, id="history from late on", marks=slow),
+        pytest.param(UNROLLED_FURTHER, id="unrolled further"),
+        pytest.param(UNROLLED_OVER_PARTS, id="unrolled over parts", marks=slow),
+        pytest.param(SUMMED_OVER_MORE, id="summed over more"),
+        pytest.param(SUM_LEFT_TO_NEXT_EPOCH, id="sum left to the next epoch"),
+        pytest.param(SNAPSHOTS, id="snapshots"),
+        pytest.param(SNAPSHOTS_BY_STEPS_OF_EPOCHS, id="snapshots by steps of epochs", marks=slow),
+        pytest.param(SLIGHT_GROWTH, id="slight growth"),
+        pytest.param(REFILLED_LATE, id="refilled late", marks=slow),
+        pytest.param(PILE_IN_LAST_STEPS, id="pile in the last steps"),
     ],
 )
-def test_the_size_is_validated_survives_and_is_near_the_largest(gpu, tmp_path, body, least_share):
+def test_the_size_is_validated_survives_and_is_near_the_largest(gpu, tmp_path, body):
     script = written(tmp_path, HEAD + body)
     result = gpu.run(MEMORY_MIB, size, script)
     assert result.validated and len(result.trials) <= 8
     assert gpu.survives(MEMORY_MIB, run, script, result.batch_size)
-    assert not gpu.survives(MEMORY_MIB, run, script, int(result.batch_size / least_share))
+    assert not gpu.survives(MEMORY_MIB, run, script, int(result.batch_size / 0.75))
+
+
+def test_a_late_history_of_bounded_length_is_not_taken_to_grow_for_ever(gpu, tmp_path):
+    """Its blocks pin those of the steps, so sizes fail and survive by turns, and none is the largest."""
+    script = written(tmp_path, HEAD + HISTORY_FROM_LATE_ON)
+    result = gpu.run(MEMORY_MIB, size, script)
+    assert result.validated and gpu.survives(MEMORY_MIB, run, script, result.batch_size)
+    assert result.peak_bytes > 0.75 * result.budget_bytes
 
 
 def test_a_program_with_neither_modules_nor_an_optimizer_is_sized(gpu, tmp_path):
