@@ -114,11 +114,8 @@ def pile_goal(recording: Recording, run: Pass, time: TimeSpent) -> int | None:
         return WHOLE_RUN if time.has_overtime(_MARK_SHARE) else 0
     wanted = max(_PILE_TURNS, 5 * loop.turns_per_step)  # replays need three steps that are alike
     is_ending = run.index + 2 == run.length and _fills_whole_run(recording, run, time)
-    if (
-        len(run.levels.full_rises) < wanted
-        and run.index - run.levels.first_turn < 4 * wanted + loop.lag
-        and not is_ending
-    ):
+    has_just_begun = run.index - run.levels.first_turn < 4 * wanted + loop.lag
+    if len(run.levels.full_rises) < wanted and has_just_begun and not is_ending:
         return None
     if not time.is_before(_PILE_SHARE):
         return 0

@@ -280,6 +280,10 @@ class Course:
         return self.loader is None or self.loader.is_full
 
     @property
+    def novelties_in_code(self) -> int:
+        return self.novelty.count - sum(loop.level_proofs for loop in self.loops.values())
+
+    @property
     def working_loops(self) -> list[Loop]:
         return [loop for loop in self.loops.values() if loop.works]
 

@@ -112,10 +112,8 @@ def with_lifetime(pile: Pile, passes: Sequence[PassLevels]) -> Pile:
         return replace(pile, outlives_pass=False, grows_over_run=False)
     pairs = [(a, b) for a, b in itertools.pairwise(passes[pile.first_pass :]) if a.held_bytes]
     kept = [b.before - (a.before if a.number else a.settled or a.before) >= a.held_bytes / 2 for a, b in pairs]
-    later = [one for one in passes[pile.first_pass + 1 :] if one.rises]
-    # As in a dict by the batch's index. Further on, a pass may get to turns that the first one jumped over.
-    is_replaced = len(later) > 1 and all(sum(one.rises[:_LEAST_RISES]) <= 0 for one in later)
-    grows = pile.grows_over_run and all(kept[:1]) and 2 * sum(kept[1:]) >= len(kept[1:]) and not is_replaced
+    grows = pile.grows_over_run and all(kept[:1]) and 2 * sum(kept[1:]) >= len(kept[1:])
+    grows = grows and not _is_replaced(passes[pile.first_pass :])
     return replace(pile, outlives_pass=pile.outlives_pass and all(kept[:1]), grows_over_run=grows)
 
 
@@ -154,6 +152,14 @@ def join_factor(pile: Pile, passes: Sequence[PassLevels]) -> float:
             held = held - least.held_bytes
             taken = taken - least.join_bytes
     return min(_MOST_JOIN_FACTOR, max(0, taken) / held) if held else 0.0
+
+
+def _is_replaced(passes: Sequence[PassLevels]) -> bool:
+    """As a dict by the batch's index is: the turns that began the pile keep nothing more in later passes."""
+    starts = [one.rises[:_LEAST_RISES] for one in passes if one.rises]
+    if len(starts) < 3 or passes[0].first_turn:
+        return False
+    return min(starts[0]) > 0 and all(sum(rises) <= 0 for rises in starts[1:])
 
 
 def _was_let_go(levels: PassLevels, passes: Sequence[PassLevels]) -> bool:

@@ -32,7 +32,7 @@ class Pretence:
         run, letters = self.book.begin(self.recording.course.loops.setdefault(name, loop), length, self._now()), ""
         while self._arrive(run):
             if (goal := fast_forward.pile_goal(self.recording, run, self._time())) is not None:
-                self.book.set_pile_goal(run, goal)
+                self.book.levels.set_pile_goal(run, goal)
             choice = fast_forward.next_batch(self.recording, run, self._time())
             self.book.serve_batch(run, choice.kind, choice.cuts_pass, self.seconds)
             self.reasons.append(choice.reason)

@@ -49,6 +49,13 @@ def test_a_pile_that_begins_after_flat_turns_has_its_own_rate(earlier, first_tur
     assert (levels.first_turn, rate_of(levels)) == (first_turn, rate)
 
 
+@pytest.mark.parametrize(("first", "grows_over_run"), [([8] * 100, False), (([0] * 9 + [8]) * 20, True)])
+def test_short_later_passes_that_keep_nothing_end_only_a_pile_that_began_in_those_turns(first, grows_over_run):
+    later = [PassLevels(number, 1000, before=sum(first), small_rises=[0] * 4) for number in (1, 2)]
+    pile = find_pile([PassLevels(0, 1000, before=0, small_rises=first), *later], 0)
+    assert pile.outlives_pass and pile.grows_over_run == grows_over_run
+
+
 def test_what_the_real_run_adds():
     levels = passes([8] * 100, [8] * 4)
     assert missing_bytes(Pile(0, None, False, False), levels, 5000) == 8 * 900

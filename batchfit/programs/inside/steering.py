@@ -293,7 +293,7 @@ class Steering(Listener):
     def on_phase(self, kind: str, start_bytes: int, peak_bytes: int) -> None:
         self._costs.note_phase(kind, start_bytes, peak_bytes)
         if kind == Phase.LOADING:
-            self.book.note_pause(peak_bytes - start_bytes, peak_bytes)
+            self.book.levels.note_pause(peak_bytes - start_bytes, peak_bytes)
 
     def _prepare(self, run: Pass, piling: list[Loop]) -> None:
         recording = self.recording
@@ -370,7 +370,7 @@ class Steering(Listener):
             )
             how = "built for the whole run" if goal == WHOLE_RUN else how
             self.recording.note_decision(f"the pile of {loop.where} is {how}", (loop.name, "pile"))
-            self.book.set_pile_goal(loop.current, goal)
+            self.book.levels.set_pile_goal(loop.current, goal)
 
     def _end_turn(self, has_worked: bool) -> None:
         has_optimizer = self.recording.request.scouts or self.recording.earlier.has_optimizer
