@@ -92,6 +92,8 @@ def loader_at(data: Any, size: int, argument: str) -> Loader:
     loader = data(size)
     if not isinstance(loader, IterableDataset) and not hasattr(loader, "__iter__"):
         raise InputError(f"The {argument} function must return a loader, but it returned a {type(loader).__name__}.")
+    if isinstance(loader, DataLoader) and repeats_for_ever(loader.batch_sampler):
+        return as_base_class(loader)
     return _Restarting(data, size) if isinstance(loader, Iterator) else loader
 
 
@@ -134,9 +136,19 @@ def resized(loader: DataLoader, size: int) -> DataLoader:
 
 def altered(loader: DataLoader, **attributes: object) -> DataLoader:
     """A copy, not a call of the constructor: a subclass may take any arguments. DataLoader forbids setattr."""
+    if repeats_for_ever(loader.batch_sampler):  # a copy would go on with the original's iterator
+        return as_base_class(loader, **attributes)
     duplicate = copy.copy(loader)
     vars(duplicate).update(attributes_without_workers(loader), **attributes)
     return duplicate
+
+
+def as_base_class(loader: DataLoader, **attributes: object) -> DataLoader:
+    """A copy without what a subclass's own ``__iter__`` does to the batches."""
+    plain = object.__new__(DataLoader)
+    vars(plain).update(attributes_without_workers(loader), batch_sampler=unwrapped(loader.batch_sampler))
+    vars(plain).update(attributes)
+    return plain
 
 
 def batch_sampler_of(loader: object) -> BatchSampler | None:

@@ -207,6 +207,42 @@ class Lit(lightning.LightningModule):
         return torch.optim.RMSprop(self.parameters())
 
 
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class WithOneIterator(DataLoader):
+    """As timm's and YOLO's."""
+
+    def __init__(self, *arguments, **named):
+        super().__init__(*arguments, **named)
+        vars(self)["batch_sampler"] = Repeating(self.batch_sampler)
+        self.iterator = super().__iter__()
+
+    def __iter__(self):
+        return itertools.islice(self.iterator, len(self.batch_sampler.sampler))
+
+
+def test_a_loader_that_keeps_one_iterator_through_all_epochs_gets_its_worst_batch():
+    rows = [torch.ones(9 if index == 321 else 2, 4) for index in range(500)]
+    shapes = set()
+
+    def step(model, batch):
+        shapes.add(tuple(batch.shape[:2]))
+        return model(batch).sum()
+
+    def data(size):
+        return WithOneIterator(rows, size, collate_fn=lambda samples: nn.utils.rnn.pad_sequence(samples, True))
+
+    assert in_process(nn.Linear(4, 4), data, step=step, max_size=8).batch_size == 8
+    assert (8, 9) in shapes
+
+
 def test_a_lightning_module_runs_its_own_steps_and_optimizer(in_tmp_path):
     model = Lit()
     in_process(model, labelled(), val_data=labelled(), target_batch_size=16)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from batchfit._compat.training import attributes_without_workers
 from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS
 from batchfit.data import batches, loaders
 from batchfit.data.last_batch import last_batch_size, short_batches
@@ -42,7 +41,7 @@ class Feed:
         """Scans first, unless an earlier pass or trial has, and the data is still the same."""
         if self.error or not loaders.collates_samples(loader):
             return []
-        plain = _plain(loader)
+        plain = loaders.as_base_class(loader)
         try:
             with (
                 same_random_state(),  # ranks that share a seed stay in step, however far each one's scan gets
@@ -70,13 +69,15 @@ class Feed:
         else:
             assert loader.batch_sampler is not None
             keys = (list(batch)[:SMALL_SIZE] for batch in loader.batch_sampler)
-        return _plain(loader, batch_sampler=keys, num_workers=min(1, loader.num_workers), persistent_workers=False)
+        return loaders.as_base_class(
+            loader, batch_sampler=keys, num_workers=min(1, loader.num_workers), persistent_workers=False
+        )
 
     def last_batch_size(self, loader: DataLoader) -> int:
-        return last_batch_size(_plain(loader), self.scan.length if self.scan else None)
+        return last_batch_size(loaders.as_base_class(loader), self.scan.length if self.scan else None)
 
     def short_batches(self, loader: DataLoader, size: int) -> DataLoader:
-        return short_batches(_plain(loader), size)
+        return short_batches(loaders.as_base_class(loader), size)
 
     def _scanned(self, loader: DataLoader) -> Scan:
         key = f"{self._name} {self._rescans}"
@@ -110,7 +111,9 @@ class Feed:
         keys = self._heaviest_keys()[:1] if not isinstance(loader.dataset, Subset) else []
         if not keys or self.scan is None or self.scan.is_augmented:
             return 0
-        once = _plain(loader, batch_sampler=[keys], collate_fn=_weight, num_workers=min(1, loader.num_workers))
+        once = loaders.as_base_class(
+            loader, batch_sampler=[keys], collate_fn=_weight, num_workers=min(1, loader.num_workers)
+        )
         return int(next(iter(loaders.altered(once, persistent_workers=False, pin_memory=False))))
 
     def _heaviest_keys(self) -> list[object]:
@@ -120,14 +123,6 @@ class Feed:
 
 def batch_size_of(loader: DataLoader) -> int | None:
     return getattr(loaders.unwrapped(loader.batch_sampler), "batch_size", None) or loader.batch_size
-
-
-def _plain(loader: DataLoader, **attributes: Any) -> DataLoader:
-    """A subclass's own ``__iter__`` works on what is served, so it must not also run beneath it."""
-    plain = object.__new__(DataLoader)
-    vars(plain).update(attributes_without_workers(loader), batch_sampler=loaders.unwrapped(loader.batch_sampler))
-    vars(plain).update(attributes)
-    return plain
 
 
 def _as_list(indices: Any) -> Any:
