@@ -265,6 +265,10 @@ def _need_for_next_turn(recording: Recording, run: Pass, time: TimeSpent) -> str
         return "the program needs every turn of it"
     if run.open_turns and time.has_overtime(_PILE_SHARE):
         return "its latest turns await their backward pass"
+    if run.loop.is_range and run.is_rising:
+        return "each turn builds on the one before, as in generating text"
+    if run.loop.ramp.is_in_doubt(run.loop.turns):
+        return "its cost was rising, and has not followed the jumps"
     return ""
 
 

@@ -1,5 +1,6 @@
 """Keep the books of what each turn costs, and of the draws behind the costliest."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -81,9 +82,7 @@ class CostBook:
             costs.of_worst_batch = max(cost, costs.of_worst_batch or 0)
         if run.kinds[-1] == 0 and not is_replay:
             costs.least_of_worst_batch = min(cost, costs.least_of_worst_batch)
-        if loop.trains and not loop.inner:
-            self._course.step_costs.pop((loop.name, is_full), None)
-            self._course.step_costs[loop.name, is_full] = cost
+        self._compare_with_latest(run, cost, is_full)
         usual = costs.usual
         weight = None if is_replay else _steady_weight(run, bool(drawn))
         is_record = costs.add(cost, weight, loop.skipped_turns > 0, bool(drawn) or not loop.generators)
@@ -102,6 +101,17 @@ class CostBook:
     @property
     def _is_exact(self) -> bool:
         return not self._recording.device.pile_noise_bytes and self._recording.tensor_peak_bytes is not None
+
+    def _compare_with_latest(self, run: Pass, cost: float, is_full: bool) -> None:
+        loop = run.loop
+        if not loop.trains:
+            run.is_rising = cost > (run.latest_cost or math.inf)
+            run.latest_cost = cost
+        elif not loop.inner and (not loop.worst_count or set(run.latest(loop.lag + 2)) == {SMALL}):  # batches are alike
+            before = self._course.step_costs.pop((loop.name, is_full), cost)
+            self._course.step_costs[loop.name, is_full] = cost
+            if self._recording.request.scouts:
+                loop.ramp.add_turn(loop.turns, loop.skipped_turns, cost > before, cost < (1 - _NOTABLE) * before)
 
     def _count_try(self, run: Pass, drawn: States) -> None:
         loop = run.loop

@@ -12,6 +12,7 @@ from batchfit.recording.costs import Costs, Height, Spread
 from batchfit.recording.learned import Draw, Mark, Pile, Position
 from batchfit.recording.novelty import Novelty
 from batchfit.recording.piles import PassLevels
+from batchfit.recording.ramps import Ramp
 
 # What a loader serves. From 0 up, it is one of the worst batches.
 SMALL, ORDINARY = -2, -1
@@ -87,6 +88,7 @@ class Loop:
     hides_data: bool = False  # it slices a dataset whose samples vary, so only running every turn shows the worst
     costs: dict[bool, Costs] = field(default_factory=dict)  # by whether the batches were full
     spread: Spread | None = None  # of those that were not
+    ramp: Ramp = field(default_factory=Ramp)
     generators: set[str] = field(default_factory=set)  # that it draws from
     draws: dict[str, Draw] = field(default_factory=dict)  # of its costliest turns
     draws_left: list[Draw] = field(default_factory=list)  # to be made again, each with the worst batch
@@ -197,6 +199,8 @@ class Pass:
     was_exhausted: bool = False
     has_full_turn: bool = False
     open_turns: int = 0  # the latest ones, whose graphs await their backward pass
+    latest_cost: float | None = None  # of a turn that does not train
+    is_rising: bool = False  # that one cost more than the one before
     has_closed: bool = False  # its last steps have been given their proof
     furthest_before: dict[str, float] = field(default_factory=dict)  # the loop's counts, in earlier passes
     weights: deque[int | None] = field(default_factory=lambda: deque(maxlen=1024))  # of its batches

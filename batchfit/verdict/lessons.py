@@ -41,6 +41,8 @@ def lessons_of(recording: Recording) -> Learned:
                 learned.never_cut.add(loop.name)  # it would only make more, and shorter, epochs
         elif passes := passes_in_run(loop, course):
             learned.passes[loop.name] = passes
+        if loop.ramp.is_left_behind:
+            learned.never_cut.add(loop.name)
         if has_outwalked_real_run(recording, loop):
             learned.walked_briefly.add(loop.name)
         if loop.is_range:

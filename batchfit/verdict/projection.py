@@ -83,8 +83,8 @@ def _as_far_as_seen(pile: Pile, recording: Recording, loop: Loop) -> Pile:
 
     With the run's end unseen, nothing is validated.
     """
-    if recording.optimizer_steps and not loop.trains and len(loop.passes) == 1:
-        levels = loop.passes[0]
+    if recording.optimizer_steps and not loop.trains and len(loop.passes) == pile.first_pass + 1:
+        levels = loop.passes[-1]
         has_seen_end = recording.course.reached_end or recording.earlier.reached_end
         was_let_go = any(step.tensor_bytes < levels.before + levels.held_bytes / 2 for step in recording.steps[-1:])
         if was_let_go or not has_seen_end:

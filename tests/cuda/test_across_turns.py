@@ -105,6 +105,16 @@ for step in range(4000):
     if step >= 3000:
         history.append(model[2].weight.grad.clone())
 """
+GENERATED_FURTHER = """
+for step in range(600):
+    update(model(torch.zeros(size, 4, 64, device="cuda")).mean())
+    if step % 300 == 299:
+        with torch.no_grad():
+            text = torch.zeros(size, 1, 64, device="cuda")
+            for _ in range(step // 6):
+                text = torch.cat([text, model(text[:, -80:])[:, -1:]], 1)
+        del text
+"""
 WITHOUT_MODULES = """
 weights = [torch.zeros(shape, device="cuda", requires_grad=True) for shape in [(64, 4096), (4096, 64)]]
 for step in range(2000):
@@ -140,9 +150,10 @@ def test_the_size_is_validated_survives_and_is_near_the_largest(gpu, tmp_path, b
     assert not gpu.survives(MEMORY_MIB, run, script, int(result.batch_size / 0.75))
 
 
-def test_a_late_history_of_bounded_length_is_not_taken_to_grow_for_ever(gpu, tmp_path):
-    """Its blocks pin those of the steps, so sizes fail and survive by turns, and none is the largest."""
-    script = written(tmp_path, HEAD + HISTORY_FROM_LATE_ON)
+@pytest.mark.parametrize("body", [HISTORY_FROM_LATE_ON, GENERATED_FURTHER], ids=["history", "generated"])
+def test_where_fragmentation_sets_the_limit_the_size_survives_and_fills_the_memory(gpu, tmp_path, body):
+    """It leaps from size to size, so a much larger one can survive too."""
+    script = written(tmp_path, HEAD + body)
     result = gpu.run(MEMORY_MIB, size, script)
     assert result.validated and gpu.survives(MEMORY_MIB, run, script, result.batch_size)
     assert result.peak_bytes > 0.75 * result.budget_bytes

@@ -334,3 +334,40 @@ def test_loaders_whose_batches_the_program_counts_itself_are_all_left_whole(scri
                 train(next(task)[0])
     """)
     assert program.size().validated
+
+
+def test_a_schedulers_count_moves_with_a_jump(script):
+    program = script("""
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=500_000)
+        for _ in range(500_000):
+            train(x := torch.ones(size, 2 + scheduler.last_epoch // 400_000, 4))
+            note("train", *x.shape[:2])
+            scheduler.step()
+    """)
+    result = program.size()
+    assert result.validated and result.coverage.steps < 2000 and widths(program) == {2, 3}
+
+
+@pytest.mark.parametrize(("cap", "is_cut"), [(10, True), (99, False)])
+def test_a_loop_runs_whole_if_its_cost_rises_with_what_no_jump_moves(script, cap, is_cut):
+    program = script(f"""
+        lengths = (min({cap}, 2 + step // 120) for step in range(3000))
+        for _ in range(3000):
+            train(x := torch.ones(size, next(lengths), 4))
+            note("train", *x.shape[:2])
+    """)
+    result = program.size()
+    assert (result.coverage.steps < 3000) == is_cut
+    assert is_cut or (result.validated and max(widths(program)) == 26)
+
+
+def test_a_test_that_changes_nothing_is_not_visited_again_because_batches_vary(script):
+    program = script("""
+        rows = [torch.ones(2 + index % 7, 4) for index in range(200_000)]
+        loader = DataLoader(rows, size, shuffle=True, collate_fn=lambda batch: nn.utils.rnn.pad_sequence(batch, True))
+        for step, x in enumerate(loader, 1):
+            train(x)
+            if step % 130 == 0:
+                note("log")
+    """)
+    assert program.size().validated and len(program.notes()) < 100

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import FrameType
 
+from torch.optim.lr_scheduler import LRScheduler
+
 from batchfit._compat import progress
 from batchfit.programs.inside.frames import MISSING, Place, evaluate, variables_of
 from batchfit.programs.source_loops import Update
@@ -96,6 +98,8 @@ class Counters:
         for name, value in held.items():
             if type(value) is itertools.count and repr(value)[len("count(") : -1].isdigit():
                 self._add_own(f"the count in {name}", _Counting(value))
+            elif issubclass(type(value), LRScheduler):
+                self.add(f"the steps of {name}", Place(value, "last_epoch"))
 
     def forget(self, frame: FrameType) -> None:
         if frame in self._frames:
