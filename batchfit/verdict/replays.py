@@ -91,11 +91,12 @@ class _Replays:
 
     def of_opening(self, most: int | None, has_pile: bool = False) -> Replayed:
         """Longer runs, built from the first steps. A pile has replays of its own, so it is left out of these."""
-        events, starts, change = opening_of(self._recording.allocations)
-        if not starts or self._recording.allocations.is_captured:
+        allocations = self._recording.allocations
+        events, starts, change = opening_of(allocations)
+        if not starts or allocations.is_captured:
             return Replayed()
         size = self._request.size
-        extents = self._recording.allocations.batch_extents
+        extents = allocations.batch_extents
         if fixed := self._request.fixed_counts:
             change = change._replace(fixed_counts=fixed, buffer_counts=frozenset(reductions.buffer_counts(events)))
         if has_pile:
@@ -106,10 +107,8 @@ class _Replays:
             return _not_replayed(str(reason))
         # More room can end a run too: the cap makes the allocator flush its cache before anything pins it.
         fits_real_room = self._replayer().serve(events, self._real_room) is not None
-        traced = self._recording.allocations.events
-        if not fits_real_room and not any(
-            self._replayer().serve(one, self._validation_room) for one in (events, traced)
-        ):
+        repeats = (self._replayer().serve(one, self._validation_room) for one in (events, allocations.events))
+        if not fits_real_room and not any(repeats):
             return _not_replayed("a replay does not repeat the trial, as with CUDA graphs")
         if not self._request.validation:
             return Replayed(forecast=self._forecast(longer, most))

@@ -68,7 +68,11 @@ for epoch in range(3):
         step(x)
 """
 INDEXED_IN_THE_LOOP = """
-for _ in range(100_000):
+for number in range(100_000):
+    if number % 30_000 == 0:
+        with torch.no_grad():
+            for _ in range(3):
+                model(torch.ones(size, 4))
     step(pad([texts[index] for index in torch.randint(len(texts), (size,))]))
 """
 

@@ -70,7 +70,7 @@ class ListedData:
             # Strings that are not sliced are as likely a vocabulary, and are not worth a scan.
             if any(_has_extent(column[0], counts_text=bool(sliced)) for column in by_length[length]):
                 self._scan(loop, _Rows(by_length[length]))
-        if not (self._worst[loop] or sliced or loop.inner):
+        if not (self._worst[loop] or sliced or any(inner.trains for inner in loop.inner)):
             datasets = (value for value in held.values() if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
             self._reads[loop] = [(dataset, []) for dataset in datasets]
 
