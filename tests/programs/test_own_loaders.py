@@ -1,8 +1,11 @@
 """Loaders of a program's own make get the worst batch, and are shortened. On the CPU, up to size 16."""
 
+import inspect
+
 import pytest
 
 from tests.programs.test_loops import widths
+from tests.support import one_iterator
 
 TEXTS = """
 class Texts:
@@ -23,29 +26,9 @@ def step(x):
 
 texts = Texts()
 """
-ONE_ITERATOR = """
-class Repeating:
-    def __init__(self, sampler):
-        self.sampler = sampler
-
-    def __iter__(self):
-        while True:
-            yield from self.sampler
-
-class Loader(DataLoader):
-    def __init__(self, *arguments, **named):
-        super().__init__(*arguments, **named)
-        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
-        self.iterator = super().__iter__()
-
-    def __len__(self):
-        return len(self.batch_sampler.sampler)
-
-    def __iter__(self):
-        for _ in range(len(self)):
-            yield next(self.iterator)
-
-loader = Loader(texts, size, shuffle=True, collate_fn=pad)
+ONE_ITERATOR = f"""
+{inspect.getsource(one_iterator)}
+loader = WithOneIterator(texts, size, shuffle=True, collate_fn=pad)
 for epoch in range(3):
     for x in loader:
         step(x)

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, d
 
 from batchfit import WorkloadError
 from batchfit.data.batches import plain_signature
+from tests.support.one_iterator import WithOneIterator
 from tests.support.small import classifier, in_process, labelled, loss
 
 pytestmark = pytest.mark.usefixtures("short_trials_only")
@@ -205,27 +206,6 @@ class Lit(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.RMSprop(self.parameters())
-
-
-class Repeating:
-    def __init__(self, sampler):
-        self.sampler = sampler
-
-    def __iter__(self):
-        while True:
-            yield from self.sampler
-
-
-class WithOneIterator(DataLoader):
-    """As timm's and YOLO's."""
-
-    def __init__(self, *arguments, **named):
-        super().__init__(*arguments, **named)
-        vars(self)["batch_sampler"] = Repeating(self.batch_sampler)
-        self.iterator = super().__iter__()
-
-    def __iter__(self):
-        return itertools.islice(self.iterator, len(self.batch_sampler.sampler))
 
 
 def test_a_loader_that_keeps_one_iterator_through_all_epochs_gets_its_worst_batch():

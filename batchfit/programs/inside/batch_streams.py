@@ -137,12 +137,12 @@ class BatchStreams:
 
 
 class _Listed:
-    def __init__(self, items: Sequence[object], go_through: Callable[[], Iterator[object]]) -> None:
+    def __init__(self, items: Sequence[object], iterate: Callable[[], Iterator[object]]) -> None:
         self._items = items
-        self._go_through = go_through
+        self._iterate = iterate
 
     def __iter__(self) -> Iterator[object]:
-        return self._go_through()
+        return self._iterate()
 
     def __len__(self) -> int:
         return len(self._items)
