@@ -11,7 +11,7 @@ from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
 from batchfit.core.extremes import Tail
-from batchfit.data import batches, collating, loaders, randomness
+from batchfit.data import batches, collating, loaders, padding, randomness
 from batchfit.data.ascent import record_shares
 from batchfit.data.batches import Axis
 from batchfit.data.collating import RandomCollate
@@ -56,6 +56,7 @@ class Scan:
     replacement: Replacement | None = None
     random_collate: RandomCollate | None = None
     is_augmented: bool = False  # a sample has another shape each time that it is read
+    is_unpadded: bool = False  # the samples have one shape, and were weighed without their zeros
     has_keys: bool = True  # the saved samples' keys are those of the loader's dataset
     samples_read: int = 0  # or batches, if it hides its samples
     complete: bool = True  # what was not read can be no larger
@@ -145,6 +146,27 @@ def scan_samples(
         scan.record_shares = record_shares(reader.loader, scan.weights)
     scan.took_seconds = reader.clock.seconds
     return scan
+
+
+def has_padded_samples(loader: DataLoader) -> bool:
+    """Of a dataset that can be read again, without being used up."""
+    reader = Reader(loader, ScanClock("the data", None))
+    return not reader.is_stream and padding.are_padded(reader.first_samples())
+
+
+def scan_unpadded(loader: DataLoader, seconds: float | None, epochs: float | None, name: str) -> Scan:
+    """Of samples of one shape, whose steps follow what is not padding."""
+    reader = Reader(loader, ScanClock(name, seconds, epochs))
+    reader.first_samples()  # they show whether it may take more workers
+    reader.measure = Measure(padding.without_padding, 1)
+    reading = reader.read(lambda _: False).in_order()
+    scan = Scan(reader.count, reader.heaviest, reading.weights, order="random", is_unpadded=True)
+    _add_fields(scan, reader, reading, trusts_order=False)
+    if not reading.is_whole:
+        _keep_room(scan, loader, Tail.of(reading.weights).extreme(reader.count or 0), _MOST_UNREAD_STRETCH)
+    return replace(
+        scan, axes=(), samples_read=len(reading), complete=reading.is_whole, took_seconds=reader.clock.seconds
+    )
 
 
 def scan_batches(loader: Loader, seconds: float | None, name: str = "the data") -> Scan:

@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 from functools import cached_property
 
-from batchfit.programs.source_loops import Condition, Update, conditions_in, conjuncts, is_split, iterated_by, update_in
+from batchfit.programs.source_counters import Update, updates_by_line
+from batchfit.programs.source_loops import Condition, conditions_in, conjuncts, is_split, iterated_by
 
 TAKES_NO_MEMORY = re.compile(
     r"print|len|int|float|str|min|max|round|format|item|time|perf_counter|flush|write|info|debug|warning|"
@@ -51,8 +52,8 @@ class Source:
         return {loop.lineno: loop.body[-1].end_lineno or loop.lineno for loop in loops}
 
     @cached_property
-    def updates(self) -> dict[int, Update]:
-        return {one.lineno: update for one in self.statements if (update := update_in(one))}
+    def updates(self) -> dict[int, list[Update]]:
+        return updates_by_line(self.tree)
 
     @cached_property
     def conditions(self) -> dict[ast.expr, Condition]:

@@ -1,4 +1,4 @@
-"""What in the user's source drives a loop: what it goes through, what it counts, and what it tests."""
+"""What in the user's source drives a loop: what it goes through, and what it tests."""
 
 import ast
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ class Variable:
 
     text: str
     owner: CodeType | None  # gives the object that has it; None for a name
-    key: str
+    key: Any  # a name, or a position
     is_item: bool = False
 
 
@@ -33,41 +33,15 @@ class Condition:
     ends_loop_if: bool | None
 
 
-@dataclass(frozen=True, eq=False)
-class Update:
-    """An assignment of a variable from its own value."""
-
-    variable: Variable
-    rule: Condition | None  # gives the next value; None for a plain sum, which its rate tells
-
-
 def variable_of(node: ast.expr) -> Variable | None:
     if isinstance(node, ast.Name):
         return Variable(node.id, None, node.id)
-    if not _is_lookup(node):
+    is_position = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and _is_lookup(node.value)
+    if not (is_position or _is_lookup(node)):
         return None
     assert isinstance(node, (ast.Attribute, ast.Subscript))
     key = node.attr if isinstance(node, ast.Attribute) else ast.literal_eval(node.slice)
     return Variable(ast.unparse(node), _compiled(ast.unparse(node.value)), key, isinstance(node, ast.Subscript))
-
-
-def update_in(statement: ast.stmt) -> Update | None:
-    """``step += 1``, or one with a rule, such as ``length = min(length + 1, longest)``."""
-    if isinstance(statement, ast.AugAssign):
-        target: ast.expr = statement.target
-        value: ast.expr = ast.BinOp(target, statement.op, statement.value)
-    elif isinstance(statement, ast.Assign):
-        target = statement.targets[0]
-        value = statement.value
-    else:
-        return None
-    if (variable := variable_of(target)) is None or variable.text not in ast.unparse(value):
-        return None
-    is_sum = isinstance(value, ast.BinOp) and isinstance(value.op, (ast.Add, ast.Sub))
-    if is_sum and variable.text in map(ast.unparse, ast.iter_child_nodes(value)):
-        return Update(variable, None)
-    rule = _condition_of(value, None)
-    return Update(variable, rule) if rule and variable.text in rule.operands else None
 
 
 def iterated_by(loop: ast.For, statements: Sequence[ast.stmt]) -> Iterator[ast.expr]:
@@ -104,7 +78,7 @@ def conditions_in(statement: ast.stmt, own_nodes: Sequence[ast.AST]) -> dict[ast
     comparisons = [] if isinstance(statement, ast.Assert) else [n for n in own_nodes if isinstance(n, ast.Compare)]
     found = {}
     for node in dict.fromkeys([*tests, *parts, *comparisons]):
-        if condition := _condition_of(node, _ending_outcome(statement, node)):
+        if condition := condition_of(node, _ending_outcome(statement, node)):
             found[node] = condition
     return found
 
@@ -120,7 +94,7 @@ class _HasEffects(Exception):
     pass
 
 
-def _condition_of(node: ast.expr, ends_loop_if: bool | None) -> Condition | None:
+def condition_of(node: ast.expr, ends_loop_if: bool | None) -> Condition | None:
     operands: dict[str, str] = {}
 
     def with_parameters(part: ast.AST) -> ast.AST:

@@ -83,6 +83,11 @@ class Costs:
         return series[: self._walked] if self.has_left_its_draws else series
 
     @property
+    def takes_many_levels(self) -> bool:
+        """With batches that are alike, and before there are enough draws to extrapolate from."""
+        return len(set(self.draws[:_LEAST_DRAWS])) >= _FIRST_TURNS
+
+    @property
     def has_left_its_draws(self) -> bool:
         """It has jumped, and enough were seen before that. A cost may now be high through the run's rise alone."""
         return (self._walked or 0) >= _ENOUGH_WALKED

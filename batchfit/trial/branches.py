@@ -69,6 +69,14 @@ class _Statement:
         return any(_gets_attribute(one, _SAMPLES) for one in self.instructions)
 
     @property
+    def slices(self) -> bool:
+        return any(one.opname.endswith("_SLICE") for one in self.instructions)
+
+    @property
+    def packs(self) -> bool:
+        return any("LOAD" in one.opname and one.argval == "pack_padded_sequence" for one in self.instructions)
+
+    @property
     def reads_time_or_iterator(self) -> bool:
         names = (one.argval for one in self.instructions if one.opname == "LOAD_GLOBAL")
         values = (self.function.global_names.get(name, vars(builtins).get(name)) for name in names)
@@ -99,7 +107,10 @@ def reason_to_differ(functions: Sequence[FunctionRun]) -> str:
         is_direct = (read := statement.first_read) is not None and read < statement.first_call
         if is_direct and (statement.samples or statement.loaded & drawn):
             return prose.READS_A_DRAW.format(place=statement.place)
-    for statement in _varying(statements):
+    varying = _varying(statements)
+    if trims := next((one for one in statements if one.packs or (one.slices and one in varying)), None):
+        return prose.TRIMS.format(place=trims.place)
+    for statement in varying:
         if _leaves_work_out(statement.function, statement.instructions[-1]):
             return prose.WAITING_BRANCH.format(place=statement.place)
     return ""

@@ -171,19 +171,27 @@ def test_a_program_that_fails_when_its_counter_moves_gets_every_turn(script):
 
 
 @pytest.mark.parametrize(
-    ("text", "counter"),
+    ("text", "counters"),
     [
-        ("n += 1", "n"),
-        ("self.state.n = 4 + self.state.n", "self.state.n"),
-        ("counts['n'] -= k", "counts['n']"),
-        ("n = min(n + 1, 100)", "n"),
-        ("n = draw(n)", None),
-        ("rows[i] += 1", None),
+        ("n += 1", ["n"]),
+        ("self.state.n = 4 + self.state.n", ["self.state.n"]),
+        ("counts['n'] -= k", ["counts['n']"]),
+        ("n = min(n + 1, 100)", ["n"]),
+        ("n = advanced(n)\ndef advanced(n): return n + 1", ["n"]),
+        ("n = advanced(n)\ndef advanced(n): return min(n + 1, 100)", []),
+        ("state = replace(state, n=state.n + 1, length=min(state.length + 1, 100))", ["state.n"]),
+        ("n, m = n + 1, k + 1", ["n"]),
+        ("log['n'] = log.get('n', 0) + 1", ["log['n']"]),
+        ("bar.update(); print(bar.n)", ["bar.n"]),
+        ("losses.append(1); steps.append(1); len(losses) // 9", ["len(losses)", "len(steps)"]),
+        ("losses.append(1); sum(losses) / len(losses)", []),
+        ("pointer = (pointer + keys.size(0)) % 4096", []),
+        ("rows[i] += 1", []),
     ],
 )
-def test_only_updates_of_a_variable_from_itself_are_counters(tmp_path, text, counter):
+def test_only_updates_of_a_variable_from_itself_may_be_counters(tmp_path, text, counters):
     (file := tmp_path / "train.py").write_text(text)
-    assert [update.variable.text for update in Source(str(file)).updates.values()] == [counter] * bool(counter)
+    assert [update.text for update in Source(str(file)).updates.get(1, ())] == counters
 
 
 @pytest.mark.parametrize(

@@ -183,6 +183,11 @@ def by_options_and_shapes(mask=None):
     return output, logged
 
 
+def trimming_its_padding():
+    longest = (X != 0).sum(0).max()
+    return NET(X[:longest])
+
+
 def with_checks_that_only_stop():
     loss = NET(X).mean()
     if not torch.isfinite(loss):
@@ -203,6 +208,7 @@ def with_checks_that_only_stop():
         (by_the_time_of_day, "the branch at test_user_code.py:{1} rests"),
         (by_an_iterator, "the branch at test_user_code.py:{1} rests"),
         (at_a_drawn_scale, "a step reads a random draw at test_user_code.py:{2}"),
+        (trimming_its_padding, "a step cuts a tensor to a length that it reads, at test_user_code.py:{2}"),
         (by_options_and_shapes, ""),
         (with_checks_that_only_stop, ""),
     ],

@@ -92,7 +92,7 @@ class BatchStreams:
                 break
             if name not in self._worst and not run.has_other_batches and run.index < _MOST_UNSURVEYED:
                 self._surveys.setdefault(name, BatchSurvey(self._recording.request.size)).add(batch[0])
-            steering.hand_over(run, batch[0])
+            steering.hand_over(run, batches.extents(batch[0])[1])
             yield batch.pop()
         steering.book.exhaust(run)
 

@@ -1,63 +1,20 @@
 """The program's counts of steps and samples. When turns are left out, these move on as if they had run."""
 
-import contextlib
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from types import FrameType
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from batchfit._compat import progress
 from batchfit.programs.inside.frames import MISSING, Place, evaluate, variables_of
-from batchfit.programs.source_loops import Update
+from batchfit.programs.inside.tallies import Iterated, Repeated, Tally, is_number, tally_of
+from batchfit.programs.source_counters import Update
 from batchfit.recording.loops import SMALL, Count, Loop, Pass, Target
 
 Values = Mapping[str, float]
-_MOST_UPDATES = 1_000_000  # in one jump; by then a rule has reached its cap, or goes round
-
-
-class _Counting:
-    """An ``itertools.count``."""
-
-    def __init__(self, count: Iterator[int]) -> None:
-        self._count = count
-
-    @property
-    def value(self) -> int:
-        return int(repr(self._count)[len("count(") : -1])
-
-    @value.setter
-    def value(self, wanted: int) -> None:
-        deque(itertools.islice(self._count, max(0, wanted - self.value)), maxlen=0)
-
-
-class _Repeating:
-    """How often an update with a rule has been made."""
-
-    def __init__(self, update: Update, place: Place, operands: Sequence[float], times: int) -> None:
-        self.place = place
-        self._update = update
-        self._operands = list(operands)
-        self._times = times
-
-    @property
-    def value(self) -> int:
-        return self._times
-
-    @value.setter
-    def value(self, wanted: int) -> None:
-        rule = self._update.rule
-        assert rule is not None
-        position = rule.operands.index(self._update.variable.text)
-        operands = self._operands
-        operands[position] = self.place.get()
-        with contextlib.suppress(ArithmeticError, TypeError):  # the program's own line will raise it too
-            for _ in range(min(wanted - self._times, _MOST_UPDATES)):
-                operands[position] = rule.holds(*operands)
-            self.place.set(operands[position])
-        self._times = wanted
 
 
 class Counters:
@@ -69,8 +26,8 @@ class Counters:
     def __init__(self) -> None:
         self.fell_behind: set[str] = set()  # watched values that did not follow a jump
         self.has_moved = False
-        self._places: dict[str, list[Place]] = {}
-        self._own: dict[str, _Counting | _Repeating] = {}  # which their places refer to only weakly
+        self._tallies: dict[str, list[Tally]] = {}
+        self._rejected: set[Update] = set()
         self._frames: set[FrameType] = set()
         self._trainers: dict[str, progress.Count] = {}
         self._history: dict[Loop, deque[Values]] = {}  # of the turns since its last jump
@@ -79,35 +36,34 @@ class Counters:
 
     def note(self, name: str, update: Update, frame: FrameType) -> None:
         """The program is about to make that update."""
-        variable = update.variable
         if update.rule:
             self._note_rule(f"the updates of {name}", update, frame)
             return
-        known = self._places.get(name)
-        if known and not variable.owner and known[0].frame in (None, frame):
+        known = self._tallies.get(name)
+        if update in self._rejected or (known and not update.variable.owner and known[0].frame in (None, frame)):
             return
-        if place := Place.of(variable, frame):
-            self.add(name, place)
+        if place := Place.of(update.variable, frame):
+            if tally := tally_of(update, place):
+                self.add(name, tally)
+            else:
+                self._rejected.add(update)
 
-    def add(self, name: str, place: Place) -> None:
-        self._places[name] = [place]
-        if place.frame:
-            self._frames.add(place.frame)
+    def add(self, name: str, tally: Tally) -> None:
+        self._tallies[name] = [tally]
+        if tally.frame:
+            self._frames.add(tally.frame)
 
     def include(self, held: Mapping[str, object]) -> None:
         for name, value in held.items():
-            if type(value) is itertools.count and repr(value)[len("count(") : -1].isdigit():
-                self._add_own(f"the count in {name}", _Counting(value))
+            if type(value) is itertools.count:
+                self.add(f"the count in {name}", Iterated(value))
             elif issubclass(type(value), LRScheduler):
                 self.add(f"the steps of {name}", Place(value, "last_epoch"))
 
     def forget(self, frame: FrameType) -> None:
         if frame in self._frames:
             self._frames.remove(frame)
-            own = (name for name, one in self._own.items() if isinstance(one, _Repeating) and one.place.frame is frame)
-            for name in [*own, *(name for name, places in self._places.items() if places[0].frame is frame)]:
-                self._places.pop(name, None)
-                self._own.pop(name, None)
+            self._tallies = {name: tallies for name, tallies in self._tallies.items() if tallies[0].frame is not frame}
 
     def find_trainers(self, frames: Iterable[FrameType]) -> None:
         owners = []
@@ -115,7 +71,7 @@ class Counters:
             with variables_of(frame) as variables:
                 owners.append(variables.get("self"))
         for name, count in progress.counts_of(owners).items():
-            self._places[name] = [Place(count.owner, attribute) for attribute in count.attributes]
+            self._tallies[name] = [Place(count.owner, attribute) for attribute in count.attributes]
             self._trainers[name] = count._replace(owner=None)
 
     def trainers_targets(self) -> list[Target]:
@@ -133,7 +89,7 @@ class Counters:
         if run.index < 0:
             history.clear()
             self._promised.pop(loop, None)
-        own = {name: value for name, places in self._places.items() if _is_number(value := places[0].get())}
+        own = {name: value for name, tallies in self._tallies.items() if is_number(value := tallies[0].get())}
         values = {**watched, **own}
         was_lightened = any(one.was_lightened for one in (loop, *loop.inner))
         # A range hears of a small batch only one turn after the loader that it takes from.
@@ -166,49 +122,41 @@ class Counters:
             return
         self._history[loop].clear()
         self._promised[loop] = {name: value + rate * turns / 2 for name, (value, rate) in loop.counts.items()}
-        for name, (value, rate) in loop.counts.items():
-            self._shift(name, rate * turns)
-            loop.counts[name] = Count(value + rate * turns, rate)
-
-    def _add_own(self, name: str, counter: _Counting | _Repeating) -> None:
-        self._own[name] = counter
-        self._places[name] = [Place(counter, "value")]
+        self._shift({name: count.rate * turns for name, count in loop.counts.items()})
+        loop.counts = {name: Count(value + rate * turns, rate) for name, (value, rate) in loop.counts.items()}
 
     def _note_rule(self, name: str, update: Update, frame: FrameType) -> None:
-        """What is counted is how often it runs. To move that on is to apply the rule as often."""
         assert update.rule is not None
         operands = evaluate(update.rule.read, frame)
-        if operands is MISSING or not all(map(_is_number, operands)) or not (place := Place.of(update.variable, frame)):
+        if operands is MISSING or not all(map(is_number, operands)) or not (place := Place.of(update.variable, frame)):
             return
-        earlier = self._own.get(name)
-        self._add_own(name, _Repeating(update, place, operands, 1 + (earlier.value if earlier else 0)))
-        if place.frame:
-            self._frames.add(place.frame)
+        earlier = self._tallies.get(name)
+        self.add(name, Repeated(update, place, operands, 1 + (earlier[0].get() if earlier else 0)))
 
-    def _shift(self, name: str, amount: float) -> None:
-        for place in self._places.get(name, ()):
-            if _is_number(value := place.get()):
-                place.set(value + (round(amount) if type(value) is int else amount))
+    def _shift(self, amounts: Values) -> None:
+        """All are read before any is set, since one count can go by several names."""
+        moves = [(tally, tally.get(), amounts[name]) for name in amounts for tally in self._tallies.get(name, ())]
+        for tally, value, amount in moves:
+            if is_number(value):
+                tally.set(value + (round(amount) if type(value) is int else amount))
                 self.has_moved = True
 
     def _make_up_for_small_batches(self, loop: Loop, values: dict[str, float], before: Values) -> None:
         """So that a count of samples stays that of the real run."""
+        missing = {}
         for name, count in loop.counts.items():
             step = count.rate * loop.turns_per_step
-            if name in self._places and name in before and name in values:
+            if name in self._tallies and name in before and name in values:
                 gone = values[name] - before[name]
                 if type(gone) is int and 0 < gone / step < 1:
-                    self._shift(name, step - gone)
+                    missing[name] = step - gone
                     values[name] += round(step - gone)
+        self._shift(missing)
 
     def _check_promises(self, loop: Loop, values: Values) -> None:
         for name, least in self._promised.pop(loop, {}).items():
             if name in loop.counts and (values.get(name, least) - least) * loop.counts[name].rate < 0:
                 self.fell_behind.add(name)
-
-
-def _is_number(value: object) -> bool:
-    return type(value) in (int, float)
 
 
 def _rate(first: float | None, second: float | None, third: float, is_added_to: bool) -> float:

@@ -12,11 +12,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS
-from batchfit.data import batches, loaders
+from batchfit.data import batches, loaders, padding
 from batchfit.data.last_batch import last_batch_size, short_batches
 from batchfit.data.one_shot import left_whole
 from batchfit.data.random_state import same_random_state
-from batchfit.data.scan import Scan, scan_samples
+from batchfit.data.scan import Scan, has_padded_samples, scan_samples, scan_unpadded
 from batchfit.data.source import BatchSource
 from batchfit.recording.loops import SMALL_SIZE
 
@@ -34,6 +34,8 @@ class Feed:
         self.seconds = seconds
         self.epochs: float | None = None  # of the real run, if they are known before the scan
         self._rescans = 0
+        self._has_looked_for_padding = False
+        self._is_padded = False
         self._dataset_id = 0
         self._heaviest_weight = 0
 
@@ -59,6 +61,21 @@ class Feed:
             self.scan = None
             return []
 
+    def look_past_padding(self, loader: DataLoader) -> bool:
+        """For steps that differ though their batches do not. True if the data is then to be scanned again."""
+        if self._has_looked_for_padding or self.scan is None or len(self.scan.weights):
+            return False
+        self._has_looked_for_padding = True
+        with same_random_state():
+            self._is_padded = has_padded_samples(loaders.as_base_class(loader))
+        if self._is_padded:
+            self.scan = None
+            self._scans.pop(self._key, None)
+        return self._is_padded
+
+    def weight_of(self, batch: object) -> int:
+        return padding.unpadded_weight(batch) if self.scan and self.scan.is_unpadded else batches.extents(batch)[1]
+
     def small_batches(self, loader: DataLoader) -> DataLoader:
         """The same loader, with two samples in a batch: the heaviest, so that no growth in the inputs is hidden."""
         keys: Iterator[list[object]]
@@ -79,8 +96,12 @@ class Feed:
     def short_batches(self, loader: DataLoader, size: int) -> DataLoader:
         return short_batches(loaders.as_base_class(loader), size)
 
+    @property
+    def _key(self) -> str:
+        return f"{self._name} {self._rescans}"
+
     def _scanned(self, loader: DataLoader) -> Scan:
-        key = f"{self._name} {self._rescans}"
+        key = self._key
         dataset = loader.dataset
         split = zlib.crc32(array("q", _as_list(dataset.indices))) if isinstance(dataset, Subset) else 0
         if key in self._scans:
@@ -89,11 +110,13 @@ class Feed:
                 return scan
             # Each run splits the data anew, so the real one can get any sample.
             assert isinstance(dataset, Subset)
+            self._is_padded |= scan.is_unpadded
             loader = DataLoader(dataset.dataset, SMALL_SIZE, True, collate_fn=loader.collate_fn)
         seconds = self.seconds
         if self.scan and not self.scan.complete:  # it would not be finished this time either
             seconds = (seconds or AUTOMATIC_SCAN_SECONDS) / _MOST_RESCANS
-        scan = scan_samples(loader, seconds, epochs=self.epochs, name=self._name.rpartition(" (")[0] or self._name)
+        name = self._name.rpartition(" (")[0] or self._name
+        scan = (scan_unpadded if self._is_padded else scan_samples)(loader, seconds, epochs=self.epochs, name=name)
         scan.has_keys = loader.dataset is dataset
         with contextlib.suppress(Exception):  # a key may not pickle, and then each trial scans
             self._scans[key] = pickle.dumps((split if loader.dataset is dataset else None, scan))

@@ -31,9 +31,9 @@ class Foresight:
         if self._recording.compilations and dynamo.is_in_compiled_code():
             return
         file = os.path.basename(source.file)
-        if update := source.updates.get(line):
+        for update in source.updates.get(line, ()):
             scope = "" if frame.f_code.co_name == "<module>" else f" in {frame.f_code.co_name}"
-            self.counters.note(f"{update.variable.text}{scope} of {file}", update, frame)
+            self.counters.note(f"{update.text}{scope} of {file}", update, frame)
         for condition in source.conditions_by_line.get(line, ()):
             self._conditions.watch(condition, f"{file}:{line}", frame)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, MutableMapping
 from types import CodeType, FrameType
 from typing import Any
 
+from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.programs.source_loops import Variable
 
 MISSING: Any = object()
@@ -48,7 +49,7 @@ def evaluate(code: CodeType, frame: FrameType) -> Any:
 class Place:
     """Where a variable lives. One in a function's frame must be dropped when that returns."""
 
-    def __init__(self, owner: object, key: str, is_item: bool = False) -> None:
+    def __init__(self, owner: object, key: Any, is_item: bool = False) -> None:
         self.frame = owner if isinstance(owner, FrameType) else None
         self._key = key
         self._is_item = is_item
@@ -70,9 +71,14 @@ class Place:
             with variables_of(self.frame) as variables:
                 return variables.get(self._key, MISSING)
         owner = self._owner()
-        if self._is_item:
-            return owner.get(self._key, MISSING) if isinstance(owner, dict) else MISSING
-        return getattr(owner, self._key, MISSING)
+        if not self._is_item:
+            return getattr(owner, self._key, MISSING)
+        if isinstance(owner, dict):
+            return owner.get(self._key, MISSING)
+        with contextlib.suppress(LookupError, TypeError, ValueError):
+            if type(owner) in (list, NumpyArray):
+                return owner[self._key]
+        return MISSING
 
     def set(self, value: object) -> None:
         if self.frame:

@@ -5,7 +5,7 @@ For one turn, the data holds the worst batch over and over, so the loop makes th
 
 import contextlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -14,8 +14,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from batchfit.data import batches
+from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.data.reader import load_samples
-from batchfit.programs.inside import indexed_data
+from batchfit.programs.inside import indexed_data, length_arrays
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.recording.loops import Loop, Pass
 
@@ -70,6 +71,7 @@ class ListedData:
             # Strings that are not sliced are as likely a vocabulary, and are not worth a scan.
             if any(_has_extent(column[0], counts_text=bool(sliced)) for column in by_length[length]):
                 self._scan(loop, _Rows(by_length[length]))
+        self._find_lengths(run, list(held.values()))
         if not (self._worst[loop] or sliced or any(inner.trains for inner in loop.inner)):
             datasets = (value for value in held.values() if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
             self._reads[loop] = [(dataset, []) for dataset in datasets]
@@ -88,6 +90,20 @@ class ListedData:
         for dataset, keys in reads if not run.has_other_batches else ():
             if any(not isinstance(key, str) for key in keys):
                 self._scan(loop, dataset, can_lay_out=all(map(indexed_data.is_position, keys)))
+
+    def _find_lengths(self, run: Pass, values: list[Any]) -> None:
+        """An array beside the data has a row for each sample, as does the order that the loop slices."""
+        size = self._steering.recording.request.size
+        columns = [one for one in values if type(one) is list or (type(one) in (torch.Tensor, NumpyArray) and one.ndim)]
+        rows = Counter(map(len, columns))
+        for column in columns:
+            is_beside_data = rows[len(column)] > 1 or _is_sliced(run, len(column), size)
+            if is_beside_data and len(column) >= _LEAST_SAMPLES and length_arrays.has_rare_top(column):
+                self._add_layouts(run.loop, [partial(length_arrays.filled_with_top, column)])
+
+    def _add_layouts(self, loop: Loop, layouts: list[_Layout]) -> None:
+        self._worst[loop].append(layouts)
+        self._steering.set_worst_count(loop, max(map(len, self._worst[loop])))
 
     def _scan(self, loop: Loop, data: Any, can_lay_out: bool = True) -> None:
         size = self._steering.recording.request.size
@@ -115,8 +131,7 @@ class ListedData:
             layouts = [partial(data.filled_with, [loaded[id(saved)] for saved in group]) for group in groups]
         else:
             layouts = [partial(indexed_data.redirected, data, [saved.key for saved in group]) for group in groups]
-        self._worst[loop].append(layouts)
-        self._steering.set_worst_count(loop, max(map(len, self._worst[loop])))
+        self._add_layouts(loop, layouts)
 
 
 def _is_sliced(run: Pass, length: int, size: int) -> bool:

@@ -197,14 +197,14 @@ class ServedPass:
         try:
             if run.at_end:
                 raise StopIteration
-            if run.loop.works and self._worst is None:
+            if run.loop.works and (self._worst is None or self._may_trim_padding()):
                 self._look_at_data()
             kind = steering.choose_batch(run)
             if run.at_end:
                 self._end_for_trainer()
             with loaders.fetching():
                 batch = self._fetch(kind)
-            steering.hand_over(run, batch)
+            steering.hand_over(run, self._feed.weight_of(batch))
             if self._recording.request.scouts:
                 self._see_what_is_kept(batch)
             return batch
@@ -230,9 +230,17 @@ class ServedPass:
         alive = {id(tensor) for held in self._handed_over if (tensor := held()) is not None}
         loop.keeps_batches |= len(alive) > _WATCHED_TURNS // 2 + loop.lag
 
+    def _may_trim_padding(self) -> bool:
+        costs = self._run.loop.costs.get(False)
+        if not (self._recording.request.scouts and costs and costs.takes_many_levels):
+            return False
+        with self._loaders.fetching():
+            return self._feed.look_past_padding(self._loader)
+
     def _look_at_data(self) -> None:
         run = self._run
         self._worst = self._loaders.worst_batches(self._loader, run.loop)
+        self._small = None
         scan = self._feed.scan
         size = run.loop.batch_size
         if self._is_stream and scan and scan.length and size:

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from batchfit.core.records import Phase
 from batchfit.core.settings import MIN_STEPS
 from batchfit.core.users_code import PACKAGE
-from batchfit.data import batches
 from batchfit.pacing import ending, fast_forward, stops
 from batchfit.programs.inside.clock import Clock
 from batchfit.programs.inside.device_choice import DeviceChoice
@@ -191,9 +190,9 @@ class Steering(Listener):
         self._name_phases(loop)
         return kind
 
-    def hand_over(self, run: Pass, batch: object) -> None:
-        """A loader's, once it has been fetched."""
-        self._begin_turn(run, batches.extents(batch)[1])
+    def hand_over(self, run: Pass, weight: int) -> None:
+        """A loader's batch, once it has been fetched."""
+        self._begin_turn(run, weight)
 
     def take_turn(self, run: Pass, own_counts: Mapping[str, float] | None = None) -> None:
         """Of a loop that makes its own batches. It moves the pass to the index that comes next."""

@@ -1,0 +1,65 @@
+"""A jump moves a count on, whatever it is kept in. On the CPU, up to size 16."""
+
+FORMS = {
+    "pair": ("a, b = 0, 0", "a, b = a + 1, b + len(x)", "a"),
+    "entry": ("log = {}", "log['n'] = log.get('n', 0) + 1", "log['n']"),
+    "Counter": ("tally = collections.Counter()", "tally.update(steps=1)", "tally['steps']"),
+    "frozen": ("frozen = Frozen()", "frozen = dataclasses.replace(frozen, step=frozen.step + 1)", "frozen.step"),
+    "named tuple": ("named = Named(0)", "named = named._replace(step=named.step + 1)", "named.step"),
+    "returned": ("returned = 0", "returned = advanced(returned)", "returned"),
+    "tensor": ("calls = torch.tensor(0)", "calls.add_(1)", "int(calls)"),
+    "array": ("array = numpy.zeros(2, dtype=int)", "array[0] += 1", "int(array[0])"),
+    "list": ("losses = []", "losses.append(0.5)", "len(losses)"),
+    "progress bar": ("bar = tqdm(file=io.StringIO())", "bar.update()", "bar.n"),
+    "two names": ("shared = alias = types.SimpleNamespace(n=0)", "shared.n += 3; alias.n -= 2", "shared.n"),
+}
+HEAD = """
+import collections, dataclasses, io, types, numpy
+from tqdm import tqdm
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    step: int = 0
+
+Named = collections.namedtuple("Named", "step")
+
+def advanced(returned):
+    return returned + 1
+"""
+LOOP = """
+for epoch in range(3):
+    for (x,) in DataLoader(TensorDataset(torch.ones(160_000, 4)), size):
+        train(x)
+"""
+
+
+def test_every_form_of_count_ends_where_the_real_run_does(script):
+    starts, updates, readings = zip(*FORMS.values(), strict=True)
+    body = "".join(f"        {update}\n" for update in updates)
+    program = script(HEAD + "\n".join(starts) + LOOP + body + f"note('end', {', '.join(readings)})")
+    result = program.size()
+    assert dict(zip(FORMS, program.notes(16)[-1][1:], strict=True)) == dict.fromkeys(FORMS, 30_000)
+    assert result.validated and result.coverage.steps < 100
+
+
+def test_a_value_with_a_cap_is_not_carried_past_it(script):
+    program = script("""
+        class Curriculum:
+            steps, length = 0, 1
+
+            def advance(self):
+                self.steps += 1
+                self.length = min(1 + self.steps, 40)
+
+        def grown(width):
+            return min(width + 1, 40)
+
+        curriculum, width = Curriculum(), 1
+        for (x,) in DataLoader(TensorDataset(torch.ones(160_000, 4)), size):
+            note("train", curriculum.length, width)
+            train(x[:, None].expand(-1, curriculum.length + width, -1))
+            curriculum.advance()
+            width = grown(width)
+    """)
+    program.size()
+    assert max(max(note[1:]) for note in program.notes(16)) == 40
