@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from batchfit.pacing.time_spent import TimeSpent
@@ -11,6 +11,7 @@ from batchfit.recording.recording import Recording
 
 _ROUND_NUMBERS = frozenset(factor * 10**power for power in range(2, 10) for factor in (1, 2, 3, 5))
 _SHARES = (*(tenths / 10 for tenths in range(1, 10)), 1 / 4, 1 / 3, 3 / 4)
+_PARTS_OF_RUN = 20
 _LAST_EPOCHS = 2  # the very last may be too short for what recurs
 LANDMARK_SHARE = 0.75  # of the most time that a trial may take, so that the run's end is still reached
 TESTED, MARKED = "a test in the program turns out otherwise there", "an earlier trial met something new there"
@@ -79,21 +80,31 @@ def is_due_to_close(recording: Recording, run: Pass) -> bool:
 
 
 def landmarks(recording: Recording, run: Pass) -> list[Stop]:
-    """Where each count next comes to a round number, or one that the program names; and shares of the first pass."""
+    """Where each count next comes to a round number, or one that the program names or holds; and shares of the run."""
     loop = run.loop
     counts = {**loop.counts, **({"": Count(run.index + 1, 1)} if loop.is_range else {})}
-    numbers = _ROUND_NUMBERS | recording.course.named_numbers
+    numbers = _ROUND_NUMBERS | recording.course.named_numbers | recording.course.held_numbers
     distances: set[int] = set()
     for name, (value, rate) in counts.items():
         seen = max(value - 2 * rate, run.furthest_before.get(name, -math.inf))
         coming = heapq.nsmallest(4, (one for one in numbers if one > seen)) if rate > 0 else []
         distances.update(math.ceil((number - value) / rate) - 1 for number in coming)
-    if counts and run.length and run.number == 0:
-        distances.update(int(run.length * share) - run.index - 1 for share in _SHARES)
+    if counts and run.length:
+        distances.update(int(run.length * share) - run.index - 1 for share in _shares_of(recording, run))
     if (most := min([run.turns_left, *loop.turns_until_ends()])) == math.inf:
         # Beyond its end, a program may ask for any amount of memory. A loop's own end is mostly a number that it names.
         most = max(recording.course.named_numbers, default=0) - run.index if loop.is_range else 0
     return [Stop(distance, LANDMARK) for distance in distances if -1 <= distance < most]
+
+
+def _shares_of(recording: Recording, run: Pass) -> Sequence[float]:
+    """A schedule that rises and falls again can have its top anywhere."""
+    if run.number == 0:
+        return _SHARES
+    around = (outer.open_pass for outer in recording.course.loops.values() if run.loop in outer.inner)
+    passes = max((outer.length or 0 for outer in around if outer), default=0)
+    parts = math.ceil(_PARTS_OF_RUN / passes) if passes and run.loop.trains else 1
+    return [part / parts for part in range(1, parts)]
 
 
 def _of_targets(run: Pass, with_ends: bool = True) -> Iterator[Stop]:

@@ -53,6 +53,8 @@ class Reach:
             for node in source.statements:
                 if isinstance(node, SCOPES):
                     self._functions[node.name].append(node)
+        self._skipped: set[ast.stmt] = set()
+        self._skipped.update([*self._skipped_beside_tests(calling)])
 
     def unreached(self) -> list[Line]:
         """The first line that runs a model or makes tensors, in each stretch that did not run."""
@@ -77,6 +79,22 @@ class Reach:
                             if any(map(self._first_heavy, waiting)):
                                 return True
         return False
+
+    def _skipped_beside_tests(self, calling: set[Line]) -> Iterator[ast.stmt]:
+        """In ``if due: evaluate()`` the line runs either way. What it calls shows whether the branch did."""
+        bodies = [(source, node) for source in self._sources for node in source.statements if isinstance(node, SCOPES)]
+        idle = self._functions.keys() - {node.name for source, node in bodies if self._ran(source, *node.body)}
+        for source in self._sources:
+            for node in source.statements:
+                if not (isinstance(node, ast.If) and node.body[0].lineno == node.test.end_lineno):
+                    continue
+                calls = [call for statement in node.body for call in own_calls(statement)]
+                runs_model = any(
+                    ast.unparse(call.func) in self._models and name_of(call) in self._model_names for call in calls
+                )
+                is_missed = runs_model and (source.file, node.body[0].lineno) not in calling
+                if is_missed or any(isinstance(call.func, ast.Name) and call.func.id in idle for call in calls):
+                    yield from node.body
 
     def _missed(self, source: Source, block: list[ast.stmt]) -> Iterator[int]:
         stretch: list[ast.stmt] = []
@@ -109,7 +127,9 @@ class Reach:
         return is_callback or any(self._ran(source, *method.body) for method in methods)
 
     def _ran(self, source: Source, *statements: ast.stmt) -> bool:
-        spans = (range(node.lineno, (node.end_lineno or node.lineno) + 1) for node in statements)
+        spans = (
+            range(node.lineno, (node.end_lineno or node.lineno) + 1) for node in statements if node not in self._skipped
+        )
         return any((source.file, line) in self._lines for span in spans for line in span)
 
     def _first_heavy(self, nodes: Iterable[ast.AST], depth: int = 2) -> int | None:

@@ -5,17 +5,16 @@ import inspect
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 from batchfit.programs.source_counters import Update, updates_by_line
-from batchfit.programs.source_loops import Condition, conditions_in, conjuncts, is_split, iterated_by
+from batchfit.programs.source_loops import Condition, conditions_in, is_split, iterated_by
 
 TAKES_NO_MEMORY = re.compile(
     r"print|len|int|float|str|min|max|round|format|item|time|perf_counter|flush|write|info|debug|warning|"
     r"set_description|set_postfix|add_scalar|join|makedirs|mkdir|isinstance"
 )
-_LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
 
@@ -71,23 +70,6 @@ class Source:
     @cached_property
     def loop_lines(self) -> frozenset[int]:
         return frozenset([*self.iterated, *self.while_loops, *self.updates, *self.conditions_by_line])
-
-    def settled_lines(self, never_is: Callable[[Condition, bool], bool], early: Container[int]) -> Iterator[int]:
-        """Where the branches begin that the real run does not take. ``early`` lines ran only before the first step."""
-
-        def is_ruled_out(node: ast.expr, outcome: bool) -> bool:
-            return node in self.conditions and never_is(self.conditions[node], outcome)
-
-        for block in (block for owner in (self.tree, *self.statements) for block in blocks_of(owner)):
-            for index, node in enumerate(block):
-                if not isinstance(node, ast.If):
-                    continue
-                is_early = node.lineno in early
-                if is_early or any(is_ruled_out(part, True) for part in (node.test, *conjuncts(node.test))):
-                    yield node.body[0].lineno
-                if is_early or is_ruled_out(node.test, False):
-                    after = block[index + 1 :] if isinstance(node.body[-1], _LEAVING) else []
-                    yield from (one.lineno for one in (*node.orelse[:1], *after[:1]))
 
     def constants(self) -> list[object]:
         return [node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant)]

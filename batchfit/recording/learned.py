@@ -26,6 +26,7 @@ class Position:
     at_end: bool
     real_turns: int = 0  # with those that were left out
     counts: tuple[tuple[str, float], ...] = ()  # the program's own, as the turn began
+    share: float = 0.0  # of its pass, where a jump led there
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ SMALL_SIZE = 2  # the least that BatchNorm takes
 WHOLE_RUN = sys.maxsize  # as the turns for which a pile is built: those of every pass
 MOST_KEEPS = 100  # turns that a trial goes to because each keeps memory; it only reckons with further ones
 SCOUT_RUSH = 5  # turns of each pass that the scout cuts short; they show whether memory piles up
+_LEAST_SHARE = 0.09  # of a pass; the scout stops at no earlier one
 
 
 class Count(NamedTuple):
@@ -246,7 +247,9 @@ class Pass:
     def position(self) -> Position:
         loop = self.loop
         counts = tuple((name, count.value) for name, count in loop.counts.items())
-        return Position(self.number, self.index, loop.turns, self.at_end or not self.is_open, loop.real_turns, counts)
+        at_end = self.at_end or not self.is_open
+        share = self.index / self.length if self.length and counts and loop.skipped_turns and not at_end else 0.0
+        return Position(self.number, self.index, loop.turns, at_end, loop.real_turns, counts, share)
 
     def distances_to(self, at: Position) -> list[int]:
         """The turns until each count stands as it did there. One that starts anew in each pass leads there once."""
@@ -256,7 +259,11 @@ class Pass:
             for name, value in (() if at.at_end and not self.loop.is_range else at.counts)
             if is_its_pass or value > self.furthest_before.get(name, -math.inf)
         )
-        return [math.floor(turns + 1e-6) for turns in map(self.loop.turns_until, new) if math.isfinite(turns)]
+        distances = [math.floor(turns + 1e-6) for turns in map(self.loop.turns_until, new) if math.isfinite(turns)]
+        # A schedule may go by the share of the run, which has fewer steps with larger batches.
+        if is_its_pass and self.length and at.index >= self.length and at.share >= _LEAST_SHARE:
+            distances.append(round(at.share * self.length) - self.index - 1)
+        return distances
 
 
 @dataclass
@@ -274,6 +281,7 @@ class Course:
     keeps: int = 0  # turns that kept memory, and after which the trial goes to the next like them
     step_costs: dict[tuple[str, bool], float] = field(default_factory=dict)  # by loop and fullness, the latest last
     lacked_time: bool = False  # for steps that the program may single out
+    held_numbers: set[int] = field(default_factory=set)  # in its variables, such as an interval that it worked out
     # From the program's text:
     named_numbers: frozenset[int] = frozenset()
     light_lines: set[str] = field(default_factory=set)  # of the marked ones, those that make no tensor

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 
 from batchfit._compat import dynamo
@@ -11,6 +11,9 @@ from batchfit.pacing.fast_forward import has_epochs_in
 from batchfit.programs.inside.conditions import Conditions
 from batchfit.programs.inside.counters import Counters
 from batchfit.programs.inside.frames import outer_frames
+from batchfit.programs.inside.line_tracer import LineTracer
+from batchfit.programs.records import Line
+from batchfit.programs.source_branches import Branches
 from batchfit.programs.source_lines import Source
 from batchfit.programs.source_loops import Condition
 from batchfit.recording.loops import Pass
@@ -64,8 +67,28 @@ class Foresight:
             if (end := min((end for end in ends if end > 0), default=math.inf)) < math.inf:
                 run.length = run.levels.length = run.index + 1 + math.ceil(end - 1e-6)
 
-    def never_is(self, condition: Condition, outcome: bool) -> bool:
+    def settled_lines(self, tracer: LineTracer) -> set[Line]:
+        """The branches that the real run does not take."""
+        early = tracer.lines(None) - tracer.lines(True, False)
+        return self._lines(tracer, early, self._never_is)
+
+    def foreseen_lines(self, tracer: LineTracer) -> set[Line]:
+        """The branches that no walk brings nearer: a jump leads there, or nothing does."""
+        return self._lines(tracer, set(), lambda condition, _: self._is_foreseen(condition))
+
+    def _lines(self, tracer: LineTracer, early: set[Line], never_is: Callable[[Condition, bool], bool]) -> set[Line]:
+        def is_known(condition: Condition) -> bool:
+            return self._is_foreseen(condition) or never_is(condition, True) or never_is(condition, False)
+
+        found = set()
+        in_steps = tracer.lines(True, False)
+        for file, source in tracer.sources.items():
+            ran, own_early = ({line for name, line in lines if name == file} for lines in (in_steps, early))
+            found |= {(file, line) for line in Branches(source, ran, own_early, is_known).settled_lines(never_is)}
+        return found
+
+    def _never_is(self, condition: Condition, outcome: bool) -> bool:
         return self._conditions.never_is(condition, outcome, self.counters.fell_behind)
 
-    def is_foreseen(self, condition: Condition, _: bool) -> bool:
+    def _is_foreseen(self, condition: Condition) -> bool:
         return self._conditions.is_foreseen(condition, self.counters.fell_behind)

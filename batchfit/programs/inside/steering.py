@@ -42,6 +42,7 @@ _PLUMBING = (os.path.dirname(torch.__file__) + os.sep, PACKAGE)
 _MOST_TRACED_EVENTS = 1_500_000  # about 200 MB of the program's host memory
 _MOST_OPTIMIZERS = 8  # that are told apart; a program may make one for every epoch
 _MOST_IDLE_PASSES = 3  # after which a loop is taken to run no model, and costs nothing more
+_LEAST_INTERVAL = 100  # steps; the walk meets what comes more often
 _BRANCH_CHECK_STEPS = 100  # a check walks the whole source
 
 
@@ -224,12 +225,7 @@ class Steering(Listener):
         self.book.close(run)
 
     def settled_lines(self) -> set[Line]:
-        early = self._tracer.lines(None) - self._tracer.lines(True, False)
-        return {
-            (file, line)
-            for file, source in self._tracer.sources.items()
-            for line in source.settled_lines(self.foresight.never_is, {line for name, line in early if name == file})
-        }
+        return self.foresight.settled_lines(self._tracer)
 
     def reason_to_stop(self) -> str:
         if self._may_extend:
@@ -319,13 +315,9 @@ class Steering(Listener):
 
     def _has_waiting_branch(self) -> bool:
         sources = self._tracer.sources.values()
-        reach = Reach(sources, self._tracer.lines(), self.model_lines, self._foreseen_lines(), self.model_names)
+        foreseen = self.foresight.foreseen_lines(self._tracer)
+        reach = Reach(sources, self._tracer.lines(), self.model_lines, foreseen, self.model_names)
         return reach.has_waiting_branch(self._tracer.lines(True, False))
-
-    def _foreseen_lines(self) -> Iterator[Line]:
-        """Branches that no walk brings nearer: a jump leads there, or nothing does."""
-        for file, source in self._tracer.sources.items():
-            yield from ((file, line) for line in source.settled_lines(self.foresight.is_foreseen, ()))
 
     def _read(self) -> Reading:
         device = self._trial.device
@@ -343,6 +335,7 @@ class Steering(Listener):
             self._looked_at.add(loop)
             held = held_values(self._tracer.sources)
             self.model_names |= names_of_models(held)
+            course.held_numbers |= {value for value in held.values() if type(value) is int and value > _LEAST_INTERVAL}
             self._draws.chance.include(held)
             self.foresight.counters.include(held)
             is_fed = run.has_other_batches or loop.driver or any(inner.worst_count for inner in loop.inner)
