@@ -96,9 +96,10 @@ def _assignments(node: ast.AST) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 def _by_assignment(variable: Variable, target: ast.expr, value: ast.expr, reads: _Reads) -> list[Update]:
     """``step += 1``, ``state = advanced(state)``, or one with a rule, such as ``length = min(length + 1, longest)``."""
-    if any(_is_own_value(variable, target, term) for term in _terms(value)):
+    uses = sum(type(part) is type(target) and ast.unparse(part) == variable.text for part in ast.walk(value))
+    rule = condition_of(value, None) if uses else None
+    if any(_is_own_value(variable, target, term) for term in _terms(value)) and not (rule and uses > 1):
         return [Update(variable)]
-    rule = condition_of(value, None) if variable.text in ast.unparse(value) else None
     if rule:
         return [Update(variable, rule)] if variable.text in rule.operands else []
     if not (isinstance(value, ast.Call) and any(_is_own_value(variable, target, part) for part in ast.walk(value))):

@@ -86,7 +86,8 @@ class Loop:
     furthest_counts: dict[str, float] = field(default_factory=dict)
     is_being_read: bool = False  # the next steps show their rates, or what a branch has done, so none is left out
     targets: list[Target] = field(default_factory=list)
-    hides_data: bool = False  # it slices a dataset whose samples vary, so only running every turn shows the worst
+    hides_data: bool = False  # its samples vary and cannot be chosen, so only running every turn shows the worst
+    draws_samples: bool = False  # from such data, and then not even that does
     costs: dict[bool, Costs] = field(default_factory=dict)  # by whether the batches were full
     spread: Spread | None = None  # of those that were not
     ramp: Ramp = field(default_factory=Ramp)

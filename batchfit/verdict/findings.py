@@ -38,8 +38,13 @@ def gaps(recording: Recording, projection: Projection) -> Iterator[str]:
     if recording.earlier.lacked_time:
         yield f"The scout ran out of time before all the steps that the program may single out. {messages.GO_FURTHER}"
     for loop in recording.course.working_loops:
-        if loop.hides_data and not loop.passes[0].is_whole:
-            yield f"The loop at {loop.where} slices a dataset whose samples vary, and was cut. {messages.GO_FURTHER}"
+        if loop.draws_samples and loop.generators:
+            yield (
+                f"The steps at {loop.where} differ at random, and may draw from data whose longest sample cannot be "
+                "chosen. Keep the samples in a list or a Dataset."
+            )
+        elif loop.hides_data and not loop.passes[0].is_whole:
+            yield f"The loop at {loop.where} reads data whose samples vary, and was cut. {messages.GO_FURTHER}"
         is_large = projection.missing_bytes.get(loop.where, 0) > LARGE_SHARE * (recording.device.budget_bytes or 0)
         if is_large and recording.must_build_whole_pile(loop) and not recording.device.is_host:
             yield (

@@ -11,6 +11,7 @@ FORMS = {
     "array": ("array = numpy.zeros(2, dtype=int)", "array[0] += 1", "int(array[0])"),
     "list": ("losses = []", "losses.append(0.5)", "len(losses)"),
     "progress bar": ("bar = tqdm(file=io.StringIO())", "bar.update()", "bar.n"),
+    "generator": ("schedule = counting()", "given = next(schedule)", "given"),
     "two names": ("shared = alias = types.SimpleNamespace(n=0)", "shared.n += 3; alias.n -= 2", "shared.n"),
 }
 HEAD = """
@@ -22,6 +23,12 @@ class Frozen:
     step: int = 0
 
 Named = collections.namedtuple("Named", "step")
+
+def counting():
+    count = 0
+    while True:
+        count += 1
+        yield count
 
 def advanced(returned):
     return returned + 1
@@ -63,3 +70,15 @@ def test_a_value_with_a_cap_is_not_carried_past_it(script):
     """)
     program.size()
     assert max(max(note[1:]) for note in program.notes(16)) == 40
+
+
+def test_a_value_that_closes_in_on_its_goal_gets_there(script):
+    program = script("""
+        share = 0.0
+        for (x,) in DataLoader(TensorDataset(torch.ones(160_000, 4)), size):
+            train(x)
+            share = share + (1 - share) * 1e-4
+        note("end", round(share, 3))
+    """)
+    program.size()
+    assert program.notes(16)[-1] == ["end", round(1 - (1 - 1e-4) ** 10_000, 3)]

@@ -10,6 +10,7 @@ from batchfit.data.numpy_if_present import NumpyArray
 
 _USUAL_SHARE = 0.99  # of the rows
 _CLEARLY = 1.02
+_LOOKED_AT = 1000  # rows
 _MOST_ROWS = 50_000_000  # a longer array holds tokens, and would take long to copy
 
 
@@ -20,6 +21,14 @@ def has_rare_top(value: Any) -> bool:
     numbers = value.cpu() if isinstance(value, torch.Tensor) else torch.from_numpy(value.astype("int64"))
     usual = int(numbers.kthvalue(int(_USUAL_SHARE * len(numbers))).values)
     return usual > 0 and int(numbers.max()) > _CLEARLY * usual
+
+
+def are_offsets(value: Any) -> bool:
+    """Where each sample begins in one flat array. Unlike positions, they rise by uneven steps."""
+    if not _is_column_of_integers(value):
+        return False
+    steps = value[1:_LOOKED_AT] - value[:-1][: _LOOKED_AT - 1]
+    return bool(0 <= steps.min() < steps.max())
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Which lines of the user's own files run, and which errors pass through them."""
 
 import contextlib
+import inspect
 import os
 import sys
 from collections import defaultdict
@@ -122,7 +123,7 @@ class LineTracer:
                     self.on_new_line(source, line[1])
                 if line[1] in source.loop_lines or frame in self._followed:
                     self._on_loop_line(frame, source, line[1])
-            elif event == "return":
+            elif event == "return" and not _yields_number(frame, argument):
                 self._on_return(frame)
             elif event == "exception":
                 self._on_error(argument[1])
@@ -134,3 +135,8 @@ class LineTracer:
         if event == "exception":
             self._on_error(argument[1])
         return self._on_library_event
+
+
+def _yields_number(frame: FrameType, value: object) -> bool:
+    """Such a generator is a schedule, whose counts must move on with the loop's while it waits."""
+    return type(value) in (int, float, bool) and bool(frame.f_code.co_flags & inspect.CO_GENERATOR)

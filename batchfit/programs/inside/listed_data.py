@@ -22,6 +22,7 @@ from batchfit.recording.loops import Loop, Pass
 
 _Layout = Callable[[], contextlib.AbstractContextManager[None]]
 _LEAST_SAMPLES = 64
+_LEAST_HIDDEN_SAMPLES = 1000  # a smaller dict or tuple may be a model's weights
 _DRAWS_FOR_EACH = 8  # champion; a batch then lacks a given one less than once in a thousand
 
 
@@ -64,7 +65,7 @@ class ListedData:
         size = self._steering.recording.request.size
         by_length: dict[int, list[list[object]]] = defaultdict(list)
         for value in held.values():
-            if type(value) is list and len(value) >= _LEAST_SAMPLES:
+            if type(value) is list and len(value) >= _LEAST_SAMPLES and not _are_keys(value, held):
                 by_length[len(value)].append(value)
         sliced = [length for length in by_length if _is_sliced(run, length, size)]
         for length in sliced or by_length:
@@ -72,6 +73,10 @@ class ListedData:
             if any(_has_extent(column[0], counts_text=bool(sliced)) for column in by_length[length]):
                 self._scan(loop, _Rows(by_length[length]))
         self._find_lengths(run, list(held.values()))
+        if not self._worst[loop] and loop.trains and self._steering.recording.spread_of(loop):
+            lengths = [len(value) for value in held.values() if _may_hold_samples(value)]  # type: ignore[arg-type]
+            loop.hides_data |= bool(lengths)
+            loop.draws_samples = bool(lengths) and not any(_is_sliced(run, length, size) for length in lengths)
         if not (self._worst[loop] or sliced or any(inner.trains for inner in loop.inner)):
             datasets = (value for value in held.values() if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
             self._reads[loop] = [(dataset, []) for dataset in datasets]
@@ -136,6 +141,24 @@ class ListedData:
 
 def _is_sliced(run: Pass, length: int, size: int) -> bool:
     return run.length is not None and abs(run.length * size - length) < size
+
+
+def _are_keys(items: list[object], held: Mapping[str, Any]) -> bool:
+    tables = (value for value in held.values() if type(value) is dict and _may_hold_samples(value))
+    return isinstance(items[0], str) and any(items[0] in table for table in tables)
+
+
+def _may_hold_samples(value: Any) -> bool:
+    """In a form in which no worst batch can be laid out."""
+    is_table = any(kind.__name__ in ("DataFrame", "Series") for kind in type(value).__mro__)
+    is_array = type(value) in (torch.Tensor, NumpyArray) and value.ndim == 1
+    if not (is_table or is_array or type(value) in (tuple, dict)) or len(value) < _LEAST_HIDDEN_SAMPLES:
+        return False
+    if is_table or length_arrays.are_offsets(value):
+        return True
+    if is_array and not (type(value) is NumpyArray and value.dtype.kind == "O"):
+        return False
+    return _has_extent(next(iter(value.values() if type(value) is dict else value)), counts_text=False)
 
 
 def _has_extent(sample: object, counts_text: bool) -> bool:
