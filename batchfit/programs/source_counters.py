@@ -16,7 +16,7 @@ class Update:
     rule: Condition | None = None  # gives the next value; None for a plain sum, which its rate tells
     appends: bool = False  # to a list, whose length is then the count
     field: Variable | None = None  # of the object in that variable, which is then the count
-    is_by_method: bool = False
+    is_by_method: bool = False  # of that object, rather than by an assignment
 
     @property
     def text(self) -> str:

@@ -73,8 +73,10 @@ class Conditions:
 
     def next_turn(self) -> None:
         self._turn += 1
+        if not self._in_aftermath:
+            return
+        now = self._state()
         for seen, before in list(self._in_aftermath.items()):
-            now = self._state()
             seen.was_eventful |= (now.novelties, now.records) != (before.novelties, before.records)
             # One rise can be too slight for a record, and a hundred of them still fill the memory.
             latest = next(reversed(now.step_costs), None)

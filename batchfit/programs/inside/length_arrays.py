@@ -11,7 +11,7 @@ from batchfit.data.numpy_if_present import NumpyArray
 _USUAL_SHARE = 0.99  # of the rows
 _CLEARLY = 1.02
 _LOOKED_AT = 1000  # rows
-_MOST_ROWS = 50_000_000  # a longer array holds tokens, and would take long to copy
+_MOST_ROWS = 20_000_000  # a longer array holds tokens, and would take long to copy
 
 
 def has_rare_top(value: Any) -> bool:
@@ -28,7 +28,7 @@ def are_offsets(value: Any) -> bool:
     if not _is_column_of_integers(value):
         return False
     steps = value[1:_LOOKED_AT] - value[:-1][: _LOOKED_AT - 1]
-    return bool(0 <= steps.min() < steps.max())
+    return bool(0 < steps.min() < steps.max())
 
 
 @contextlib.contextmanager

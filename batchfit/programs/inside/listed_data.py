@@ -13,16 +13,14 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from batchfit.data import batches
 from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.data.reader import load_samples
-from batchfit.programs.inside import indexed_data, length_arrays
+from batchfit.programs.inside import containers, indexed_data, length_arrays
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.recording.loops import Loop, Pass
 
 _Layout = Callable[[], contextlib.AbstractContextManager[None]]
 _LEAST_SAMPLES = 64
-_LEAST_HIDDEN_SAMPLES = 1000  # a smaller dict or tuple may be a model's weights
 _DRAWS_FOR_EACH = 8  # champion; a batch then lacks a given one less than once in a thousand
 
 
@@ -59,26 +57,20 @@ class ListedData:
         self._reads: dict[Loop, list[tuple[object, list[object]]]] = {}  # each dataset's keys, in the second turn
         self._changes = contextlib.ExitStack()
 
-    def find(self, run: Pass, held: Mapping[str, object]) -> None:
+    def find(self, run: Pass, held: Mapping[str, Any]) -> None:
         """After the loop's first turn."""
         loop = run.loop
-        size = self._steering.recording.request.size
-        by_length: dict[int, list[list[object]]] = defaultdict(list)
-        for value in held.values():
-            if type(value) is list and len(value) >= _LEAST_SAMPLES and not _are_keys(value, held):
-                by_length[len(value)].append(value)
-        sliced = [length for length in by_length if _is_sliced(run, length, size)]
-        for length in sliced or by_length:
-            # Strings that are not sliced are as likely a vocabulary, and are not worth a scan.
-            if any(_has_extent(column[0], counts_text=bool(sliced)) for column in by_length[length]):
-                self._scan(loop, _Rows(by_length[length]))
-        self._find_lengths(run, list(held.values()))
-        if not self._worst[loop] and loop.trains and self._steering.recording.spread_of(loop):
-            lengths = [len(value) for value in held.values() if _may_hold_samples(value)]  # type: ignore[arg-type]
+        values = list(held.values())
+        has_sliced_list = self._find_lists(run, values)
+        self._find_lengths(run, values)
+        if self._worst[loop]:
+            return
+        if loop.trains and self._steering.recording.spread_of(loop):
+            lengths = [len(value) for value in values if containers.may_hide_samples(value)]
             loop.hides_data |= bool(lengths)
-            loop.draws_samples = bool(lengths) and not any(_is_sliced(run, length, size) for length in lengths)
-        if not (self._worst[loop] or sliced or any(inner.trains for inner in loop.inner)):
-            datasets = (value for value in held.values() if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
+            loop.draws_samples = bool(lengths) and not any(self._is_sliced(run, length) for length in lengths)
+        if not (has_sliced_list or any(inner.trains for inner in loop.inner)):
+            datasets = (value for value in values if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
             self._reads[loop] = [(dataset, []) for dataset in datasets]
 
     def begin_turn(self, loop: Loop, kind: int) -> None:
@@ -96,13 +88,25 @@ class ListedData:
             if any(not isinstance(key, str) for key in keys):
                 self._scan(loop, dataset, can_lay_out=all(map(indexed_data.is_position, keys)))
 
+    def _find_lists(self, run: Pass, values: list[Any]) -> bool:
+        """True if the loop slices one of them."""
+        by_length: dict[int, list[list[object]]] = defaultdict(list)
+        for value in values:
+            if type(value) is list and len(value) >= _LEAST_SAMPLES and not containers.are_keys(value, values):
+                by_length[len(value)].append(value)
+        sliced = [length for length in by_length if self._is_sliced(run, length)]
+        for length in sliced or by_length:
+            # Strings that are not sliced are as likely a vocabulary, and are not worth a scan.
+            if any(containers.has_extent(column[0], counts_text=bool(sliced)) for column in by_length[length]):
+                self._scan(run.loop, _Rows(by_length[length]))
+        return bool(sliced)
+
     def _find_lengths(self, run: Pass, values: list[Any]) -> None:
         """An array beside the data has a row for each sample, as does the order that the loop slices."""
-        size = self._steering.recording.request.size
         columns = [one for one in values if type(one) is list or (type(one) in (torch.Tensor, NumpyArray) and one.ndim)]
         rows = Counter(map(len, columns))
         for column in columns:
-            is_beside_data = rows[len(column)] > 1 or _is_sliced(run, len(column), size)
+            is_beside_data = rows[len(column)] > 1 or self._is_sliced(run, len(column))
             if is_beside_data and len(column) >= _LEAST_SAMPLES and length_arrays.has_rare_top(column):
                 self._add_layouts(run.loop, [partial(length_arrays.filled_with_top, column)])
 
@@ -138,29 +142,6 @@ class ListedData:
             layouts = [partial(indexed_data.redirected, data, [saved.key for saved in group]) for group in groups]
         self._add_layouts(loop, layouts)
 
-
-def _is_sliced(run: Pass, length: int, size: int) -> bool:
-    return run.length is not None and abs(run.length * size - length) < size
-
-
-def _are_keys(items: list[object], held: Mapping[str, Any]) -> bool:
-    tables = (value for value in held.values() if type(value) is dict and _may_hold_samples(value))
-    return isinstance(items[0], str) and any(items[0] in table for table in tables)
-
-
-def _may_hold_samples(value: Any) -> bool:
-    """In a form in which no worst batch can be laid out."""
-    is_table = any(kind.__name__ in ("DataFrame", "Series") for kind in type(value).__mro__)
-    is_array = type(value) in (torch.Tensor, NumpyArray) and value.ndim == 1
-    if not (is_table or is_array or type(value) in (tuple, dict)) or len(value) < _LEAST_HIDDEN_SAMPLES:
-        return False
-    if is_table or length_arrays.are_offsets(value):
-        return True
-    if is_array and not (type(value) is NumpyArray and value.dtype.kind == "O"):
-        return False
-    return _has_extent(next(iter(value.values() if type(value) is dict else value)), counts_text=False)
-
-
-def _has_extent(sample: object, counts_text: bool) -> bool:
-    is_model = isinstance(sample, (torch.nn.Module, torch.nn.Parameter))
-    return not is_model and any(counts_text or not isinstance(leaf, str) for _, leaf in batches.leaves(sample))
+    def _is_sliced(self, run: Pass, length: int) -> bool:
+        size = self._steering.recording.request.size
+        return run.length is not None and abs(run.length * size - length) < size

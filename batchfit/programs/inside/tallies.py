@@ -163,6 +163,9 @@ def _is_stored(owner: object, field: Variable) -> bool:
 
 
 def _is_one_element(value: Any) -> bool:
-    if type(value) is torch.Tensor:  # a traced one has no value
-        return value.numel() == 1 and not (value.requires_grad or value.is_meta or dispatch.is_inside_mode())
-    return type(value) is NumpyArray and value.size == 1
+    if type(value) is not torch.Tensor:
+        return type(value) is NumpyArray and value.size == 1
+    if value.numel() != 1 or value.requires_grad or dispatch.is_inside_mode():  # a traced one has no value
+        return False
+    # To read it would break the capture of a CUDA graph, and cut a lazy device's graph in two.
+    return value.is_cpu or (value.is_cuda and not torch.cuda.is_current_stream_capturing())
