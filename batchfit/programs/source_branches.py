@@ -11,6 +11,15 @@ _LEAVING = (ast.Return, ast.Continue, ast.Break, ast.Raise)
 
 
 @dataclass
+class _Side:
+    """One way that a test can go."""
+
+    test: ast.expr
+    body: list[ast.stmt]
+    is_ruled_out: bool
+
+
+@dataclass
 class Branches:
     """A test's operands may never have changed, and still be flags that something unforeseen will set."""
 
@@ -31,11 +40,11 @@ class Branches:
             if side.test.lineno in self.early or (side.is_ruled_out and is_steady):
                 yield side.body[0].lineno
 
-    def _has_run(self, side: "_Side") -> bool:
+    def _has_run(self, side: _Side) -> bool:
         """For certain, which it is not where it shares its test's line."""
         return side.body[0].lineno in self.ran and side.body[0].lineno != side.test.end_lineno
 
-    def _sides(self, never_is: Callable[[Condition, bool], bool]) -> Iterator["_Side"]:
+    def _sides(self, never_is: Callable[[Condition, bool], bool]) -> Iterator[_Side]:
         conditions = self.source.conditions
 
         def is_ruled_out(node: ast.expr, outcome: bool) -> bool:
@@ -64,13 +73,6 @@ class Branches:
                 is_drawn = isinstance(node, ast.Call) and name_of(node) == "next"
                 if is_drawn or (isinstance(node, ast.Compare) and not is_known):
                     yield name
-
-
-@dataclass
-class _Side:
-    test: ast.expr
-    body: list[ast.stmt]
-    is_ruled_out: bool
 
 
 def _given_values(source: Source) -> Iterator[tuple[str, ast.expr]]:

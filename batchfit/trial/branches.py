@@ -70,7 +70,7 @@ class _Statement:
 
     @property
     def slices(self) -> bool:
-        return any(one.opname.endswith("_SLICE") for one in self.instructions)
+        return any(one.opname in ("BUILD_SLICE", "BINARY_SLICE") for one in self.instructions)
 
     @property
     def packs(self) -> bool:
