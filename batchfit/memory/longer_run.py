@@ -17,6 +17,7 @@ _TRUE_RUNS = 4  # one for each form of the loop, before neighbours are swapped
 _ORDERS = ("filled", "as given", "shifted", "filled", "shifted")
 _MOST_EQUAL_STEPS = 12  # in a row, for the batch to wander through the cache
 _MOST_LEADING_STEPS = 24  # with 2, replays missed a size that failed in every second real run
+_MOST_CLOSING_STEPS = 3
 _STEPS_AT_RECORD = 2  # the second is placed while the first one's batch and output are alive
 _EVENTS_IN_EPOCH, _LEAST_BATCHES = 40_000, 12  # of data in its true order; a longer epoch is sampled
 # Lengths suggest lighter batches than there are when samples are packed, or padded to a fixed length. So a batch is
@@ -68,7 +69,11 @@ class LongerRun:
         # A run mostly changes as an epoch begins, and what it then keeps goes where the short batch has left gaps.
         changes_at = range(len(order) + 2, len(order) + len(late), 3) if self.seed % 4 > 1 else ()
         order += late
-        order += [(step, [[self.size]]) for step in trace.later("final")]
+        if final := trace.later("final"):
+            # A count of steps can end the run in mid-epoch, and a full batch's output then pins a block.
+            closing = [self._drawn(self._usual_step()) for _ in range(self._chance.randint(0, _MOST_CLOSING_STEPS))]
+            order += [self._grown(*scaled, 1) if grows else scaled for scaled in closing]
+            order += [(step, [[self.size]]) for step in final]
         return trace.spliced(order, self.seed, self.moves_first, not self.training.shapes_vary, changes_at)
 
     def as_validated(self) -> Iterator[Event]:
@@ -101,20 +106,31 @@ class LongerRun:
             order.append((late, [[size * share]] * len(late.parts)))
         return order
 
+    def _usual_step(self) -> TracedStep:
+        """The one from which other batches are scaled."""
+        return max(self.trace.later("worst"), key=lambda step: (not step.is_rare, self.trace.bulk(step)))
+
     def _lead_up(self) -> list[Scaled]:
         """The steps before the first worst batch, whose outputs wander through blocks that are too small for it."""
         shapes = self.training
         if not shapes.shapes_vary or self._true_order(shapes):
             return []
-        heaviest = max(self.trace.later("worst"), key=lambda step: (not step.is_rare, self.trace.bulk(step)))
-        if shapes.record_shares and self._order == "as given":
+        heaviest = self._usual_step()
+        if self._ascends(shapes):
             return self._ascent(heaviest)
         return [self._drawn(heaviest) for _ in range(self._chance.randint(0, _MOST_LEADING_STEPS))]
+
+    def _ascends(self, shapes: BatchShapes) -> bool:
+        """The other runs stand for the same data with a few rows changed."""
+        return bool(shapes.record_shares) and self._order != "filled"
 
     def _ascent(self, step: TracedStep) -> list[Scaled]:
         """Sorted data outgrows its blocks again and again, and what it keeps pins them."""
         shapes = self.training
-        shares = [share for share in shapes.record_shares for _ in range(_STEPS_AT_RECORD)]
+        *rising, top = shapes.record_shares
+        # The cache is flushed every few records, and the top may come at any point between two flushes.
+        left_out = self._chance.sample(rising[:-1], self._chance.randint(0, len(rising[:-1]) // 2))
+        shares = [share for share in (*rising, top) if share not in left_out for _ in range(_STEPS_AT_RECORD)]
         if self._is_scaled(shapes):
             batches = [shapes.batch_at(self.size, [share] * len(shapes.fields)) for share in shares]
             return [self._nearest(shapes, [batch] * len(step.parts)) for batch in batches]
@@ -213,7 +229,7 @@ class LongerRun:
     def _opening(self, step: TracedStep) -> Scaled:
         """The batches that ran are those of any fixed order, and a sampler may have one unknown to us."""
         shapes = self._shapes(step)
-        if shapes.record_shares and self._order == "as given" and (weights := self.trace.weights(step)):
+        if self._ascends(shapes) and (weights := self.trace.weights(step)):
             # Under accumulation a trial's first step has a worst batch, in whose blocks all later ones would fit.
             return step, [[self.size * min(1, shapes.record_shares[0] / weight)] for weight in weights]
         if shapes.fixed_order or (not shapes.shuffled and self._order == "as given"):

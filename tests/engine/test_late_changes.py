@@ -78,6 +78,15 @@ def test_a_final_evaluation_ends_each_longer_run_and_hides_no_growth():
     assert change.growth == 1.5 and (0, 0) not in events
 
 
+def test_a_final_evaluation_follows_a_short_batch_in_some_runs_and_a_full_one_in_others():
+    allocations = traced([(96, 0)] * 6)
+    allocations.events += [(100, 250 * MIB), (100, 0), (0, 0)]
+    events, starts, change = opening_of(allocations)
+    runs = LongerRuns(events, starts, 16, (BatchShapes(length=168), BatchShapes()), {}, change).runs
+    last_steps = {[count for _, count in runs.events(16, seed) if count > MIB][-2] for seed in runs.seeds}
+    assert last_steps == {48 * MIB, 96 * MIB}
+
+
 def test_the_join_of_a_pile_is_no_step_of_the_longer_runs():
     allocations = traced([(100, 10)] * 30)
     pile = [block for block, count in allocations.events if count == 10 * MIB + 1]

@@ -118,3 +118,9 @@ def test_calm_runs_of_a_fixed_order_speak_for_the_others_only_with_much_room(usu
 
     runs = Runs(events, list(range(10)), may_stop_if_calm=True, are_unlike=True)
     assert (Replayer().survive(runs, SIZE, 100 * MIB) is None) == is_replayed
+
+
+def test_sorted_data_comes_to_its_top_after_different_numbers_of_records():
+    shapes = BatchShapes(True, RARELY_LONG, shuffled=False, record_shares=(*(n / 100 for n in range(10, 26)), 1.0))
+    ascents = [steps for steps in steps_before_the_worst(shapes) if steps[:1] == [10] and steps == sorted(steps)]
+    assert len({len(set(steps)) for steps in ascents}) >= 5 and {steps[-1] for steps in ascents} == {25}
