@@ -36,6 +36,7 @@ class BatchSurvey:
         self.weights: list[int] = []
         self.ordinary: list[KeptBatch] = []
         self.size_axis: batches.Axis | None = None  # where a batch shows its size; a packed one does not
+        self.is_alike = True
         self._size = size
         self._heaviest: dict[batches.Axis, tuple[int, KeptBatch]] = {}
 
@@ -49,6 +50,7 @@ class BatchSurvey:
                 batch = filled(batch, count, size, self.size_axis[1])
             lengths, weight = batches.extents(batch)
         self.weights.append(weight)
+        self.is_alike &= weight == self.weights[0]
         if len(self.ordinary) < _KEPT_BATCHES:
             self.ordinary.append(KeptBatch.of(batch))
         totals = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
@@ -64,4 +66,4 @@ class BatchSurvey:
     def worst(self) -> list[KeptBatch]:
         """The largest of each field; none if all are alike."""
         distinct = {id(kept): kept for _, kept in self._heaviest.values()}
-        return list(distinct.values()) if len(set(self.weights)) > 1 else []
+        return [] if self.is_alike else list(distinct.values())

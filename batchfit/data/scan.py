@@ -185,7 +185,7 @@ def scan_batches(loader: Loader, seconds: float | None, name: str = "the data") 
             within_reach = max(within_reach, weight)
         clock.report(len(weights), None, "batches")
         must_stop = clock.is_over or has_kept_enough() or (clock.is_automatic and len(weights) >= _MOST_STREAMED)
-        if is_alike and len(weights) >= _LEAST_ALIKE_BATCHES and (must_stop or clock.seconds > _COUNTING_SECONDS):
+        if is_alike and shows_one_shape(len(weights), clock.seconds, must_stop):
             return Scan(samples_read=len(weights))
         if must_stop:
             extreme = Tail.of(weights).extreme(_run_samples(None, len(weights), None))
@@ -197,6 +197,11 @@ def scan_batches(loader: Loader, seconds: float | None, name: str = "the data") 
                 seconds=min(_TRIAL_LOOK_SECONDS, clock.limit / 4),
             )
     return Scan(samples_read=len(weights), took_seconds=clock.seconds, seconds=clock.limit)
+
+
+def shows_one_shape(alike_batches: int, seconds: float, must_stop: bool) -> bool:
+    """Of a loader that hides its samples, and whose batches have all been alike so far."""
+    return alike_batches >= _LEAST_ALIKE_BATCHES and (must_stop or seconds > _COUNTING_SECONDS)
 
 
 class _FirstLook:

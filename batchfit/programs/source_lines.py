@@ -1,12 +1,12 @@
 """What the user's source says about its lines: which are loops to skip through, and which could take memory."""
 
 import ast
-import inspect
 import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from types import CodeType
 
 from batchfit.programs.source_counters import Update, updates_by_line
 from batchfit.programs.source_loops import Condition, conditions_in, is_split, iterated_by
@@ -45,6 +45,11 @@ class Source:
         return dict(found)
 
     @cached_property
+    def next_calls(self) -> set[int]:
+        calls = (node for node in ast.walk(self.tree) if isinstance(node, ast.Call))
+        return {call.lineno for call in calls if isinstance(call.func, ast.Name) and call.func.id == "next"}
+
+    @cached_property
     def while_loops(self) -> dict[int, int]:
         """Each one's last line, by its first. One that yields belongs to the data of another loop."""
         loops = (one for one in self.statements if isinstance(one, ast.While) and not _yields(one))
@@ -69,17 +74,14 @@ class Source:
 
     @cached_property
     def loop_lines(self) -> frozenset[int]:
-        return frozenset([*self.iterated, *self.while_loops, *self.updates, *self.conditions_by_line])
+        return frozenset([*self.iterated, *self.next_calls, *self.while_loops, *self.updates, *self.conditions_by_line])
 
     def constants(self) -> list[object]:
         return [node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant)]
 
 
-def never_returns(generator: object) -> bool:
-    """Whether it is one whose function ends in a ``while True`` with no way out."""
-    if not inspect.isgenerator(generator):
-        return False
-    code = generator.gi_code
+def never_returns(code: CodeType) -> bool:
+    """Whether that generator's function ends in a ``while True`` with no way out."""
     functions = (one for one in Source(code.co_filename).statements if isinstance(one, ast.FunctionDef))
     for function in (one for one in functions if one.name == code.co_name and one.lineno >= code.co_firstlineno):
         last = function.body[-1]

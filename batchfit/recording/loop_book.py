@@ -235,7 +235,7 @@ class LoopBook:
                 self._hold_graphs(loop)
                 self._note(f"forward passes in a graph of {loop.name}", len(forward_passes))
             elif not loop.is_over_data_loader:
-                self._leave_alone(loop)
+                self.leave_alone(loop)
 
     def _hold_graphs(self, loop: Loop) -> None:
         """One small batch would hide what the step takes, and what its turns keep until it ends is no pile."""
@@ -250,12 +250,12 @@ class LoopBook:
             if loop.name not in self._recording.earlier.piles:
                 self._course.piles.pop(loop.name, None)
 
-    def _leave_alone(self, loop: Loop) -> None:
+    def leave_alone(self, loop: Loop) -> None:
         course = self._course
         course.unrolled.add(loop.name)
         course.piles.pop(loop.name, None)
         course.novelty.count += 1  # it may have been cut, so the step is proved again
-        del course.loops[loop.name]
+        course.loops.pop(loop.name, None)
         for other in course.loops.values():
             other.inner.discard(loop)
             if other.driver is loop:

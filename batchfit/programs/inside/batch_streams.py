@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import GeneratorType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from batchfit.core.extremes import Tail
 from batchfit.core.users_code import is_users_file
 from batchfit.data import batches
-from batchfit.data.batch_survey import BatchSurvey, KeptBatch
 from batchfit.data.loaders import length_of
 from batchfit.data.numpy_if_present import NumpyArray
-from batchfit.memory.batch_shapes import BatchShapes
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.ranges import go_through
 from batchfit.programs.source_lines import never_returns
 from batchfit.recording.loops import Loop, Pass
 
 _LEAST_LISTED = 64  # a shorter list is more likely one of stages or tasks, and is soon run through
-_ENDLESS_DRAWS = 5000  # of a generator with no end, whose tail is extrapolated
-_MOST_UNSURVEYED = 64  # turns; a loop that is not ready for its scan by then runs no model
-_LONG_RUN = 1_000_000  # batches, where the run's length is not known
-_UNREAD = (
-    "The batches at {where} were not read to their end in {seconds:g} s; later ones may be larger. Raise scan_seconds."
-)
 
 
 class BatchStreams:
@@ -37,13 +29,11 @@ class BatchStreams:
         self._loaders = loaders
         self._steering = loaders.steering
         self._recording = loaders.steering.recording
-        self._worst: dict[str, list[KeptBatch]] = {}
-        self._surveys: dict[str, BatchSurvey] = {}  # until each is complete
-        self._lengths: dict[str, int] = {}
+        self._surveys = loaders.surveys
 
     def stand_in(self, value: Any, where: str) -> object:
         if inspect.isgenerator(value):
-            return self._go_through(value, where, None)
+            return self._go_through(value, where, None, never_returns(value.gi_code))
         if _is_users_loader(value):
             return _Listed(value, lambda: self._go_through(iter(value), where, length_of(value)))
         if type(value) not in (list, tuple) or len(value) < _LEAST_LISTED:
@@ -54,7 +44,13 @@ class BatchStreams:
             return _Listed(value, lambda: self._go_through(iter(value), where, len(value)))
         return value
 
-    def _go_through(self, items: Iterator[object], where: str, length: int | None) -> Iterator[object]:
+    def serve(self, generator: GeneratorType, where: str) -> Iterator[object]:
+        """The caller keeps the generator alive."""
+        return self._go_through(_Unheld(generator), where, None, never_returns(generator.gi_code))
+
+    def _go_through(
+        self, items: Iterator[object], where: str, length: int | None, is_endless: bool = False
+    ) -> Iterator[object]:
         steering = self._steering
         course = self._recording.course
         before = self._recording.work, course.loader, course.loader and course.loader.index
@@ -67,73 +63,55 @@ class BatchStreams:
             yield from items
             return
         loop = course.loops.setdefault(where, Loop(where, where, is_range=False))
-        run = steering.begin(loop, length or self._lengths.get(where))
+        run = steering.begin(loop, length or self._surveys.lengths.get(where))
         try:
-            yield from self._serve(run, itertools.chain(_drained(first), items), items)
+            yield from self._serve(run, itertools.chain(_drained(first), items), is_endless)
         finally:
             steering.book.close(run)
 
-    def _serve(self, run: Pass, items: Iterator[object], source: object) -> Iterator[object]:
+    def _serve(self, run: Pass, items: Iterator[object], is_endless: bool) -> Iterator[object]:
         steering = self._steering
         name = run.loop.name
+        surveys = self._surveys
         while True:
             steering.arrive(run)
-            # Shards, or the like, are no batches: what a loop inside takes from them is.
-            is_ready = run.loop.works and not run.loop.is_being_read and not run.has_other_batches
-            if is_ready and name not in self._worst:
-                items = self._scan(run, items, never_returns(source))
+            if surveys.is_due(run):
+                items = self._survey(run, items, is_endless)
             if run.at_end:
                 break
-            kind = steering.choose_batch(run, may_shorten=name in self._worst)
+            kind = steering.choose_batch(run, may_shorten=name in surveys.worst)
             with self._loaders.fetching():
-                worst = self._worst.get(name)
+                worst = surveys.worst.get(name)
                 batch = [worst[kind % len(worst)].served()] if kind >= 0 and worst else list(itertools.islice(items, 1))
             if not batch:
                 break
-            if name not in self._worst and not run.has_other_batches and run.index < _MOST_UNSURVEYED:
-                self._surveys.setdefault(name, BatchSurvey(self._recording.request.size)).add(batch[0])
+            surveys.see(run, batch[0])
             steering.hand_over(run, batches.extents(batch[0])[1])
             yield batch.pop()
         steering.book.exhaust(run)
 
-    def _scan(self, run: Pass, items: Iterator[object], is_endless: bool) -> Iterator[object]:
+    def _survey(self, run: Pass, items: Iterator[object], is_endless: bool) -> Iterator[object]:
         """Returns what serves the rest of this pass."""
-        loop = run.loop
-        survey = self._surveys.pop(loop.name, None) or BatchSurvey(self._recording.request.size)
-        before = len(survey.weights)
-        turns_left = min(loop.turns_until_ends(), default=math.inf)
-        most = _ENDLESS_DRAWS if is_endless and turns_left == math.inf else max(_ENDLESS_DRAWS, turns_left)
-        if self._recording.request.scouts and (is_endless or turns_left < math.inf):
-            most = _ENDLESS_DRAWS
-        is_whole = self._read(loop, items, survey, most)
-        self._worst[loop.name] = survey.worst()
-        self._steering.set_worst_count(loop, len(self._worst[loop.name]))
-        notes = self._recording.notes
-        if self._worst[loop.name] and loop.trains:
-            notes.shapes = BatchShapes().with_drawn_costs(survey.shares()), BatchShapes()
-
-        # Padded batches of finite data are bounded by its longest sample. Packed ones change with every shuffle.
-        passes = self._recording.earlier.passes.get(loop.name, 1)
-        if self._worst[loop.name] and (not is_whole or (survey.size_axis is None and passes > 1)):
-            draws = passes * len(survey.weights) if is_whole else min(turns_left, _LONG_RUN)
-            notes.stretch = max(notes.stretch, Tail.of(survey.weights).extreme(draws) / max(survey.weights))
-        if not is_whole:
+        counter = itertools.count()
+        survey = self._surveys.read(run, (batch for batch, _ in zip(items, counter, strict=False)), is_endless)
+        if survey is None:
             return items
-        count = len(survey.weights) - before
-        run.length = run.levels.length = self._lengths[loop.name] = run.index + 1 + count
+        count = next(counter)
+        self._surveys.set_length(run, run.index + 1 + count)
         return (kept.served() for kept in itertools.islice(itertools.cycle(survey.ordinary), count))
 
-    def _read(self, loop: Loop, items: Iterator[object], survey: BatchSurvey, most: float) -> bool:
-        """Whether that was all of them."""
-        with self._loaders.scanning() as is_overdue:
-            for batch in items:
-                survey.add(batch)
-                if len(survey.weights) >= most:
-                    return False
-                if is_overdue():
-                    self._recording.notes.unseen.append(_UNREAD.format(where=loop.where, seconds=self._loaders.seconds))
-                    return False
-        return True
+
+class _Unheld:
+    """Takes from a generator without keeping it alive."""
+
+    def __init__(self, generator: Iterator[object]) -> None:
+        self._generator = weakref.ref(generator)
+
+    def __iter__(self) -> _Unheld:
+        return self
+
+    def __next__(self) -> object:
+        return next(self._generator() or iter(()))
 
 
 class _Listed:

@@ -43,23 +43,28 @@ class Feed:
         """Scans first, unless an earlier pass or trial has, and the data is still the same."""
         if self.error or not loaders.collates_samples(loader):
             return []
-        plain = loaders.as_base_class(loader)
+        with self.reading(loader) as plain:
+            if self.scan is None or self._has_changed(plain):
+                self.scan = self._scanned(plain)
+                self._dataset_id, self._heaviest_weight = id(plain.dataset), self._reread_heaviest(plain)
+            with contextlib.closing(BatchSource(plain, self.scan, batch_size_of(loader) or 1, False)) as source:
+                return source.worst
+        return []
+
+    @contextlib.contextmanager
+    def reading(self, loader: DataLoader) -> Iterator[DataLoader]:
+        """Gives a copy to read beside the program's own pass. An error is noted, and goes no further."""
         try:
             with (
                 same_random_state(),  # ranks that share a seed stay in step, however far each one's scan gets
-                left_whole([plain.dataset] if isinstance(plain.dataset, IterableDataset) else []),
+                left_whole([loader.dataset] if isinstance(loader.dataset, IterableDataset) else []),
             ):
-                if self.scan is None or self._has_changed(plain):
-                    self.scan = self._scanned(plain)
-                    self._dataset_id, self._heaviest_weight = id(plain.dataset), self._reread_heaviest(plain)
-                with contextlib.closing(BatchSource(plain, self.scan, batch_size_of(loader) or 1, False)) as source:
-                    return source.worst
+                yield loaders.as_base_class(loader)
         except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # the program will meet it too, if it is its own
             self.error = f"{type(error).__name__}: {error}"
             self.scan = None
-            return []
 
     def look_past_padding(self, loader: DataLoader) -> bool:
         """For steps that differ though their batches do not. True if the data is then to be scanned again."""

@@ -10,10 +10,12 @@ from batchfit.pacing import stops
 from batchfit.pacing.fast_forward import has_epochs_in
 from batchfit.programs.inside.conditions import Conditions
 from batchfit.programs.inside.counters import Counters
-from batchfit.programs.inside.frames import outer_frames
+from batchfit.programs.inside.frames import Place, outer_frames
 from batchfit.programs.inside.line_tracer import LineTracer
+from batchfit.programs.inside.tallies import is_number
 from batchfit.programs.records import Line
 from batchfit.programs.source_branches import Branches
+from batchfit.programs.source_counters import Update
 from batchfit.programs.source_lines import Source
 from batchfit.programs.source_loops import Condition
 from batchfit.recording.loops import Pass
@@ -25,6 +27,7 @@ class Foresight:
 
     def __init__(self, recording: Recording) -> None:
         self.counters = Counters()
+        self.counts_in_data = False
         self._conditions = Conditions(recording.course)
         self._recording = recording
 
@@ -35,10 +38,17 @@ class Foresight:
             return
         file = os.path.basename(source.file)
         for update in source.updates.get(line, ()):
-            scope = "" if frame.f_code.co_name == "<module>" else f" in {frame.f_code.co_name}"
-            self.counters.note(f"{update.text}{scope} of {file}", update, frame)
+            self.counters.note(_name_of(update, frame, file), update, frame)
         for condition in source.conditions_by_line.get(line, ()):
             self._conditions.watch(condition, f"{file}:{line}", frame)
+
+    def see_update_in_data(self, frame: FrameType, source: Source, line: int) -> None:
+        """Of a dataset, a sampler or a collate function. Only what outlasts the call can be a schedule's count."""
+        for update in source.updates[line]:
+            home = Place.of(update.variable, frame)
+            if home and not home.frame and is_number(home.peek()):
+                self.counters.note(_name_of(update, frame, os.path.basename(source.file)), update, frame)
+                self.counts_in_data = True
 
     def look_ahead(self, run: Pass, own_counts: Mapping[str, float]) -> None:
         """``own_counts`` are those that only the loop's stand-in knows, such as a range's value."""
@@ -92,3 +102,8 @@ class Foresight:
 
     def _is_foreseen(self, condition: Condition) -> bool:
         return self._conditions.is_foreseen(condition, self.counters.fell_behind)
+
+
+def _name_of(update: Update, frame: FrameType, file: str) -> str:
+    scope = "" if frame.f_code.co_name == "<module>" else f" in {frame.f_code.co_name}"
+    return f"{update.text}{scope} of {file}"

@@ -58,6 +58,26 @@ class LineTracer:
         finally:
             sys.settrace(before)
 
+    @contextlib.contextmanager
+    def only_updates(self, on_update: Callable[[FrameType, Source, int], None]) -> Iterator[None]:
+        """In place of all else. These lines do not count as having run."""
+
+        def on_call(frame: FrameType, event: str, argument: object) -> Any:
+            if self._on_call(frame, event, argument) is None:
+                return None
+            source = self.sources[_full_name(frame.f_code.co_filename)]
+
+            def on_event(frame: FrameType, event: str, argument: object) -> Any:
+                if event == "line" and frame.f_lineno in source.updates:
+                    on_update(frame, source, frame.f_lineno)
+                return on_event
+
+            return on_event
+
+        with self.stopped():
+            sys.settrace(on_call)
+            yield
+
     def set_stage(self, stage: object) -> None:
         """A line is new once in each stage."""
         self._seen = self._seen_in[stage]
@@ -111,7 +131,7 @@ class LineTracer:
             execute(module)
 
     def _tracer_for(self, name: str) -> Callable[..., object]:
-        file = name if name.startswith("<") else os.path.abspath(name)
+        file = _full_name(name)
         source = self.sources[file] = Source(file)
 
         def on_event(frame: FrameType, event: str, argument: Any) -> object:
@@ -135,6 +155,10 @@ class LineTracer:
         if event == "exception":
             self._on_error(argument[1])
         return self._on_library_event
+
+
+def _full_name(file: str) -> str:
+    return file if file.startswith("<") else os.path.abspath(file)
 
 
 def _yields_number(frame: FrameType, value: object) -> bool:

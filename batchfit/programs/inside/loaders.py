@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterator
 
@@ -16,14 +15,17 @@ from batchfit._compat.lightning import end_epoch_with_next_batch
 from batchfit._compat.training import makes_own_iterators
 from batchfit.core.settings import AUTOMATIC_SCAN_SECONDS
 from batchfit.data import batches
-from batchfit.data.loaders import describe_loader, length_of, repeats_for_ever
+from batchfit.data.loaders import altered, describe_loader, length_of, repeats_for_ever
+from batchfit.data.one_shot import batches_of
 from batchfit.data.scan import Scan
 from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.frames import outer_frames
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.steering import Steering
+from batchfit.programs.inside.surveys import Surveys
 from batchfit.programs.records import Order
-from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop
+from batchfit.programs.source_lines import never_returns
+from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
 from batchfit.report.text import place
 from batchfit.trial.host_queues import note_queue
 from batchfit.trial.kernel_tuning import tuning_anew
@@ -42,7 +44,9 @@ class Loaders:
         self.read_elsewhere: set[str] = set()
         self.steering = steering
         self.recorder = steering.recorder
-        self.seconds = order.settings.scan_seconds or AUTOMATIC_SCAN_SECONDS
+        self.surveys = Surveys(
+            steering, self.scans, order.settings.scan_seconds or AUTOMATIC_SCAN_SECONDS, self.scanning
+        )
         self.for_life = contextlib.ExitStack()
         self.before_next_pass: list[Callable[[], None]] = []
         self._order = order
@@ -87,13 +91,20 @@ class Loaders:
             self.recorder.is_paused = False
 
     @contextlib.contextmanager
-    def scanning(self) -> Iterator[Callable[[], bool]]:
-        """Gives what tells that its time is up. That time is not the trial's."""
+    def scanning(self) -> Iterator[None]:
+        """Its time is not the trial's."""
         self._say_busy()
-        deadline = time.monotonic() + self.seconds
         with self.fetching():
-            yield lambda: time.monotonic() > deadline
+            yield
         self.steering.clock.pause()
+
+    def watching_counts(self, run: Pass, loader: DataLoader) -> contextlib.AbstractContextManager[None]:
+        """While a batch is fetched. Workers count in their own copies, and a stream's counts are mostly positions."""
+        foresight = self.steering.foresight
+        may_count = foresight.counts_in_data or run.loop.turns <= 1
+        if not may_count or loader.num_workers or isinstance(loader.dataset, IterableDataset):
+            return contextlib.nullcontext()
+        return self._tracer.only_updates(foresight.see_update_in_data)
 
     def worst_batches(self, loader: DataLoader, loop: Loop) -> list[Callable[[], object]]:
         feed = self.feeds[loop.name]
@@ -171,7 +182,9 @@ class ServedPass:
         self._feed = loaders.feeds[loop.name]
         self._recording = loaders.steering.recording
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._run = loaders.steering.begin(loop, None if self._is_stream else length_of(loader))
+        self._is_ready_made = loader.batch_sampler is None
+        length = loaders.surveys.lengths.get(loop.name) if self._is_stream else length_of(loader)
+        self._run = loaders.steering.begin(loop, length)
         self._worst: list[Callable[[], object]] | None = None
         self._ordinary: Iterator[object] | None = None
         self._small: Iterator[object] | None = None
@@ -197,12 +210,14 @@ class ServedPass:
         try:
             if run.at_end:
                 raise StopIteration
-            if run.loop.works and (self._worst is None or self._may_trim_padding()):
+            if self._is_ready_made:
+                self._look_at_batches()
+            elif run.loop.works and (self._worst is None or self._may_trim_padding()):
                 self._look_at_data()
             kind = steering.choose_batch(run)
             if run.at_end:
                 self._end_for_trainer()
-            with loaders.fetching():
+            with loaders.fetching(), loaders.watching_counts(run, self._loader):
                 batch = self._fetch(kind)
             steering.hand_over(run, self._feed.weight_of(batch))
             if self._recording.request.scouts:
@@ -245,6 +260,18 @@ class ServedPass:
         size = run.loop.batch_size
         if self._is_stream and scan and scan.length and size:
             run.length = run.levels.length = max(run.index + 2, -(-scan.length // size))
+
+    def _look_at_batches(self) -> None:
+        run = self._run
+        surveys = self._loaders.surveys
+        if surveys.is_due(run) and not self._feed.error:
+            code = getattr(getattr(type(self._loader.dataset), "__iter__", None), "__code__", None)
+            is_endless = self._is_stream and code is not None and never_returns(code)
+            with self._loaders.fetching(), self._feed.reading(self._loader) as plain:
+                survey = surveys.read(run, _batches_anew(plain), is_endless)
+                if survey and self._is_stream:
+                    surveys.set_length(run, max(run.index + 2, len(survey.weights)))
+        self._worst = [kept.served for kept in surveys.worst.get(run.loop.name, ())]
 
     def _end_for_trainer(self) -> None:
         frames = outer_frames()
@@ -305,3 +332,8 @@ class ServedPass:
         if self._ordinary is None:
             self._ordinary = self._loaders.original(self._loader)
         return self._ordinary
+
+
+def _batches_anew(loader: DataLoader) -> Iterator[object]:
+    """No worker starts unless one is read."""
+    yield from batches_of(altered(loader, persistent_workers=False))

@@ -15,6 +15,10 @@ def go_through(values: range, where: str, steering: Steering, has_no_length: boo
     run = steering.begin(loop, None if has_no_length else length)
     try:
         while run.index + 1 < length:
+            if run.works and steering.recorder.is_paused:  # it is in a generator, which is now read as data
+                steering.book.leave_alone(loop)
+                yield from values[run.index + 1 :]
+                return
             steering.take_turn(run, {f"the value at {where}": values[run.index + 1]})
             yield values[run.index]
         if not steering.recorder.is_paused:

@@ -8,6 +8,7 @@ from batchfit.programs.inside.for_loops import ForLoops
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.listed_data import ListedData
 from batchfit.programs.inside.loaders import Loaders
+from batchfit.programs.inside.next_calls import NextCalls
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.inside.while_loops import WhileLoops
 from batchfit.programs.records import Order
@@ -18,7 +19,9 @@ def stand_in_for_loops(order: Order, steering: Steering, tracer: LineTracer, say
     loaders = Loaders(order, steering, tracer, say_busy)
     loaders.install()
     steering.own_data = ListedData(loaders)
-    for_loops = ForLoops(steering, BatchStreams(loaders))
+    streams = BatchStreams(loaders)
+    for_loops = ForLoops(steering, streams)
+    next_calls = NextCalls(steering, streams, for_loops.put_back)
     while_loops = WhileLoops(steering)
 
     def on_line(frame: FrameType, source: Source, line: int) -> None:
@@ -29,6 +32,8 @@ def stand_in_for_loops(order: Order, steering: Steering, tracer: LineTracer, say
             while_loops.see_line(frame, source, line)
         if line in source.iterated:
             for_loops.see_line(frame, source, line)
+        if line in source.next_calls:
+            next_calls.see_line(frame, source, line)
 
     def on_return(frame: FrameType) -> None:
         steering.foresight.counters.forget(frame)
