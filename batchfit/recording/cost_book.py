@@ -72,6 +72,7 @@ class CostBook:
                 return
             size = SMALL_SIZE
         costs = loop.costs.setdefault(is_full, Costs(size))
+        costs.input_sizes.add(run.input_elements)
         cost = run.height.bytes if self._is_exact else run.input_elements
         if run.replayed and run.seeks_bound and not run.marked:  # new code needs its mark, like any other
             if drawn:

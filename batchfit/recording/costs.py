@@ -52,6 +52,7 @@ class Spread:
     tail: Tail
     draws_per_turn: float
     quantiles: tuple[float, ...] = ()
+    inputs_vary: bool = False  # in size; else it comes of values, or of what the model draws
 
 
 @dataclass
@@ -61,6 +62,7 @@ class Costs:
     size: int
     top: float = 0.0
     first: list[float] = field(default_factory=list)
+    input_sizes: set[int] = field(default_factory=set)
     of_worst_batch: float | None = None
     least_of_worst_batch: float = math.inf  # and so with the least of the loop's own draws
     bound: float | None = None  # the most that any draw can cost, where forced ones have shown that
@@ -139,7 +141,9 @@ class Costs:
             tail = Tail(self.bound, tail.count, is_bounded=True)
         elif not tail.is_bounded:  # later trials make the costliest draw again, and keep room for what lies beyond it
             tail = replace(tail, top=min(seen_top, tail.top))
-        return Spread(self.size, usual, high - low, tail, len(draws) / max(self._turns.values()), tuple(quantiles))
+        draws_per_turn = len(draws) / max(self._turns.values())
+        inputs_vary = len(self.input_sizes) >= _FIRST_TURNS
+        return Spread(self.size, usual, high - low, tail, draws_per_turn, tuple(quantiles), inputs_vary)
 
     def _is_drawn(self, draws: list[float]) -> bool:
         levels = {round(math.log(cost, _SAME)) for cost in draws if cost > 0}

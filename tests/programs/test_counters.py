@@ -1,5 +1,7 @@
 """A jump moves a count on, whatever it is kept in. On the CPU, up to size 16."""
 
+import pytest
+
 FORMS = {
     "pair": ("a, b = 0, 0", "a, b = a + 1, b + len(x)", "a"),
     "entry": ("log = {}", "log['n'] = log.get('n', 0) + 1", "log['n']"),
@@ -82,3 +84,33 @@ def test_a_value_that_closes_in_on_its_goal_gets_there(script):
     """)
     program.size()
     assert program.notes(16)[-1] == ["end", round(1 - (1 - 1e-4) ** 10_000, 3)]
+
+
+def test_counts_in_a_dataset_and_a_collate_function_move_on(script):
+    program = script("""
+        class Rows:
+            served = 0
+
+            def __len__(self):
+                return 160_000
+
+            def __getitem__(self, index):
+                self.served += 1
+                return torch.ones(4)
+
+        calls = 0
+
+        def collate(samples):
+            global calls
+            calls += 1
+            return torch.stack(samples)
+
+        rows = Rows()
+        for epoch in range(3):
+            for x in DataLoader(rows, size, collate_fn=collate):
+                train(x)
+        note("end", calls, rows.served)
+    """)
+    result = program.size()
+    _, calls, served = program.notes(16)[-1]
+    assert (calls, served) == pytest.approx((30_000, 480_000), rel=0.001) and result.coverage.steps < 2000

@@ -6,7 +6,6 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import GeneratorType
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ class BatchStreams:
     def stand_in(self, value: Any, where: str) -> object:
         if inspect.isgenerator(value):
             return self._go_through(value, where, None, never_returns(value.gi_code))
-        if _is_users_loader(value):
+        if is_users_loader(value):
             return _Listed(value, lambda: self._go_through(iter(value), where, length_of(value)))
         if type(value) not in (list, tuple) or len(value) < _LEAST_LISTED:
             return value
@@ -44,9 +43,10 @@ class BatchStreams:
             return _Listed(value, lambda: self._go_through(iter(value), where, len(value)))
         return value
 
-    def serve(self, generator: GeneratorType, where: str) -> Iterator[object]:
-        """The caller keeps the generator alive."""
-        return self._go_through(_Unheld(generator), where, None, never_returns(generator.gi_code))
+    def serve(self, source: Iterator[object], where: str) -> Iterator[object]:
+        """For as long as the program keeps ``source`` alive."""
+        is_endless = inspect.isgenerator(source) and never_returns(source.gi_code)
+        return self._go_through(_Unheld(source), where, None, is_endless)
 
     def _go_through(
         self, items: Iterator[object], where: str, length: int | None, is_endless: bool = False
@@ -102,16 +102,16 @@ class BatchStreams:
 
 
 class _Unheld:
-    """Takes from a generator without keeping it alive."""
+    """Takes from an iterator without keeping it alive."""
 
-    def __init__(self, generator: Iterator[object]) -> None:
-        self._generator = weakref.ref(generator)
+    def __init__(self, source: Iterator[object]) -> None:
+        self._source = weakref.ref(source)
 
     def __iter__(self) -> _Unheld:
         return self
 
     def __next__(self) -> object:
-        return next(self._generator() or iter(()))
+        return next(iter(()) if (source := self._source()) is None else source)
 
 
 class _Listed:
@@ -132,7 +132,7 @@ class _Listed:
         return getattr(self._items, name)
 
 
-def _is_users_loader(value: Any) -> bool:
+def is_users_loader(value: Any) -> bool:
     """An object that hands out batches, by a class of the program's own."""
     method = inspect.getattr_static(type(value), "__iter__", None)
     is_other = isinstance(value, (DataLoader, torch.nn.Module, Mapping))

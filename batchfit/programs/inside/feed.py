@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import pickle
+import weakref
 import zlib
 from array import array
 from collections.abc import Callable, Iterator
@@ -20,7 +21,8 @@ from batchfit.data.scan import Scan, has_padded_samples, scan_samples, scan_unpa
 from batchfit.data.source import BatchSource
 from batchfit.recording.loops import SMALL_SIZE
 
-_MOST_RESCANS = 8  # data that is made anew in every epoch would be scanned without end
+# Data that is made anew in every epoch is scanned so often, or for so long. Shards that differ get a whole scan's time.
+_MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0
 
 
 class Feed:
@@ -33,9 +35,14 @@ class Feed:
         self._scans = scans
         self.seconds = seconds
         self.epochs: float | None = None  # of the real run, if they are known before the scan
-        self._rescans = 0
+        self.pass_number = 0  # in the real run
+        self._scanned_passes = [0]  # in which the data was new
+        self._rescan_seconds = 0.0
+        self._has_given_up = False
+        self._has_shards = False  # a later dataset was lighter than the one before, so they follow no schedule
         self._has_looked_for_padding = False
         self._is_padded = False
+        self._dataset: Callable[[], object] = lambda: None
         self._dataset_id = 0
         self._heaviest_weight = 0
 
@@ -44,9 +51,10 @@ class Feed:
         if self.error or not loaders.collates_samples(loader):
             return []
         with self.reading(loader) as plain:
-            if self.scan is None or self._has_changed(plain):
-                self.scan = self._scanned(plain)
-                self._dataset_id, self._heaviest_weight = id(plain.dataset), self._reread_heaviest(plain)
+            if self.scan is None:
+                self._scan(plain)
+            elif self._has_changed(plain):
+                self._scan_again(plain)
             with contextlib.closing(BatchSource(plain, self.scan, batch_size_of(loader) or 1, False)) as source:
                 return source.worst
         return []
@@ -65,6 +73,11 @@ class Feed:
         except Exception as error:  # the program will meet it too, if it is its own
             self.error = f"{type(error).__name__}: {error}"
             self.scan = None
+
+    def has_unread_shards(self, skipped_passes: int) -> bool:
+        """After the last pass."""
+        scanned = sum(key.startswith(f"{self._name} ") for key in self._scans)
+        return self._has_shards and (self._has_given_up or (skipped_passes > 0 and scanned <= self.pass_number))
 
     def look_past_padding(self, loader: DataLoader) -> bool:
         """For steps that differ though their batches do not. True if the data is then to be scanned again."""
@@ -102,8 +115,31 @@ class Feed:
         return short_batches(loaders.as_base_class(loader), size)
 
     @property
+    def is_scan_likely(self) -> bool:
+        return self.scan is None or len(self._scanned_passes) > 1
+
+    @property
     def _key(self) -> str:
-        return f"{self._name} {self._rescans}"
+        return f"{self._name} {self._scanned_passes[-1]}"
+
+    def _scan(self, loader: DataLoader) -> None:
+        self.scan = self._scanned(loader)
+        self._dataset_id = id(loader.dataset)
+        self._heaviest_weight = self._reread_heaviest(loader)
+        with contextlib.suppress(TypeError):  # a list
+            self._dataset = weakref.ref(loader.dataset)
+
+    def _scan_again(self, loader: DataLoader) -> None:
+        most_seconds = (self.seconds or AUTOMATIC_SCAN_SECONDS) if self._has_shards else _RESCAN_SECONDS
+        if len(self._scanned_passes) > _MOST_RESCANS and self._rescan_seconds > most_seconds:
+            self._has_given_up = True
+            return
+        before = self._heaviest_weight
+        self._scanned_passes.append(self.pass_number)
+        self._scan(loader)
+        assert self.scan is not None
+        self._rescan_seconds += self.scan.took_seconds
+        self._has_shards |= self._heaviest_weight < before
 
     def _scanned(self, loader: DataLoader) -> Scan:
         key = self._key
@@ -128,11 +164,15 @@ class Feed:
         return scan
 
     def _has_changed(self, loader: DataLoader) -> bool:
-        if not self._heaviest_keys() or self._rescans >= _MOST_RESCANS:
+        if not self._heaviest_keys():
             return False
-        has_changed = id(loader.dataset) != self._dataset_id or self._reread_heaviest(loader) > self._heaviest_weight
-        self._rescans += has_changed
-        return has_changed
+        if self._dataset() is loader.dataset:
+            return self._reread_heaviest(loader) > self._heaviest_weight
+        if hasattr(loader.dataset, "__weakref__") or id(loader.dataset) != self._dataset_id:
+            return True
+        with contextlib.suppress(IndexError):  # a new list can take the address of the old
+            return self._reread_heaviest(loader) != self._heaviest_weight
+        return True
 
     def _reread_heaviest(self, loader: DataLoader) -> int:
         """With workers, a read in this process could open files that they would then share."""

@@ -65,9 +65,10 @@ class ListedData:
         self._find_lengths(run, values)
         if self._worst[loop]:
             return
-        if loop.trains and self._steering.recording.spread_of(loop):
+        if loop.trains and (spread := self._steering.recording.spread_of(loop)):
             lengths = [len(value) for value in values if containers.may_hide_samples(value)]
-            loop.hides_data |= bool(lengths)
+            # Inputs that vary with no draw come from data, wherever that is kept.
+            loop.hides_data |= bool(lengths) or (spread.inputs_vary and not loop.generators)
             loop.draws_samples = bool(lengths) and not any(self._is_sliced(run, length) for length in lengths)
         if not (has_sliced_list or any(inner.trains for inner in loop.inner)):
             datasets = (value for value in values if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))

@@ -109,7 +109,8 @@ class Loaders:
     def worst_batches(self, loader: DataLoader, loop: Loop) -> list[Callable[[], object]]:
         feed = self.feeds[loop.name]
         feed.epochs = self._epochs_of(loop)
-        with self.scanning() if feed.scan is None else self.fetching():
+        feed.pass_number = len(loop.passes) - 1 + loop.skipped_passes
+        with self.scanning() if feed.is_scan_likely else self.fetching():
             worst = feed.worst_batches(loader)
         self.steering.set_worst_count(loop, len(worst))
         return worst

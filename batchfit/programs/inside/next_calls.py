@@ -1,13 +1,13 @@
-"""A generator that a loop takes one batch from with ``next`` in each turn is served as a loader is."""
+"""What a loop takes one batch from with ``next`` in each turn is served as a loader is."""
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass
-from types import FrameType, GeneratorType
+from types import FrameType
 from typing import Any
 
-from batchfit.programs.inside.batch_streams import BatchStreams
+from batchfit.programs.inside.batch_streams import BatchStreams, is_users_loader
 from batchfit.programs.inside.frames import Place
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.source_lines import Source
@@ -27,9 +27,9 @@ class NextCalls:
         self._recording = steering.recording
         self._streams = streams
         self._put_back = put_back
-        self._uses: MutableMapping[GeneratorType, _Use] = weakref.WeakKeyDictionary()
+        self._uses: MutableMapping[object, _Use] = weakref.WeakKeyDictionary()
         self._taking_samples: set[str] = set()  # lines; those cannot be chosen, and are too many to watch
-        self._by_loop: MutableMapping[str, GeneratorType] = weakref.WeakValueDictionary()
+        self._by_loop: MutableMapping[str, object] = weakref.WeakValueDictionary()
 
     def see_line(self, frame: FrameType, source: Source, line: int) -> None:
         home = Place(frame.f_globals, "next", is_item=True)
@@ -38,31 +38,35 @@ class NextCalls:
             return
 
         def take(iterator: Any, *default: object) -> object:
-            if inspect.isgenerator(iterator):
+            if inspect.isgenerator(iterator) or _is_users_iterator(iterator):
                 iterator = self._stand_in(iterator, where)
             return next(iterator, *default)
 
         self._put_back.append(home.shadow(take))
 
-    def _stand_in(self, generator: GeneratorType, line: str) -> Iterator[object]:
-        use = self._uses.setdefault(generator, _Use(self._recording.work))
+    def _stand_in(self, source: Iterator[object], line: str) -> Iterator[object]:
+        use = self._uses.setdefault(source, _Use(self._recording.work))
         if use.served:
             return use.served
         if self._recording.work == use.first_work:  # it may be no data, as in ``next(model.parameters())``
             use.first_takes += 1
-            return generator
+            return source
         loops = [run.loop for run in self._recording.course.open_passes() if run.loop.works]
         # Lists that it reads from have been found by now, and tell more than its batches would.
         if not loops or any(loop.is_range and loop.worst_count for loop in loops):
-            return generator
+            return source
         if use.first_takes > 1:
             self._taking_samples.add(line)
             for loop in loops:
                 loop.hides_data |= loop.is_range and bool(self._recording.spread_of(loop))
-            return generator
+            return source
         where = f"{line} (next)"  # a loop can be on that line too
         while where in self._by_loop:  # one that has replaced another goes on with its loop
             where += "+"
-        self._by_loop[where] = generator
-        use.served = self._streams.serve(generator, where)
+        self._by_loop[where] = source
+        use.served = self._streams.serve(source, where)
         return use.served
+
+
+def _is_users_iterator(value: object) -> bool:
+    return is_users_loader(value) and isinstance(value, Hashable) and hasattr(value, "__weakref__")

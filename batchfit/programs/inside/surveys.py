@@ -71,6 +71,8 @@ class Surveys:
         is_whole = self._read(loop, items, survey, most)
         worst = self.worst[loop.name] = survey.worst()
         self._steering.set_worst_count(loop, len(worst))
+        if loop.driver:
+            loop.driver.hides_data = loop.driver.draws_samples = False
         notes = self._recording.notes
         if worst and loop.trains:
             notes.shapes = BatchShapes().with_drawn_costs(survey.shares()), BatchShapes()
