@@ -51,6 +51,14 @@ class Batches:
 for x in DataLoader(Batches(), batch_size=None, shuffle=True):
     step(x)
 """,
+    "one at a time": """
+class Stream(IterableDataset):
+    def __iter__(self):
+        return map(batch, range(2500, 3500))
+
+for x in DataLoader(Stream(), batch_size=1):
+    step(x[0])
+""",
     "next": """
 items = batches()
 for _ in range(6000): step(next(items).to(next(model.parameters()).device))

@@ -28,11 +28,13 @@ _MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0
 class Feed:
     """One loop's data. It keeps no loader, which the program may want to be rid of."""
 
-    def __init__(self, name: str, scans: dict[str, bytes], seconds: float | None) -> None:
+    def __init__(self, name: str, scans: dict[str, bytes], seconds: float | None, size: int) -> None:
         self.scan: Scan | None = None
         self.error = ""
         self._name = name
         self._scans = scans
+        self._size = size
+        self.trains = False
         self.seconds = seconds
         self.epochs: float | None = None  # of the real run, if they are known before the scan
         self.pass_number = 0  # in the real run
@@ -55,6 +57,7 @@ class Feed:
                 self._scan(plain)
             elif self._has_changed(plain):
                 self._scan_again(plain)
+            assert self.scan is not None
             with contextlib.closing(BatchSource(plain, self.scan, batch_size_of(loader) or 1, False)) as source:
                 return source.worst
         return []
@@ -96,14 +99,15 @@ class Feed:
 
     def small_batches(self, loader: DataLoader) -> DataLoader:
         """The same loader, with two samples in a batch: the heaviest, so that no growth in the inputs is hidden."""
+        count = min(SMALL_SIZE, batch_size_of(loader) or SMALL_SIZE)  # samples that come alone may not stack
         keys: Iterator[list[object]]
         if isinstance(loader.dataset, IterableDataset):
-            keys = itertools.repeat([None] * SMALL_SIZE)
+            keys = itertools.repeat([None] * count)
         elif (heaviest := self._heaviest_keys()) and not isinstance(loader.dataset, Subset):
-            keys = itertools.repeat((heaviest * SMALL_SIZE)[:SMALL_SIZE])
+            keys = itertools.repeat((heaviest * count)[:count])
         else:
             assert loader.batch_sampler is not None
-            keys = (list(batch)[:SMALL_SIZE] for batch in loader.batch_sampler)
+            keys = (list(batch)[:count] for batch in loader.batch_sampler)
         return loaders.as_base_class(
             loader, batch_sampler=keys, num_workers=min(1, loader.num_workers), persistent_workers=False
         )
@@ -159,9 +163,17 @@ class Feed:
         name = self._name.rpartition(" (")[0] or self._name
         scan = (scan_unpadded if self._is_padded else scan_samples)(loader, seconds, epochs=self.epochs, name=name)
         scan.has_keys = loader.dataset is dataset
+        if self._holds_batches(loader, scan):
+            return scan
         with contextlib.suppress(Exception):  # a key may not pickle, and then each trial scans
             self._scans[key] = pickle.dumps((split if loader.dataset is dataset else None, scan))
         return scan
+
+    def _holds_batches(self, loader: DataLoader, scan: Scan) -> bool:
+        """As its samples, which a trial of another size then cannot use."""
+        if batch_size_of(loader) != 1 or not len(scan.weights) or scan.heaviest is None:
+            return False
+        return self.trains or any(best[0][0] == self._size for best in scan.heaviest.champions.values())
 
     def _has_changed(self, loader: DataLoader) -> bool:
         if not self._heaviest_keys():

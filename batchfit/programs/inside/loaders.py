@@ -109,6 +109,7 @@ class Loaders:
     def worst_batches(self, loader: DataLoader, loop: Loop) -> list[Callable[[], object]]:
         feed = self.feeds[loop.name]
         feed.epochs = self._epochs_of(loop)
+        feed.trains = loop.trains
         feed.pass_number = len(loop.passes) - 1 + loop.skipped_passes
         with self.scanning() if feed.is_scan_likely else self.fetching():
             worst = feed.worst_batches(loader)
@@ -117,12 +118,15 @@ class Loaders:
 
     def scan_for(self, loop: Loop, loader: DataLoader) -> Scan | None:
         """Of data that the loop reads with no loader."""
-        feed = Feed(f"{loop.name} ({describe_loader(loader)})", self.scans, self._order.settings.scan_seconds)
+        feed = self._feed(f"{loop.name} ({describe_loader(loader)})")
         with self.scanning():
             feed.worst_batches(loader)
         if feed.error or (feed.scan and len(feed.scan.weights)):
             self.feeds.setdefault(loop.name, feed)
         return feed.scan
+
+    def _feed(self, name: str) -> Feed:
+        return Feed(name, self.scans, self._order.settings.scan_seconds, self.steering.recording.request.size)
 
     def _epochs_of(self, loop: Loop) -> int | None:
         """Where the loops around it all have a length, and count its passes rather than its batches."""
@@ -165,7 +169,7 @@ class Loaders:
             known = self._order.learned
             can_lighten = loader.batch_sampler is not None and not known.compiles and name not in known.never_lightened
             self._loops[name] = Loop(name, where, is_range=False, can_lighten=can_lighten)
-            self.feeds[name] = Feed(name, self.scans, self._order.settings.scan_seconds)
+            self.feeds[name] = self._feed(name)
         self._loops[name].batch_size = batch_size_of(loader)
         self.descriptions[name] = describe_loader(loader)
         self.keeps_last_batch[name] = not getattr(loader.batch_sampler, "drop_last", True)

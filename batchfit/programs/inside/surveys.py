@@ -65,10 +65,12 @@ class Surveys:
         loop = run.loop
         survey = self._begun.pop(loop.name, None) or BatchSurvey(self._recording.request.size)
         turns_left = self._turns_left(loop)
-        most = max(_ENDLESS_DRAWS, turns_left)
-        if is_endless if turns_left == math.inf else self._recording.request.scouts:
-            most = _ENDLESS_DRAWS
-        is_whole = self._read(loop, items, survey, most)
+        # A ``for`` loop over a generator has no length or end but what this finds.
+        needs_end = not loop.is_over_data_loader and loop.driver is None
+        has_no_bound = turns_left == math.inf
+        is_brief = self._recording.request.scouts and not (needs_end and has_no_bound)  # later trials read them all
+        most = _ENDLESS_DRAWS if is_brief or (is_endless and has_no_bound) else max(_ENDLESS_DRAWS, turns_left)
+        is_whole = self._read(loop, items, survey, most, may_stop=not needs_end)
         worst = self.worst[loop.name] = survey.worst()
         self._steering.set_worst_count(loop, len(worst))
         if loop.driver:
@@ -79,7 +81,7 @@ class Surveys:
 
         # Padded batches of finite data are bounded by its longest sample. Packed ones change with every shuffle.
         passes = self._recording.earlier.passes.get(loop.name, 1)
-        if worst and (not is_whole or (survey.size_axis is None and passes > 1)):
+        if worst and not is_brief and (not is_whole or (survey.size_axis is None and passes > 1)):
             draws = passes * len(survey.weights) if is_whole else min(turns_left, _LONG_RUN)
             notes.stretch = max(notes.stretch, Tail.of(survey.weights).extreme(draws) / max(survey.weights))
         return survey if is_whole else None
@@ -96,14 +98,12 @@ class Surveys:
     def _passes_around(self, loop: Loop) -> list[Pass]:
         return [run for run in self._recording.course.open_passes() if loop in run.loop.inner]
 
-    def _read(self, loop: Loop, items: Iterator[object], survey: BatchSurvey, most: float) -> bool:
-        """Whether that was all of them."""
+    def _read(self, loop: Loop, items: Iterator[object], survey: BatchSurvey, most: float, may_stop: bool) -> bool:
+        """Whether that was all of them. It ``may_stop`` where they are all alike."""
         key = f"the batches of ({loop.name}) 0"
         if self._scans.get(key) == _ALIKE:
             return False
         seconds = self._seconds * (_SECOND_TRY if self._scans.get(key) == _TOO_MANY else 1)
-        # A ``for`` loop over a generator has no length or end but what this finds.
-        may_stop = loop.is_over_data_loader or loop.driver is not None
         with self._scanning():
             started = time.monotonic()
             for batch in items:
