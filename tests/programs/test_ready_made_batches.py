@@ -59,6 +59,26 @@ class Stream(IterableDataset):
 for x in DataLoader(Stream(), batch_size=1):
     step(x[0])
 """,
+    "a generator for each shard": """
+def read(shard):
+    yield from map(batch, range(200 * shard, 200 * shard + 200))
+
+for shard in range(20):
+    for x in read(shard):
+        step(x)
+""",
+    "a stream for each shard": """
+class Shard(IterableDataset):
+    def __init__(self, number):
+        self.start = 200 * number
+
+    def __iter__(self):
+        return map(batch, range(self.start, self.start + 200))
+
+for shard in range(20):
+    for x in DataLoader(Shard(shard), batch_size=None):
+        step(x)
+""",
     "next": """
 items = batches()
 for _ in range(6000): step(next(items).to(next(model.parameters()).device))

@@ -17,6 +17,7 @@ from batchfit.data.loaders import length_of
 from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.ranges import go_through
+from batchfit.programs.inside.surveys import Surveyed, origin_of
 from batchfit.programs.source_lines import never_returns
 from batchfit.recording.loops import Loop, Pass
 
@@ -32,24 +33,24 @@ class BatchStreams:
 
     def stand_in(self, value: Any, where: str) -> object:
         if inspect.isgenerator(value):
-            return self._go_through(value, where, None, never_returns(value.gi_code))
+            return self._go_through(value, where, None, _origin(value), never_returns(value.gi_code))
         if is_users_loader(value):
-            return _Listed(value, lambda: self._go_through(iter(value), where, length_of(value)))
+            return _Listed(value, lambda: self._go_through(iter(value), where, length_of(value), _origin(value)))
         if type(value) not in (list, tuple) or len(value) < _LEAST_LISTED:
             return value
         if _are_indices(value):  # the loop makes its own batches from them, as it would from a range's slices
             return _Listed(value, lambda: map(value.__getitem__, go_through(range(len(value)), where, self._steering)))
         if batches.tensors(value[0]):
-            return _Listed(value, lambda: self._go_through(iter(value), where, len(value)))
+            return _Listed(value, lambda: self._go_through(iter(value), where, len(value), _origin(value)))
         return value
 
     def serve(self, source: Iterator[object], where: str) -> Iterator[object]:
         """For as long as the program keeps ``source`` alive."""
         is_endless = inspect.isgenerator(source) and never_returns(source.gi_code)
-        return self._go_through(_Unheld(source), where, None, is_endless)
+        return self._go_through(_Unheld(source), where, None, None, is_endless)
 
     def _go_through(
-        self, items: Iterator[object], where: str, length: int | None, is_endless: bool = False
+        self, items: Iterator[object], where: str, length: int | None, origin: object, is_endless: bool = False
     ) -> Iterator[object]:
         steering = self._steering
         course = self._recording.course
@@ -63,42 +64,33 @@ class BatchStreams:
             yield from items
             return
         loop = course.loops.setdefault(where, Loop(where, where, is_range=False))
-        run = steering.begin(loop, length or self._surveys.lengths.get(where))
+        found = self._surveys.begin_pass(loop, origin)
+        run = steering.begin(loop, length or found.length)
         try:
-            yield from self._serve(run, itertools.chain(_drained(first), items), is_endless)
+            yield from self._serve(run, found, itertools.chain(_drained(first), items), is_endless)
         finally:
             steering.book.close(run)
 
-    def _serve(self, run: Pass, items: Iterator[object], is_endless: bool) -> Iterator[object]:
+    def _serve(self, run: Pass, found: Surveyed, items: Iterator[object], is_endless: bool) -> Iterator[object]:
         steering = self._steering
-        name = run.loop.name
         surveys = self._surveys
         while True:
             steering.arrive(run)
-            if surveys.is_due(run):
-                items = self._survey(run, items, is_endless)
+            if surveys.is_due(run) and (count := surveys.read(run, items, is_endless)) is not None:
+                surveys.set_length(run, run.index + 1 + count)
+                items = (kept.served() for kept in itertools.islice(itertools.cycle(found.batches.ordinary), count))
             if run.at_end:
                 break
-            kind = steering.choose_batch(run, may_shorten=name in surveys.worst)
+            kind = steering.choose_batch(run, may_shorten=found.is_read)
             with self._loaders.fetching():
-                worst = surveys.worst.get(name)
-                batch = [worst[kind % len(worst)].served()] if kind >= 0 and worst else list(itertools.islice(items, 1))
+                worst = found.worst if found.is_read and kind >= 0 else []
+                batch = [worst[kind % len(worst)].served()] if worst else list(itertools.islice(items, 1))
             if not batch:
                 break
             surveys.see(run, batch[0])
             steering.hand_over(run, batches.extents(batch[0])[1])
             yield batch.pop()
         steering.book.exhaust(run)
-
-    def _survey(self, run: Pass, items: Iterator[object], is_endless: bool) -> Iterator[object]:
-        """Returns what serves the rest of this pass."""
-        counter = itertools.count()
-        survey = self._surveys.read(run, (batch for batch, _ in zip(items, counter, strict=False)), is_endless)
-        if survey is None:
-            return items
-        count = next(counter)
-        self._surveys.set_length(run, run.index + 1 + count)
-        return (kept.served() for kept in itertools.islice(itertools.cycle(survey.ordinary), count))
 
 
 class _Unheld:
@@ -130,6 +122,11 @@ class _Listed:
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._items, name)
+
+
+def _origin(source: object) -> object:
+    """A generator that has not begun holds just its arguments."""
+    return origin_of(inspect.getgeneratorlocals(source).values() if inspect.isgenerator(source) else [source])
 
 
 def is_users_loader(value: Any) -> bool:

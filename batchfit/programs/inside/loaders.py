@@ -22,7 +22,7 @@ from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.frames import outer_frames
 from batchfit.programs.inside.line_tracer import LineTracer
 from batchfit.programs.inside.steering import Steering
-from batchfit.programs.inside.surveys import Surveys
+from batchfit.programs.inside.surveys import Surveyed, Surveys, origin_of
 from batchfit.programs.records import Order
 from batchfit.programs.source_lines import never_returns
 from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
@@ -187,8 +187,11 @@ class ServedPass:
         self._feed = loaders.feeds[loop.name]
         self._recording = loaders.steering.recording
         self._is_stream = isinstance(loader.dataset, IterableDataset)
-        self._is_ready_made = loader.batch_sampler is None
-        length = loaders.surveys.lengths.get(loop.name) if self._is_stream else length_of(loader)
+        self._ready_made: Surveyed | None = None
+        length = None if self._is_stream else length_of(loader)
+        if loader.batch_sampler is None:
+            self._ready_made = loaders.surveys.begin_pass(loop, origin_of([loader.dataset]))
+            length = length or self._ready_made.length
         self._run = loaders.steering.begin(loop, length)
         self._worst: list[Callable[[], object]] | None = None
         self._ordinary: Iterator[object] | None = None
@@ -215,8 +218,8 @@ class ServedPass:
         try:
             if run.at_end:
                 raise StopIteration
-            if self._is_ready_made:
-                self._look_at_batches()
+            if self._ready_made:
+                self._look_at_batches(self._ready_made)
             elif run.loop.works and (self._worst is None or self._may_trim_padding()):
                 self._look_at_data()
             kind = steering.choose_batch(run)
@@ -266,17 +269,17 @@ class ServedPass:
         if self._is_stream and scan and scan.length and size:
             run.length = run.levels.length = max(run.index + 2, -(-scan.length // size))
 
-    def _look_at_batches(self) -> None:
+    def _look_at_batches(self, found: Surveyed) -> None:
         run = self._run
         surveys = self._loaders.surveys
         if surveys.is_due(run) and not self._feed.error:
             code = getattr(getattr(type(self._loader.dataset), "__iter__", None), "__code__", None)
             is_endless = self._is_stream and code is not None and never_returns(code)
             with self._loaders.fetching(), self._feed.reading(self._loader) as plain:
-                survey = surveys.read(run, _batches_anew(plain), is_endless)
-                if survey and self._is_stream:
-                    surveys.set_length(run, max(run.index + 2, len(survey.weights)))
-        self._worst = [kept.served for kept in surveys.worst.get(run.loop.name, ())]
+                count = surveys.read(run, _batches_anew(plain), is_endless)
+                if count and self._is_stream:
+                    surveys.set_length(run, max(run.index + 2, count))
+        self._worst = [kept.served for kept in found.worst]
 
     def _end_for_trainer(self) -> None:
         frames = outer_frames()
