@@ -219,7 +219,7 @@ def test_an_endless_generator_is_told_from_one_that_ends():
                 return
             yield rows.pop()
 
-    assert never_returns(endless()) and not never_returns(ending([1]))
+    assert never_returns(endless.__code__) and not never_returns(ending.__code__)
 
 
 def test_a_count_of_samples_keeps_its_rate_through_small_and_short_batches():

@@ -188,5 +188,5 @@ def origin_of(values: Iterable[object]) -> object:
 
     values = list(values)
     others = [value for value in values if not plain([value])]
-    lengths = [len(value) for value in others if type(value) in (list, tuple, dict)]
+    lengths = [len(value) for value in others if isinstance(value, (list, tuple, dict))]
     return plain(values), lengths, [(id(value), plain(getattr(value, "__dict__", {}).values())) for value in others]
