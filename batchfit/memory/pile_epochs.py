@@ -21,6 +21,8 @@ _EPOCHS = 4  # each begins in the cache that the one before it left
 _RUNS, _RUNS_OF_EQUAL_STEPS = 24, 3  # equal steps have only one order, so they differ in their room alone
 # One for each room. Sorted data outgrows its blocks more often than any other order of it.
 _RUNS_IN_ORDER = 3
+# Steps in one order can still pack by luck. So they run again with ever smaller batches, which only bad luck can end.
+_SHRUNK_RUNS, _SHRINKING = 9, 0.015
 _RISES_IN_A_CLIMB = 5  # shuffled steps rise about once for each fall
 _OTHER_WORK = 2  # times the usual step's events; such a step has an evaluation in it, say
 _NEARBY = 0.05  # of a run
@@ -91,11 +93,13 @@ class PileEpochs:
     def runs(self) -> Runs:
         in_order = _RUNS_IN_ORDER if self._spans_run and self._has_differences else 0
         shuffled = 0 if self._has_one_order else _RUNS if self._has_differences else _RUNS_OF_EQUAL_STEPS
+        shrunk = _SHRUNK_RUNS if self._has_one_order else 0
 
         def events(size: int, seed: int) -> Iterable[Event]:
-            return self._at_size(self.events(seed, is_in_order=seed >= shuffled), size)
+            share = 1 - _SHRINKING * max(0, seed + 1 - shuffled - in_order)
+            return self._at_size(self.events(seed, is_in_order=seed >= shuffled), size * share)
 
-        return Runs(events, [*range(shuffled, shuffled + in_order), *range(shuffled)], less_room=LESS_ROOM)
+        return Runs(events, [*range(shuffled, shuffled + in_order + shrunk), *range(shuffled)], less_room=LESS_ROOM)
 
     def as_traced(self, size: int) -> Iterable[Event]:
         """As a validation at that size would run it."""
@@ -115,11 +119,11 @@ class PileEpochs:
                 if block in born and block not in made_once:
                     yield block + own, count
 
-    def _at_size(self, events: Iterable[Event], size: int) -> Iterable[Event]:
+    def _at_size(self, events: Iterable[Event], size: float) -> Iterable[Event]:
         traced = self._scale.size
         if size == traced:
             return events
-        scaled = {count: max(1, count * size // traced) for count in self._batch_counts}
+        scaled = {count: max(1, int(count * size // traced)) for count in self._batch_counts}
         return ((block, scaled.get(count, count)) for block, count in events)
 
     @cached_property

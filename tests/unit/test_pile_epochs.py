@@ -135,8 +135,12 @@ def test_some_runs_keep_the_order_of_sorted_data_without_the_trials_own_worst_ba
 def test_steps_that_never_get_lighter_are_replayed_only_in_their_own_order():
     ascent = [(40 + step // 4) * MIB for step in range(100)]
     runs = epochs_of(*ascent, repeats=False, spans_run=True).runs()
-    orders = [[count for _, count in runs.events(1, seed) if count >= 40 * MIB] for seed in runs.seeds]
-    assert orders == [ascent[1:]] * 3  # the first step's block is left out, as the trial's own opening
+    orders = [[count for _, count in runs.events(1, seed) if count >= 30 * MIB] for seed in runs.seeds]
+    assert orders[:3] == [ascent[1:]] * 3  # the first step's block is left out, as the trial's own opening
+    # The others are each a little lighter, so that no size lasts by one lucky packing.
+    tops = [order[-1] for order in orders[2:]]
+    assert all(order == sorted(order) for order in orders) and tops == sorted(set(tops), reverse=True)
+    assert len(tops) == 10 and tops[-1] > 0.85 * tops[0]
 
 
 def test_the_datas_own_heaviest_batch_keeps_its_place_at_an_epochs_end():
@@ -154,8 +158,8 @@ ASCENT = [(40 + step) * MIB for step in range(30)]
 @pytest.mark.parametrize(
     ("totals", "runs"),
     [
-        pytest.param(ASCENT * 3, 3, id="ascending"),
-        pytest.param(ASCENT[::-1] * 3, 3, id="descending"),
+        pytest.param(ASCENT * 3, 12, id="ascending"),
+        pytest.param(ASCENT[::-1] * 3, 12, id="descending"),
         pytest.param(ASCENT[::-1] * 9, 27, id="grouped by length"),
         pytest.param([*ASCENT[:20], 150 * MIB, *ASCENT[20:]], 27, id="an outlier in a rising run"),
         pytest.param(([50 * MIB] * 9 + [45 * MIB]) * 9, 27, id="shuffled, and nearly all alike"),
