@@ -5,7 +5,7 @@ import linecache
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from types import CodeType
 
 from batchfit.programs.source_counters import Update, updates_by_line
@@ -80,6 +80,7 @@ class Source:
         return [node.value for node in ast.walk(self.tree) if isinstance(node, ast.Constant)]
 
 
+@cache  # it parses the file, and is asked each time that a loop begins
 def never_returns(code: CodeType) -> bool:
     """Whether that generator's function ends in a ``while True`` with no way out."""
     functions = (one for one in Source(code.co_filename).statements if isinstance(one, ast.FunctionDef))
