@@ -40,7 +40,8 @@ class BatchSurvey:
         self._size = size
         self._heaviest: dict[batches.Axis, tuple[int, KeptBatch]] = {}
 
-    def add(self, batch: object) -> None:
+    def add(self, batch: object) -> bool:
+        """Whether all have been alike."""
         size = self._size
         lengths, weight = batches.extents(batch)
         if not self.weights:
@@ -57,6 +58,7 @@ class BatchSurvey:
         if records := [axis for axis, length in totals.items() if length > self._heaviest.get(axis, (0,))[0]]:
             kept = KeptBatch.of(batch)
             self._heaviest |= {axis: (totals[axis], kept) for axis in records}
+        return self.is_alike
 
     def shares(self) -> tuple[float, ...]:
         """Evenly spread through the batches' weights, against the heaviest."""

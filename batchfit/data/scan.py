@@ -13,11 +13,12 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 from batchfit.core.extremes import Tail
 from batchfit.data import batches, collating, loaders, padding, randomness
 from batchfit.data.ascent import record_shares
+from batchfit.data.batch_reading import COUNTING_SECONDS, ReadingEnd, read_batches
 from batchfit.data.batches import Axis
 from batchfit.data.collating import RandomCollate
 from batchfit.data.heaviest import Heaviest
 from batchfit.data.loaders import Loader
-from batchfit.data.one_shot import batches_of, has_kept_enough
+from batchfit.data.one_shot import batches_of
 from batchfit.data.reader import Measure, Reader, Reading, load_samples
 from batchfit.data.scan_clock import ScanClock
 from batchfit.data.stacking import NAME_SHARE, stacks_one_shape
@@ -31,10 +32,8 @@ _MOST_FIELDS = 3  # whose lengths replays tell apart
 # A length before collation, such as characters before tokenizing, only approximates the length after.
 _APPROXIMATE_CHAMPIONS = 4
 _COLLATING_SECONDS = 20.0  # that exact lengths are worth, unless the user gives the time
-# Data of one shape is read for so long, or longer if only its end can tell its length, by which piles grow.
-_FIRST_LOOK_SECONDS, _COUNTING_SECONDS = 1.0, 10.0
-_LEAST_ALIKE_BATCHES = 100  # of a loader that hides its samples, to count as having one shape
-_TRIAL_LOOK_SECONDS = 5.0  # through such a loader, if its end is out of reach
+_FIRST_LOOK_SECONDS = 1.0  # at data of one shape
+_TRIAL_LOOK_SECONDS = 5.0  # through a loader that hides its samples, if its end is out of reach
 _MOST_STREAMED = 10_000_000  # unless the user gives the time: an endless stream would fill the host with weights
 _LONG_RUN_EPOCHS, _LONG_RUN_SAMPLES = 100, 1_000_000  # at least, where the run's length is unknown
 _MOST_UNREAD_STRETCH = 8.0  # a few samples say next to nothing, and the result is not validated anyway
@@ -172,36 +171,40 @@ def scan_unpadded(loader: DataLoader, seconds: float | None, epochs: float | Non
 def scan_batches(loader: Loader, seconds: float | None, name: str = "the data") -> Scan:
     """Of a loader that hides its samples. Each trial looks for its own batches; this says for how long."""
     clock = ScanClock(name, seconds)
-    weights: list[int] = []
-    is_alike = True
-    first_shapes = None
-    within_reach = 0  # the heaviest that a trial gets to in a short look
-    for batch in batches_of(loader):
+    seen = _SeenBatches(clock)
+    end = read_batches(batches_of(loader), seen.add, clock, _MOST_STREAMED if clock.is_automatic else math.inf)
+    count = len(seen.weights)
+    if end is ReadingEnd.ONE_SHAPE:
+        return Scan(samples_read=count)
+    if end is ReadingEnd.WHOLE:
+        return Scan(samples_read=count, took_seconds=clock.seconds, seconds=clock.limit)
+    extreme = Tail.of(seen.weights).extreme(_run_samples(None, count, None))
+    return Scan(
+        samples_read=count,
+        complete=False,
+        took_seconds=clock.seconds,
+        stretch=max(1.0, min(extreme, _MOST_UNREAD_STRETCH * max(seen.weights)) / max(1, seen.within_reach)),
+        seconds=seen.look_seconds,
+    )
+
+
+class _SeenBatches:
+    def __init__(self, clock: ScanClock) -> None:
+        self.weights: list[int] = []
+        self.look_seconds = min(_TRIAL_LOOK_SECONDS, clock.limit / 4)
+        self.within_reach = 0  # the heaviest that a trial gets to in that time
+        self._clock = clock
+        self._first_shapes: dict[Axis, int] = {}
+        self._are_alike = True
+
+    def add(self, batch: object) -> bool:
         shapes, weight = batches.extents(batch)
-        first_shapes = first_shapes or shapes
-        is_alike = is_alike and shapes == first_shapes
-        weights.append(weight)
-        if len(weights) == 1 or clock.seconds < min(_TRIAL_LOOK_SECONDS, clock.limit / 4):
-            within_reach = max(within_reach, weight)
-        clock.report(len(weights), None, "batches")
-        must_stop = clock.is_over or has_kept_enough() or (clock.is_automatic and len(weights) >= _MOST_STREAMED)
-        if is_alike and shows_one_shape(len(weights), clock.seconds, must_stop):
-            return Scan(samples_read=len(weights))
-        if must_stop:
-            extreme = Tail.of(weights).extreme(_run_samples(None, len(weights), None))
-            return Scan(
-                samples_read=len(weights),
-                complete=False,
-                took_seconds=clock.seconds,
-                stretch=max(1.0, min(extreme, _MOST_UNREAD_STRETCH * max(weights)) / max(1, within_reach)),
-                seconds=min(_TRIAL_LOOK_SECONDS, clock.limit / 4),
-            )
-    return Scan(samples_read=len(weights), took_seconds=clock.seconds, seconds=clock.limit)
-
-
-def shows_one_shape(alike_batches: int, seconds: float, must_stop: bool) -> bool:
-    """Of a loader that hides its samples, and whose batches have all been alike so far."""
-    return alike_batches >= _LEAST_ALIKE_BATCHES and (must_stop or seconds > _COUNTING_SECONDS)
+        self._first_shapes = self._first_shapes or shapes
+        self._are_alike &= shapes == self._first_shapes
+        if not self.weights or self._clock.seconds < self.look_seconds:
+            self.within_reach = max(self.within_reach, weight)
+        self.weights.append(weight)
+        return self._are_alike
 
 
 class _FirstLook:
@@ -212,7 +215,7 @@ class _FirstLook:
         self._sample = sample
         self._collates_at_random = collates_at_random
         is_counted = reader.is_stream and loaders.length_of(reader.loader.dataset) is None
-        self._until = reader.clock.after(_COUNTING_SECONDS if is_counted else _FIRST_LOOK_SECONDS)
+        self._until = reader.clock.after(COUNTING_SECONDS if is_counted else _FIRST_LOOK_SECONDS)
 
     def is_enough(self, reading: Reading) -> bool:
         if self._reader.clock.seconds > self._until:

@@ -140,6 +140,8 @@ class SecondStart(ProgramRunner):
         self.settings = first.settings
         mine.never_cut |= theirs.never_cut
         mine.never_lightened |= theirs.never_lightened
+        mine.alike_batches |= theirs.alike_batches
+        mine.too_many_batches |= theirs.too_many_batches
         # Where one loop has had several datasets, their scans are numbered, and may now come in another order.
         if all(key.endswith(") 0") for key in theirs.scans):
             mine.scans = theirs.scans | mine.scans

@@ -36,8 +36,7 @@ class Condition:
 def variable_of(node: ast.expr) -> Variable | None:
     if isinstance(node, ast.Name):
         return Variable(node.id, None, node.id)
-    is_position = isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and _is_lookup(node.value)
-    if not (is_position or _is_lookup(node)):
+    if not (_is_position(node) or _is_lookup(node)):
         return None
     assert isinstance(node, (ast.Attribute, ast.Subscript))
     key = node.attr if isinstance(node, ast.Attribute) else ast.literal_eval(node.slice)
@@ -142,8 +141,14 @@ def _is_lookup(node: ast.AST) -> bool:
     if isinstance(node, ast.Subscript):
         key = node.slice.value if isinstance(node.slice, ast.Constant) else None
         is_extent = type(key) is int and isinstance(node.value, ast.Attribute) and node.value.attr == "shape"
-        return (isinstance(key, str) or is_extent) and _is_lookup(node.value)
+        if isinstance(key, str):
+            return _is_lookup(node.value) or _is_position(node.value)  # as in ``param_groups[0]["lr"]``
+        return is_extent and _is_lookup(node.value)
     return _is_lookup(node.value) if isinstance(node, ast.Attribute) else isinstance(node, ast.Name)
+
+
+def _is_position(node: ast.AST) -> bool:
+    return isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant) and _is_lookup(node.value)
 
 
 def _unwrapped(node: ast.expr) -> Iterator[ast.expr]:

@@ -71,6 +71,8 @@ class Learned:
     passes: dict[str, int] = field(default_factory=dict)  # in the whole run, if it is counted in passes
     lengths: dict[str, int] = field(default_factory=dict)  # of a range's longest pass, at the scout's size
     scans: dict[str, bytes] = field(default_factory=dict)
+    alike_batches: set[str] = field(default_factory=set)  # ready-made ones, which need not be read again
+    too_many_batches: set[str] = field(default_factory=set)  # to be read to their end
     opens_briefly: set[str] = field(default_factory=set)  # evaluations whose first pass the program cuts short
     walked_briefly: set[str] = field(default_factory=set)  # by the scout, as the real run seemed short
     unrolled: set[str] = field(default_factory=set)
@@ -95,6 +97,8 @@ class Learned:
         self.passes = other.passes | self.passes
         self.lengths = other.lengths | self.lengths
         self.scans |= other.scans
+        self.alike_batches |= other.alike_batches
+        self.too_many_batches |= other.too_many_batches
         self.opens_briefly |= other.opens_briefly
         self.walked_briefly |= other.walked_briefly
         self.unrolled |= other.unrolled

@@ -114,3 +114,39 @@ def test_counts_in_a_dataset_and_a_collate_function_move_on(script):
     result = program.size()
     _, calls, served = program.notes(16)[-1]
     assert (calls, served) == pytest.approx((30_000, 480_000), rel=0.001) and result.coverage.steps < 2000
+
+
+def test_an_optimizers_own_counts_move_on(script):
+    program = script("""
+        optimizer = torch.optim.Adam(model.parameters())
+        for epoch in range(3):
+            for (x,) in DataLoader(TensorDataset(torch.ones(160_000, 4)), size):
+                train(x)
+                optimizer.param_groups[0]["lr"] *= 0.9999
+        steps = [int(state["step"]) for state in optimizer.state.values()]
+        note("end", steps, round(optimizer.param_groups[0]["lr"] * 1000, 3))
+    """)
+    result = program.size()
+    assert program.notes(16)[-1] == ["end", [30_000, 30_000], round(0.9999**30_000, 3)]
+    assert result.validated and result.coverage.steps < 3000
+
+
+def test_work_that_an_optimizer_begins_late_is_met(script):
+    program = script("""
+        class Preconditioned(torch.optim.Optimizer):
+            def step(self):
+                for parameter in self.param_groups[0]["params"]:
+                    state = self.state[parameter]
+                    state["step"] = state.get("step", 0) + 1
+                    if state["step"] > 17_300:
+                        note("preconditions", len(parameter.shape))
+
+        optimizer = Preconditioned(model.parameters(), {})
+        for epoch in range(3):
+            for (x,) in DataLoader(TensorDataset(torch.ones(160_000, 4)), size):
+                train(x)
+        note("end", [state["step"] for state in optimizer.state.values()])
+    """)
+    program.size()
+    assert {note[1] for note in program.notes(16) if note[0] == "preconditions"} == {1, 2}
+    assert program.notes(16)[-1] == ["end", [30_000, 30_000]]

@@ -6,11 +6,12 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from types import FrameType
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from batchfit._compat import progress
 from batchfit.programs.inside.frames import MISSING, Place, evaluate, variables_of
-from batchfit.programs.inside.tallies import Iterated, Repeated, Tally, is_number, tally_of
+from batchfit.programs.inside.tallies import Iterated, OptimizerSteps, Repeated, Tally, is_number, tally_of
 from batchfit.programs.source_counters import Update
 from batchfit.recording.loops import SMALL, Count, Loop, Pass, Target
 
@@ -27,6 +28,9 @@ class Counters:
         self.fell_behind: set[str] = set()  # watched values that did not follow a jump
         self.has_moved = False
         self._tallies: dict[str, list[Tally]] = {}
+        # Every program has these, so they move with a jump, but are no sign that it can be steered by its counts.
+        self._of_optimizers: set[str] = set()
+        self._optimizer_rates: dict[Loop, Values] = {}
         self._rejected: set[Update] = set()
         self._frames: set[FrameType] = set()
         self._trainers: dict[str, progress.Count] = {}
@@ -59,6 +63,15 @@ class Counters:
                 self.add(f"the count in {name}", Iterated(value))
             elif issubclass(type(value), LRScheduler):
                 self.add(f"the steps of {name}", Place(value, "last_epoch"))
+
+    def include_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        self._of_optimizers.add(name)
+        self.add(name, OptimizerSteps(optimizer))
+
+    def leave_to_other_loop(self, loop: Loop) -> None:
+        loop.counts = {}
+        loop.is_being_read = False
+        self._optimizer_rates.pop(loop, None)
 
     def forget(self, frame: FrameType) -> None:
         if frame in self._frames:
@@ -103,7 +116,7 @@ class Counters:
             history.append(values)
         if len(history) > span or (run.at_end and span == 1):
             self._check_promises(loop, values)
-        rates = {name: count.rate for name, count in loop.counts.items()}
+        rates = self._rates_in(loop)
         if len(history) == history.maxlen:
             self._known.add(loop)
             for name, value in values.items():
@@ -115,6 +128,7 @@ class Counters:
                 if not (is_uneven and has_moved and name in rates):
                     rates[name] = rate
         loop.is_being_read = loop not in self._known
+        self._optimizer_rates[loop] = {name: rates.pop(name) for name in self._of_optimizers if name in rates}
         loop.counts = {name: Count(values.get(name, math.nan), rate) for name, rate in rates.items() if rate}
 
     def advance(self, loop: Loop, turns: int) -> None:
@@ -122,8 +136,11 @@ class Counters:
             return
         self._history[loop].clear()
         self._promised[loop] = {name: value + rate * turns / 2 for name, (value, rate) in loop.counts.items()}
-        self._shift({name: count.rate * turns for name, count in loop.counts.items()})
+        self._shift({name: rate * turns for name, rate in self._rates_in(loop).items() if rate})
         loop.counts = {name: Count(value + rate * turns, rate) for name, (value, rate) in loop.counts.items()}
+
+    def _rates_in(self, loop: Loop) -> dict[str, float]:
+        return {**self._optimizer_rates.get(loop, {}), **{name: count.rate for name, count in loop.counts.items()}}
 
     def _note_rule(self, name: str, update: Update, frame: FrameType) -> None:
         assert update.rule is not None
@@ -135,11 +152,11 @@ class Counters:
 
     def _shift(self, amounts: Values) -> None:
         """All are read before any is set, since one count can go by several names."""
-        moves = [(tally, tally.get(), amounts[name]) for name in amounts for tally in self._tallies.get(name, ())]
-        for tally, value, amount in moves:
+        moves = [(name, tally, tally.get()) for name in amounts for tally in self._tallies.get(name, ())]
+        for name, tally, value in moves:
             if is_number(value):
-                tally.set(value + (round(amount) if type(value) is int else amount))
-                self.has_moved = True
+                tally.set(value + (round(amounts[name]) if type(value) is int else amounts[name]))
+                self.has_moved |= name not in self._of_optimizers
 
     def _make_up_for_small_batches(self, loop: Loop, values: dict[str, float], before: Values) -> None:
         """So that a count of samples stays that of the real run."""

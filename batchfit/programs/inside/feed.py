@@ -19,10 +19,10 @@ from batchfit.data.one_shot import left_whole
 from batchfit.data.random_state import same_random_state
 from batchfit.data.scan import Scan, has_padded_samples, scan_samples, scan_unpadded
 from batchfit.data.source import BatchSource
+from batchfit.programs.inside.rereading import Rereading
 from batchfit.recording.loops import SMALL_SIZE
 
-# Data that is made anew in every epoch is scanned so often, or for so long. Shards that differ get a whole scan's time.
-_MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0
+_MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0  # data that is made anew in every epoch is scanned so often, or for so long
 
 
 class Feed:
@@ -39,9 +39,7 @@ class Feed:
         self.epochs: float | None = None  # of the real run, if they are known before the scan
         self.pass_number = 0  # in the real run
         self._scanned_passes = [0]  # in which the data was new
-        self._rescan_seconds = 0.0
-        self._has_given_up = False
-        self._has_shards = False  # a later dataset was lighter than the one before, so they follow no schedule
+        self._rereading = Rereading(seconds or AUTOMATIC_SCAN_SECONDS, _RESCAN_SECONDS, _MOST_RESCANS)
         self._has_looked_for_padding = False
         self._is_padded = False
         self._dataset: Callable[[], object] = lambda: None
@@ -55,7 +53,7 @@ class Feed:
         with self.reading(loader) as plain:
             if self.scan is None:
                 self._scan(plain)
-            elif self._has_changed(plain):
+            elif self._has_changed(plain) and self._rereading.claim_pass():
                 self._scan_again(plain)
             assert self.scan is not None
             with contextlib.closing(BatchSource(plain, self.scan, batch_size_of(loader) or 1, False)) as source:
@@ -80,7 +78,7 @@ class Feed:
     def has_unread_shards(self, skipped_passes: int) -> bool:
         """After the last pass."""
         scanned = sum(key.startswith(f"{self._name} ") for key in self._scans)
-        return self._has_shards and (self._has_given_up or (skipped_passes > 0 and scanned <= self.pass_number))
+        return self._rereading.leaves_shards_unread(skipped_passes > 0 and scanned <= self.pass_number)
 
     def look_past_padding(self, loader: DataLoader) -> bool:
         """For steps that differ though their batches do not. True if the data is then to be scanned again."""
@@ -134,16 +132,12 @@ class Feed:
             self._dataset = weakref.ref(loader.dataset)
 
     def _scan_again(self, loader: DataLoader) -> None:
-        most_seconds = (self.seconds or AUTOMATIC_SCAN_SECONDS) if self._has_shards else _RESCAN_SECONDS
-        if len(self._scanned_passes) > _MOST_RESCANS and self._rescan_seconds > most_seconds:
-            self._has_given_up = True
-            return
         before = self._heaviest_weight
         self._scanned_passes.append(self.pass_number)
         self._scan(loader)
         assert self.scan is not None
-        self._rescan_seconds += self.scan.took_seconds
-        self._has_shards |= self._heaviest_weight < before
+        self._rereading.add(self.scan.took_seconds)
+        self._rereading.has_shards |= self._heaviest_weight < before  # under a schedule, none would be lighter
 
     def _scanned(self, loader: DataLoader) -> Scan:
         key = self._key

@@ -55,9 +55,8 @@ class Foresight:
         loop = run.loop
         self._conditions.next_turn()
         if loop.driver or loop.leader:  # the other loop decides for both
-            loop.counts = {}
+            self.counters.leave_to_other_loop(loop)
             loop.targets = []
-            loop.is_being_read = False
             return
         if loop.trains and not loop.is_range and run.levels.turns <= 1 + loop.lag:
             self.counters.find_trainers(outer_frames())

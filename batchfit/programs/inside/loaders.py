@@ -44,9 +44,7 @@ class Loaders:
         self.read_elsewhere: set[str] = set()
         self.steering = steering
         self.recorder = steering.recorder
-        self.surveys = Surveys(
-            steering, self.scans, order.settings.scan_seconds or AUTOMATIC_SCAN_SECONDS, self.scanning
-        )
+        self.surveys = Surveys(steering.recording, order.settings.scan_seconds or AUTOMATIC_SCAN_SECONDS, self.scanning)
         self.for_life = contextlib.ExitStack()
         self.before_next_pass: list[Callable[[], None]] = []
         self._order = order

@@ -277,6 +277,7 @@ class Steering(Listener):
         trained = sum(parameter.grad is not None for parameter in held_parameters([optimizer]))
         ordinal = self._ordinals.setdefault(id(optimizer), min(len(self._ordinals), _MOST_OPTIMIZERS))
         self.book.note_lasting_change(f"optimizer {ordinal}", trained)
+        self.foresight.counters.include_optimizer(f"the steps of optimizer {ordinal}", optimizer)
         if id(optimizer) in self._stepped:  # in a loop that asks for nothing
             self._end_step()
         else:

@@ -58,6 +58,8 @@ class Summary:
         learned = replace(
             lessons_of(self._recording),
             scans={key: scan for key, scan in self._loaders.scans.items() if earlier_scans.get(key) != scan},
+            alike_batches=self._loaders.surveys.found_alike,
+            too_many_batches=self._loaders.surveys.found_too_many,
             main_loader=self._loaders.descriptions.get(main.name, "") if main else "",
         )
         run = course.loader

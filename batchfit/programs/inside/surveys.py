@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from batchfit.core.extremes import Tail
+from batchfit.data.batch_reading import ReadingEnd, read_batches
 from batchfit.data.batch_survey import BatchSurvey, KeptBatch
-from batchfit.data.scan import shows_one_shape
+from batchfit.data.scan_clock import ScanClock
 from batchfit.memory.batch_shapes import BatchShapes
-from batchfit.programs.inside.steering import Steering
+from batchfit.programs.inside.rereading import Rereading
 from batchfit.recording.loops import Loop, Pass
+from batchfit.recording.recording import Recording
 
 _ENDLESS_DRAWS = 5000  # of a generator with no end, whose tail is extrapolated
 _MOST_UNSURVEYED = 64  # turns; a loop that is not ready for its survey by then runs no model
@@ -22,7 +23,6 @@ _LONG_RUN = 1_000_000  # batches, where the run's length is not known
 _SECOND_TRY = 1 / 8  # of the time, for batches that an earlier trial could not read to their end
 _SECONDS_FOR_LIKE_PASSES = 3.0  # in each trial; they may read the same data, with another seed
 _OTHER_COUNT = 1.1
-_ALIKE, _TOO_MANY = b"alike", b"too many"  # what a slow survey tells later trials
 _UNREAD = (
     "The batches at {where} were not read to their end in {seconds:g} s; later ones may be larger. Raise scan_seconds."
 )
@@ -33,34 +33,28 @@ class Surveyed:
     """Of one loop."""
 
     batches: BatchSurvey
+    rereading: Rereading
     origin: object = None  # what its latest pass reads from
     is_read: bool = False
     length: int | None = None
     worst: list[KeptBatch] = field(default_factory=list)
     pass_starts_at: int = 0  # among the weights
-    outlines: set[tuple[int, int]] = field(default_factory=set)  # each pass's count of batches and its top weight
-    seconds: float = 0.0
-    has_missed_pass: bool = False
+    _outlines: set[tuple[int, int]] = field(default_factory=set)  # each pass's count of batches and its top weight
 
-    @property
-    def has_shards(self) -> bool:
+    def add_whole_pass(self) -> None:
         """Other shuffles of the same data give packed batches another top, and a few more or fewer."""
-        counts = [count for count, _ in self.outlines]
-        has_other_top = self.batches.size_axis is not None and len({top for _, top in self.outlines}) > 1
-        return has_other_top or max(counts, default=0) > _OTHER_COUNT * min(counts, default=0)
+        own = self.batches.weights[self.pass_starts_at :]
+        self._outlines.add((len(own), max(own, default=0)))
+        counts, tops = zip(*self._outlines, strict=True)
+        has_other_top = self.batches.size_axis is not None and len(set(tops)) > 1
+        self.rereading.has_shards = has_other_top or max(counts) > _OTHER_COUNT * min(counts)
 
 
 class Surveys:
-    def __init__(
-        self,
-        steering: Steering,
-        scans: dict[str, bytes],
-        seconds: float,
-        scanning: Callable[[], AbstractContextManager],
-    ) -> None:
-        self._steering = steering
-        self._recording = steering.recording
-        self._scans = scans
+    def __init__(self, recording: Recording, seconds: float, scanning: Callable[[], AbstractContextManager]) -> None:
+        self.found_alike = set(recording.earlier.alike_batches)
+        self.found_too_many = set(recording.earlier.too_many_batches)
+        self._recording = recording
         self._seconds = seconds
         self._scanning = scanning
         self._by_loop: dict[Loop, Surveyed] = {}
@@ -68,20 +62,18 @@ class Surveys:
     def begin_pass(self, loop: Loop, origin: object) -> Surveyed:
         """A pass that reads from elsewhere, as from another file, is surveyed too."""
         if (found := self._by_loop.get(loop)) is None:
-            found = self._by_loop[loop] = Surveyed(BatchSurvey(self._recording.request.size))
-        elif origin != found.origin and found.is_read:
-            if found.seconds < (self._seconds if found.has_shards else _SECONDS_FOR_LIKE_PASSES):
-                found.is_read = False
-                found.length = None
-                found.pass_starts_at = len(found.batches.weights)
-            else:
-                found.has_missed_pass = True
+            rereading = Rereading(self._seconds, _SECONDS_FOR_LIKE_PASSES)
+            found = self._by_loop[loop] = Surveyed(BatchSurvey(self._recording.request.size), rereading)
+        elif origin != found.origin and found.is_read and found.rereading.claim_pass():
+            found.is_read = False
+            found.length = None
+            found.pass_starts_at = len(found.batches.weights)
         found.origin = origin
         return found
 
     def has_unread_shards(self, loop: Loop) -> bool:
         found = self._by_loop.get(loop)
-        return bool(found and found.has_shards and found.worst and (found.has_missed_pass or loop.skipped_passes))
+        return bool(found and found.worst and found.rereading.leaves_shards_unread(loop.skipped_passes > 0))
 
     def is_due(self, run: Pass) -> bool:
         """Once the program's counts have shown where the loop ends. Until then, no loop around it jumps."""
@@ -116,12 +108,7 @@ class Surveys:
         is_brief = self._recording.request.scouts and not (needs_end and has_no_bound)  # later trials read them all
         most = _ENDLESS_DRAWS if is_brief or (is_endless and has_no_bound) else max(_ENDLESS_DRAWS, turns_left)
         found.is_read = True
-        started = time.monotonic()
-        is_whole = self._read(loop, items, survey, found.pass_starts_at + most, may_stop=not needs_end)
-        found.seconds += time.monotonic() - started
-        if is_whole:
-            own = survey.weights[found.pass_starts_at :]
-            found.outlines.add((len(own), max(own, default=0)))
+        is_whole = self._read(loop, items, found.pass_starts_at + most - before, needs_end)
         self._take_worst(loop, found)
 
         # Padded batches of finite data are bounded by its longest sample. Packed ones change with every shuffle.
@@ -156,28 +143,23 @@ class Surveys:
     def _passes_around(self, loop: Loop) -> list[Pass]:
         return [run for run in self._recording.course.open_passes() if loop in run.loop.inner]
 
-    def _read(self, loop: Loop, items: Iterator[object], survey: BatchSurvey, most: float, may_stop: bool) -> bool:
-        """Whether that was all of them. It ``may_stop`` where they are all alike."""
-        key = f"the batches of ({loop.name}) 0"
-        if self._scans.get(key) == _ALIKE:
+    def _read(self, loop: Loop, items: Iterator[object], most: float, needs_end: bool) -> bool:
+        """Whether that was all of them."""
+        if loop.name in self.found_alike:
             return False
-        seconds = self._seconds * (_SECOND_TRY if self._scans.get(key) == _TOO_MANY else 1)
+        found = self._by_loop[loop]
+        clock = ScanClock(loop.where, self._seconds * (_SECOND_TRY if loop.name in self.found_too_many else 1))
         with self._scanning():
-            started = time.monotonic()
-            for batch in items:
-                survey.add(batch)
-                spent = time.monotonic() - started
-                is_overdue = spent > seconds
-                if len(survey.weights) >= most:
-                    return False
-                if may_stop and survey.is_alike and shows_one_shape(len(survey.weights), spent, is_overdue):
-                    self._scans[key] = _ALIKE
-                    return False
-                if is_overdue:
-                    self._scans[key] = _TOO_MANY
-                    self._recording.notes.unseen.append(_UNREAD.format(where=loop.where, seconds=self._seconds))
-                    return False
-        return True
+            end = read_batches(items, found.batches.add, clock, most, needs_end)
+        found.rereading.add(clock.seconds)
+        if end is ReadingEnd.WHOLE:
+            found.add_whole_pass()
+        elif end is ReadingEnd.ONE_SHAPE:
+            self.found_alike.add(loop.name)
+        elif end is ReadingEnd.OVERDUE:
+            self.found_too_many.add(loop.name)
+            self._recording.notes.unseen.append(_UNREAD.format(where=loop.where, seconds=self._seconds))
+        return end is ReadingEnd.WHOLE
 
 
 def origin_of(values: Iterable[object]) -> object:

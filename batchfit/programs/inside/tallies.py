@@ -4,12 +4,14 @@ import contextlib
 import inspect
 import itertools
 import math
+import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
+from torch.optim import Optimizer
 
 from batchfit._compat import dispatch
 from batchfit.data import batches
@@ -106,6 +108,29 @@ class Iterated:
 
     def set(self, value: Any) -> None:
         deque(itertools.islice(self._count, max(0, value - self.get())), maxlen=0)
+
+
+class OptimizerSteps:
+    """What an optimizer keeps as ``step`` for each parameter or group. Some do their heaviest work by it."""
+
+    frame: FrameType | None = None
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)
+
+    def get(self) -> Any:
+        return next((step.get() for step in self._steps()), None)
+
+    def set(self, value: Any) -> None:
+        for step in self._steps():
+            if is_number(step.get()):
+                step.set(value)
+
+    def _steps(self) -> Iterator[Number]:
+        optimizer = self._optimizer()
+        for entries in itertools.chain(optimizer.state.values(), optimizer.param_groups) if optimizer else ():
+            if isinstance(entries, dict) and "step" in entries:
+                yield Number(Place(entries, "step", is_item=True))
 
 
 class Repeated:
