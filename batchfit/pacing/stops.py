@@ -124,6 +124,4 @@ def _of_marks(recording: Recording, run: Pass) -> Iterator[Stop]:
 
 def _of_closing(recording: Recording, run: Pass, has_epochs: bool) -> Iterator[Stop]:
     if run.length and not has_epochs and not run.has_closed and is_closing(recording, run):
-        # A count of steps can end the run in the middle of a pass.
-        turns_left = min([run.length - run.index - 1, *(end for end in run.loop.turns_until_ends() if end > 0)])
-        yield Stop(max(0, int(turns_left) - closing_turns(run.loop)), CLOSING)
+        yield Stop(max(0, int(run.turns_to_come) - closing_turns(run.loop)), CLOSING)

@@ -237,6 +237,11 @@ class Pass:
     def turns_left(self) -> float:
         return (self.length or math.inf) - self.index - 1
 
+    @property
+    def turns_to_come(self) -> float:
+        """A count of steps can end the run in the middle of a pass."""
+        return min([self.turns_left, *(end for end in self.loop.turns_until_ends() if end > 0)])
+
     def latest(self, count: int) -> list[int]:
         return [self.kinds[-back] for back in range(1, min(count, len(self.kinds)) + 1)]
 

@@ -197,8 +197,8 @@ class Conditions:
 
         if (strides := first_after(0)) is None or (len(seen.outcomes) > 1 and is_wanted(strides + 1)):
             return
-        if wants_last and run.length and (second := first_after(strides)):
-            left = (run.length - run.index - 1) // stride
+        if wants_last and run.turns_to_come < math.inf and (second := first_after(strides)):
+            left = int(run.turns_to_come - 1) // stride  # the very last turn is run anyway, if there is one
             strides += max(0, (left - strides) // (second - strides)) * (second - strides)
         count = run.loop.counts[name]
         yield Target(name, count.value + count.rate * stride * strides, wanted == condition.ends_loop_if)
