@@ -133,8 +133,7 @@ class LoopBook:
         for loop in (run.loop, *run.loop.inner):
             loop.prove()
             if not self._recording.request.scouts:  # whose tiny batches would prove nothing
-                # The costliest comes first, since further proofs can use up the turns that are left.
-                loop.draws_left = sorted(loop.draws.values(), key=lambda draw: -draw.cost)
+                loop.draw_again()
 
     def serve_batch(self, run: Pass, kind: int, cuts_pass: bool, seconds: float, skipped: int = 0) -> None:
         """A pass that is cut keeps its index, as whoever counts its batches has seen no more."""

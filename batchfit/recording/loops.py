@@ -173,6 +173,10 @@ class Loop:
     def prove(self) -> None:
         self.worst_left = list(range(max(1, self.worst_count)))
 
+    def draw_again(self) -> None:
+        """The costliest comes first, since further proofs can use up the turns that are left."""
+        self.draws_left = sorted(self.draws.values(), key=lambda draw: -draw.cost)
+
     def count(self, kind: int) -> None:
         self.turns += 1
         if kind != SMALL:

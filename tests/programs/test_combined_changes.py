@@ -1,15 +1,15 @@
-"""Work that recurs must also be met after the steps have grown for good. On the CPU, up to size 16."""
+"""Work that recurs must also be met in a stage whose steps are heavier. On the CPU, up to size 16."""
 
 import pytest
 
 STEP = """
-import itertools
+import itertools, random
 
 def step(x, number):
     length = 2
-    if (number + 1) % PERIOD == 0:
+    if {recurs}:
         length = 5
-    if number > 21_300:
+    if {stage}:
         length = 2 * length
     train(x[:, None].expand(-1, length, -1))
     note("train", len(x), length)
@@ -21,12 +21,6 @@ LOOPS = {
     "range": """
 for number in range(30_000):
     step(torch.ones(size, 4), number)
-""",
-    "while": """
-number = 0
-while number < 30_000:
-    step(torch.ones(size, 4), number)
-    number += 1
 """,
     "a loader that is left early": """
 for number, (x,) in enumerate(loader(100_000)):
@@ -45,22 +39,6 @@ for number, x in enumerate(DataLoader(Stream(), size)):
         break
     step(x, number)
 """,
-    "epochs that a count of steps ends": """
-number = 0
-while number < 30_000:
-    for (x,) in loader(7000):
-        step(x, number)
-        number += 1
-        if number >= 30_000:
-            break
-""",
-    "long epochs": """
-number = 0
-for epoch in range(3):
-    for (x,) in loader(10_000):
-        step(x, number)
-        number += 1
-""",
     "short epochs": """
 number = 0
 for epoch in range(100):
@@ -68,18 +46,22 @@ for epoch in range(100):
         step(x, number)
         number += 1
 """,
-    "next of a loader": """
-batches = itertools.chain.from_iterable(itertools.repeat(loader(300)))
-for number in range(30_000):
-    step(next(batches)[0], number)
-""",
 }
+PERIODIC, RARE = "(number + 1) % 4700 == 0", "random.random() < 0.0005"
+LATE, MIDDLE = "number > 21_300", "12_000 <= number < 18_000"
 
 
-@pytest.mark.parametrize("period", [130, 4700])
-@pytest.mark.parametrize("loop", LOOPS)
-def test_a_periodic_step_meets_a_late_change(script, loop, period):
-    program = script(STEP.replace("PERIOD", str(period)) + LOOPS[loop])
+@pytest.mark.parametrize(
+    ("loop", "recurs", "stage"),
+    [
+        ("a loader that is left early", PERIODIC, LATE),
+        ("an endless stream", PERIODIC, LATE),
+        ("range", PERIODIC, MIDDLE),
+        ("short epochs", RARE, MIDDLE),
+    ],
+)
+def test_work_that_recurs_meets_a_later_stage(script, loop, recurs, stage):
+    program = script(STEP.format(recurs=recurs, stage=stage) + LOOPS[loop])
     result = program.size()
     assert ["train", 16, 10] in program.notes(16)
-    assert result.validated and result.coverage.steps < 3000
+    assert result.validated and result.coverage.steps < 1000

@@ -24,6 +24,21 @@ _AFTERMATH = 3  # turns in which what a branch did must show
 _OBJECT = object()  # in place of a value that is not kept
 
 
+class _State(NamedTuple):
+    """Of the run, to tell what a branch has done."""
+
+    turn: int
+    novelties: int
+    records: int
+    keeps: int
+    step_costs: dict[tuple[str, bool], float]
+
+    def is_costlier_than(self, before: "_State") -> bool:
+        """One rise can be too slight for a record, and a hundred of them still fill the memory."""
+        latest = next(reversed(self.step_costs), None)
+        return latest is not None and self.step_costs[latest] > before.step_costs.get(latest, math.inf)
+
+
 @dataclass(eq=False)
 class _Seen:
     names: list[str]
@@ -40,28 +55,20 @@ class _Seen:
     changed_in: int = -_AFTERMATH
     was_eventful: bool = False
     has_raised_cost: bool = False
+    state: _State | None = None  # once its branch had shown what it does
 
     @property
     def rare_outcome(self) -> bool:
         return not self.outcomes.most_common(1)[0][0]
 
 
-class _State(NamedTuple):
-    """Of the run, to tell what a branch has done."""
-
-    turn: int
-    novelties: int
-    records: int
-    keeps: int
-    step_costs: dict[tuple[str, bool], float]
-
-
 class Conditions:
     """Each test is read once in a turn, from the first step on."""
 
-    def __init__(self, course: Course) -> None:
+    def __init__(self, course: Course, scouts: bool) -> None:
         self.operands: dict[str, float] = {}  # those that are numbers, as last seen
         self._course = course
+        self._scouts = scouts
         self._seen: dict[Condition, _Seen] = {}
         self._in_aftermath: dict[_Seen, _State] = {}  # as each test turned
         self._turn = 0
@@ -78,12 +85,13 @@ class Conditions:
         now = self._state()
         for seen, before in list(self._in_aftermath.items()):
             seen.was_eventful |= (now.novelties, now.records) != (before.novelties, before.records)
-            # One rise can be too slight for a record, and a hundred of them still fill the memory.
-            latest = next(reversed(now.step_costs), None)
-            is_costlier = latest is not None and now.step_costs[latest] > before.step_costs.get(latest, math.inf)
-            seen.has_raised_cost = is_costlier or (now.records, now.keeps) != (before.records, before.keeps)
+            has_new_record = (now.records, now.keeps) != (before.records, before.keeps)
+            seen.has_raised_cost = has_new_record or now.is_costlier_than(before)
+            seen.state = now
             if now.turn >= before.turn + _AFTERMATH:
                 del self._in_aftermath[seen]
+                if seen.outcome in seen.turned_to and not self._scouts:
+                    self._begin_stage()
 
     def watch(self, condition: Condition, where: str, frame: FrameType) -> None:
         if (seen := self._seen.get(condition)) is None:
@@ -108,6 +116,7 @@ class Conditions:
         is_rare = seen.outcomes[outcome] <= seen.outcomes[not outcome]
         if seen.outcomes and outcome != seen.outcome and is_rare:
             seen.changed_in = self._turn
+            seen.state = self._state()
             if outcome not in seen.turned_to or seen.has_raised_cost:
                 self._in_aftermath.setdefault(seen, self._state())
             seen.turned_to.add(outcome)
@@ -120,7 +129,8 @@ class Conditions:
         """Of the tests whose operands move with this loop, and with none inside it.
 
         Each is taken to the outcome that it has not turned to. One that recurs is visited for as long as that raises
-        the cost or keeps memory, and else once more as the run closes, when the steps may have grown.
+        the cost or keeps memory. Since the steps may have grown, a scout visits it again after any other change, and
+        every trial once more as the run closes.
         """
         loop = run.loop
         for condition, seen in self._seen.items():
@@ -130,7 +140,7 @@ class Conditions:
             if any(name in inner.counts for inner in loop.inner for name in moving):
                 continue
             is_new = seen.rare_outcome not in seen.turned_to
-            recurs = seen.has_raised_cost
+            recurs = seen.has_raised_cost or (self._scouts and seen.was_eventful and self._has_changed_since(seen))
             if not (is_new or recurs or (is_closing and seen.was_eventful)):
                 continue
             fixed = [value for name, value in zip(seen.names, seen.values, strict=True) if name not in moving]
@@ -176,6 +186,16 @@ class Conditions:
     def _state(self) -> _State:
         course = self._course
         return _State(self._turn, course.novelty.count, course.records, course.keeps, dict(course.step_costs))
+
+    def _begin_stage(self) -> None:
+        """A test has turned and stayed so. What comes by chance can come in this part of the run too."""
+        for loop in self._course.working_loops:
+            if loop.trains and not loop.draws_left:
+                loop.draw_again()
+
+    def _has_changed_since(self, seen: _Seen) -> bool:
+        now = self._state()
+        return seen.state is not None and (now.novelties > seen.state.novelties or now.is_costlier_than(seen.state))
 
     def _solve(self, condition: Condition, seen: _Seen, run: Pass, name: str, wants_last: bool) -> Iterator[Target]:
         wanted = seen.rare_outcome

@@ -28,7 +28,7 @@ class Foresight:
     def __init__(self, recording: Recording) -> None:
         self.counters = Counters()
         self.counts_in_data = False
-        self._conditions = Conditions(recording.course)
+        self._conditions = Conditions(recording.course, recording.request.scouts)
         self._recording = recording
 
     def see_line(self, frame: FrameType, source: Source, line: int) -> None:
