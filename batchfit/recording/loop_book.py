@@ -210,10 +210,14 @@ class LoopBook:
             size = min(size, SMALL_SIZE)
         elif SMALL in kinds:
             return  # it may be working on a batch of either kind
-        if size not in shape[:2] or any(one.seeks_bound for one in course.open_passes()):
+        if any(one.seeks_bound for one in course.open_passes()):
             return
         key = WIDTH + site
         width = math.prod(shape) / size
+        if size not in shape[:2]:
+            if course.is_full:  # the program may add rows to it, and to a tiny batch none
+                course.novelty.meet(key, width)
+            return
         # The worst batch is meant to be larger than those before it.
         self._note(key, width, where, proves=all(kind < 0 for kind in kinds))
         run = run or (latest if latest and latest.loop.worst_count else None)

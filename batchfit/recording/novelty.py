@@ -39,6 +39,13 @@ class Novelty:
             self.count += 1
         return True
 
+    def meet(self, key: str, magnitude: float) -> None:
+        """With a full batch. It can only prove what is known of that key, and is no news itself."""
+        if key in self.at_full_size:
+            self.at_full_size[key] = max(magnitude, self.at_full_size[key])
+        if key in self.awaited and self.awaited[key].magnitude <= _SAME * magnitude:
+            del self.awaited[key]
+
     def lacks_width(self, key: str) -> bool:
         """Whether small batches have had larger inputs there than any full batch."""
         return self.with_small_batches.get(key, 0) > _SAME * self.at_full_size.get(key, float("inf"))
