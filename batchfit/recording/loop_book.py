@@ -217,6 +217,8 @@ class LoopBook:
         if size not in shape[:2]:
             if course.is_full:  # the program may add rows to it, and to a tiny batch none
                 course.novelty.meet(key, width)
+            # Its rows may or may not follow the size, so wider ones only call for a look.
+            self._note(f"{WIDTH}a row in {site}", math.prod(shape[1:]), proves=False)
             return
         # The worst batch is meant to be larger than those before it.
         self._note(key, width, where, proves=all(kind < 0 for kind in kinds))

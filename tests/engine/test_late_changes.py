@@ -21,6 +21,7 @@ from batchfit.recording.forced_bound import WIDEST
 from batchfit.recording.learned import Draw, Learned, Mark, Pile, Position
 from batchfit.recording.loop_book import LoopBook, Reading
 from batchfit.recording.loops import ORDINARY, SMALL, Count, Loop, Target
+from batchfit.recording.novelty import WIDTH
 from batchfit.recording.piles import PassLevels, missing_bytes
 from batchfit.verdict import judge
 from batchfit.verdict.trace_parts import opening_of
@@ -329,3 +330,10 @@ def test_of_late_steps_that_are_as_full_the_one_that_keeps_nothing_is_repeated()
         allocations.step_ends.append(len(events))
     *_, change = opening_of(allocations)
     assert change.lasting == (6 * MIB + 1,)
+
+
+@pytest.mark.parametrize(("length", "is_met"), [(9, True), (2, False)])
+def test_a_full_batch_with_added_rows_meets_a_width_that_a_tiny_one_had(length, is_met):
+    recording = recording_of(earlier=Learned(marks={WIDTH + "call": Mark(9, {}, 0, "train.py:1")}))
+    LoopBook(recording).note_input("call", "train.py:1", (recording.request.size + 1, length))
+    assert (not recording.course.novelty.awaited) == is_met

@@ -65,3 +65,55 @@ def test_work_that_recurs_meets_a_later_stage(script, loop, recurs, stage):
     result = program.size()
     assert ["train", 16, 10] in program.notes(16)
     assert result.validated and result.coverage.steps < 1000
+
+
+def test_evaluation_with_more_rows_than_a_batch_meets_the_longest_stage(script):
+    program = script("""
+        data = DataLoader(TensorDataset(torch.ones(16, 4)), size)
+        batches = iter(DataLoader(TensorDataset(torch.ones(480_000, 4)), size))
+        for number in range(30_000):
+            length = 2 if number < 10_000 else 4 if number < 24_000 else 3
+            train(next(batches)[0][:, None].expand(-1, length, -1))
+            if number % 7000 == 6999:
+                with torch.no_grad():
+                    for (x,) in data:
+                        model(x[:, None].repeat(3, length, 1))
+                note("evaluation", length)
+    """)
+    assert program.size().validated and ["evaluation", 4] in program.notes(16)
+
+
+def test_a_trainers_own_interval_comes_round_after_a_late_change(script):
+    program = script("""
+        import lightning
+
+        class Task(lightning.LightningModule):
+            def training_step(self, batch, index):
+                self.length = 2 if self.global_step < 6300 else 5
+                return model(batch[0][:, None].expand(-1, self.length, -1)).sum()
+
+            def validation_step(self, batch, index):
+                note("evaluation", len(model(batch[0])), self.length)
+
+            def configure_optimizers(self):
+                return optimizer
+
+        lightning.Trainer(
+            accelerator="cpu", max_steps=9000, val_check_interval=2600, num_sanity_val_steps=0, logger=False,
+            enable_checkpointing=False, enable_progress_bar=False,
+        ).fit(Task(), *(DataLoader(TensorDataset(torch.ones(count, 4)), size) for count in (200_000, 32)))
+    """)
+    result = program.size()
+    assert result.validated and result.coverage.steps < 100 and ["evaluation", 16, 5] in program.notes(16)
+
+
+def test_no_jump_passes_the_end_that_islice_gives_a_loader(script):
+    program = script("""
+        import itertools
+
+        for number, (x,) in enumerate(itertools.islice(DataLoader(TensorDataset(torch.ones(10**6, 4)), size), 9000)):
+            train(x)
+            note("train", number)
+    """)
+    result = program.size()
+    assert result.validated and result.coverage.steps < 100 and max(note[2] for note in program.notes()) == 8999

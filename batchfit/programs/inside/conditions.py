@@ -1,6 +1,8 @@
 """Watch the tests in the user's code, to tell at which step each turns out otherwise, and which never will."""
 
+import ast
 import contextlib
+import functools
 import itertools
 import math
 import numbers
@@ -14,13 +16,14 @@ import torch
 
 from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.programs.inside.frames import MISSING, evaluate
-from batchfit.programs.source_loops import Condition
+from batchfit.programs.source_loops import Condition, condition_of
 from batchfit.recording.loops import Count, Course, Pass, Target
 
 _TRIED_IN_A_ROW = 2000  # turns; beyond them, only multiples of the test's own numbers and a lasting change are found
 _FURTHEST = 1 << 40
 _MOST_COMBINATIONS = 1_000_000  # of its operands' values, which take a fraction of a second to try
 _AFTERMATH = 3  # turns in which what a branch did must show
+_MOST_REVISITS = 8  # a run that changes more often rises steadily, and each visit may save a large model
 _OBJECT = object()  # in place of a value that is not kept
 
 
@@ -56,6 +59,7 @@ class _Seen:
     was_eventful: bool = False
     has_raised_cost: bool = False
     state: _State | None = None  # once its branch had shown what it does
+    revisits: int = 0  # after other changes
 
     @property
     def rare_outcome(self) -> bool:
@@ -105,6 +109,14 @@ class Conditions:
         if any(isinstance(value, (torch.Tensor, NumpyArray)) for value in values):
             seen.is_opaque = True
             return
+        self._add_values(condition, seen, values)
+
+    def watch_interval(self, name: str, every: int, count: int) -> None:
+        """A trainer's own test, by which it evaluates or saves at each multiple."""
+        condition = _is_multiple(name, every)
+        self._add_values(condition, self._seen.setdefault(condition, _Seen([name], was_eventful=True)), [count])
+
+    def _add_values(self, condition: Condition, seen: _Seen, values: Sequence[object]) -> None:
         if (outcome := _outcome(condition, values)) is None:
             return
         seen.values = [_kept(value) for value in values]
@@ -116,6 +128,7 @@ class Conditions:
         is_rare = seen.outcomes[outcome] <= seen.outcomes[not outcome]
         if seen.outcomes and outcome != seen.outcome and is_rare:
             seen.changed_in = self._turn
+            seen.revisits += self._has_changed_since(seen)
             seen.state = self._state()
             if outcome not in seen.turned_to or seen.has_raised_cost:
                 self._in_aftermath.setdefault(seen, self._state())
@@ -194,8 +207,10 @@ class Conditions:
                 loop.draw_again()
 
     def _has_changed_since(self, seen: _Seen) -> bool:
+        if seen.state is None or seen.revisits >= _MOST_REVISITS:
+            return False
         now = self._state()
-        return seen.state is not None and (now.novelties > seen.state.novelties or now.is_costlier_than(seen.state))
+        return now.novelties > seen.state.novelties or now.is_costlier_than(seen.state)
 
     def _solve(self, condition: Condition, seen: _Seen, run: Pass, name: str, wants_last: bool) -> Iterator[Target]:
         wanted = seen.rare_outcome
@@ -222,6 +237,14 @@ class Conditions:
             strides += max(0, (left - strides) // (second - strides)) * (second - strides)
         count = run.loop.counts[name]
         yield Target(name, count.value + count.rate * stride * strides, wanted == condition.ends_loop_if)
+
+
+@functools.cache
+def _is_multiple(name: str, every: int) -> Condition:
+    """One for each name, since tests are told apart by identity."""
+    condition = condition_of(ast.parse(f"count > 0 and count % {every} == 0", mode="eval").body, None)
+    assert condition is not None
+    return condition
 
 
 def _counts_of(seen: _Seen, counts: Mapping[str, Count]) -> dict[int, Count]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import FrameType
 
 from torch.optim import Optimizer
@@ -87,10 +87,14 @@ class Counters:
             self._tallies[name] = [Place(count.owner, attribute) for attribute in count.attributes]
             self._trainers[name] = count._replace(owner=None)
 
-    def trainers_targets(self) -> list[Target]:
-        """The first time that each interval comes round, and the end."""
-        targets = [Target(name, every) for name, count in self._trainers.items() for every in count.intervals]
-        return targets + [Target(name, count.end, True) for name, count in self._trainers.items() if count.end]
+    def trainers_intervals(self) -> Iterator[tuple[str, int, int]]:
+        """Each with its count's name before it, and its present value after."""
+        for name, count in self._trainers.items():
+            if name in self._tallies and is_number(value := self._tallies[name][0].get()):
+                yield from ((name, every, value) for every in count.intervals)
+
+    def trainers_ends(self) -> list[Target]:
+        return [Target(name, count.end, True) for name, count in self._trainers.items() if count.end]
 
     def read(self, run: Pass, watched: Values) -> None:
         """Between two turns. It updates the loop's counts, and their rates once two steps agree on them."""

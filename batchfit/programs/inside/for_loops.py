@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 import itertools
+import math
 import operator
 import sys
 from collections import Counter
@@ -13,7 +14,9 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
+from batchfit.data.loaders import length_of
 from batchfit.programs.inside.batch_streams import BatchStreams
 from batchfit.programs.inside.frames import Place
 from batchfit.programs.inside.ranges import SkippingRange, go_through
@@ -24,6 +27,7 @@ from batchfit.report.text import place
 
 _ENDLESS = 1 << 62
 _SPLITTERS = ("split", "array_split", "tensor_split", "chunk")
+_FEW_BATCHES = 100
 _MOST_MISSES = 3  # after which a line is taken to go through nothing of interest, and costs nothing more
 
 
@@ -90,7 +94,7 @@ class ForLoops:
             return go_through(range(start, _ENDLESS, step), where, steering, has_no_length=True)
 
         def slicing(iterable: Iterable[object], *bounds: Any) -> Iterator[object]:
-            if isinstance(iterable, Sized) or [*map(type, bounds)] != [int] or bounds[0] < 0:
+            if [*map(type, bounds)] != [int] or bounds[0] < 0 or not _sets_length(bounds[0], iterable):
                 return itertools.islice(iterable, *bounds)
             items = iter(iterable)
             return map(next, (items for _ in go_through(range(*bounds), where, steering)))  # which keeps no item
@@ -124,6 +128,13 @@ class ForLoops:
             return self._streams.stand_in(value, where) if is_served else value
 
         return calling(serving)
+
+
+def _sets_length(most: int, iterable: Iterable[object]) -> bool:
+    """Whether jumps must count towards that bound. A loader that is left after a few batches makes none."""
+    if isinstance(iterable, DataLoader):
+        return _FEW_BATCHES < most < (length_of(iterable) or math.inf)
+    return not isinstance(iterable, Sized)
 
 
 def _is_splitter(callee: object) -> bool:

@@ -60,15 +60,13 @@ class Foresight:
             return
         if loop.trains and not loop.is_range and run.levels.turns <= 1 + loop.lag:
             self.counters.find_trainers(outer_frames())
+        for name, every, count in self.counters.trainers_intervals() if loop.trains else ():
+            self._conditions.watch_interval(name, every, count)
         self.counters.read(run, {**self._conditions.operands, **own_counts})
         loop.is_being_read |= self._conditions.awaits_aftermath and not has_epochs_in(self._recording, run)
         is_closing = stops.is_closing(self._recording, run)
-        trainers = [
-            target
-            for target in self.counters.trainers_targets()
-            if target.ends_loop or target.value > run.furthest_before.get(target.name, 0)
-        ]
-        loop.targets = [*self._conditions.targets(run, self.counters.fell_behind, is_closing), *trainers]
+        tested = self._conditions.targets(run, self.counters.fell_behind, is_closing)
+        loop.targets = [*tested, *self.counters.trainers_ends()]
         if loop.is_range and loop.has_no_length:
             ends = [
                 loop.turns_until(target) for one in (loop, *loop.inner) for target in one.targets if target.ends_loop
