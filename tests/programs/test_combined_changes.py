@@ -14,6 +14,9 @@ def step(x, number):
     train(x[:, None].expand(-1, length, -1))
     note("train", len(x), length)
 
+def is_due(number, period):
+    return period > 0 and (number + 1) % period == 0
+
 def loader(steps):
     return DataLoader(TensorDataset(torch.ones(16 * steps, 4)), size)
 """
@@ -48,6 +51,7 @@ for epoch in range(100):
 """,
 }
 PERIODIC, RARE = "(number + 1) % 4700 == 0", "random.random() < 0.0005"
+IN_A_HOOK = "[is_due(number, period) for period in (50, 0, 4700)][-1]"
 LATE, MIDDLE = "number > 21_300", "12_000 <= number < 18_000"
 
 
@@ -57,6 +61,7 @@ LATE, MIDDLE = "number > 21_300", "12_000 <= number < 18_000"
         ("a loader that is left early", PERIODIC, LATE),
         ("an endless stream", PERIODIC, LATE),
         ("range", PERIODIC, MIDDLE),
+        ("range", IN_A_HOOK, LATE),
         ("short epochs", RARE, MIDDLE),
     ],
 )

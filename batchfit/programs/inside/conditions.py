@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import numbers
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -23,6 +23,7 @@ _TRIED_IN_A_ROW = 2000  # turns; beyond them, only multiples of the test's own n
 _FURTHEST = 1 << 40
 _MOST_COMBINATIONS = 1_000_000  # of its operands' values, which take a fraction of a second to try
 _AFTERMATH = 3  # turns in which what a branch did must show
+_MOST_USES = 12  # of one test; more are a loop over parameters or samples
 _MOST_REVISITS = 8  # a run that changes more often rises steadily, and each visit may save a large model
 _OBJECT = object()  # in place of a value that is not kept
 
@@ -52,7 +53,6 @@ class _Seen:
     outcome: bool = False
     turned_to: set[bool] = field(default_factory=set)  # not its first outcome, which all that is made once comes with
     is_opaque: bool = False  # it rests on computed values, which a trial does not share with the real run
-    turn: int = -1
     solved: tuple[object, list[Target]] = (None, [])
     # Of the last time that it changed:
     changed_in: int = -_AFTERMATH
@@ -62,18 +62,27 @@ class _Seen:
     revisits: int = 0  # after other changes
 
     @property
+    def can_be_solved(self) -> bool:
+        return bool(self.outcomes) and not self.is_opaque and _OBJECT not in self.values
+
+    @property
+    def varying(self) -> list[int]:
+        return [position for position, least in self.least.items() if least != self.most[position]]
+
+    @property
     def rare_outcome(self) -> bool:
         return not self.outcomes.most_common(1)[0][0]
 
 
 class Conditions:
-    """Each test is read once in a turn, from the first step on."""
+    """Tests are read from the first step on. Each time that a turn makes one, as for each hook, is a use of it."""
 
     def __init__(self, course: Course, scouts: bool) -> None:
         self.operands: dict[str, float] = {}  # those that are numbers, as last seen
         self._course = course
         self._scouts = scouts
-        self._seen: dict[Condition, _Seen] = {}
+        self._seen: dict[Condition, dict[object, _Seen]] = defaultdict(dict)  # by use
+        self._calls: Counter[tuple[Condition, int]] = Counter()  # in this turn, by the calling line
         self._in_aftermath: dict[_Seen, _State] = {}  # as each test turned
         self._turn = 0
 
@@ -84,6 +93,7 @@ class Conditions:
 
     def next_turn(self) -> None:
         self._turn += 1
+        self._calls.clear()
         if not self._in_aftermath:
             return
         now = self._state()
@@ -98,11 +108,15 @@ class Conditions:
                     self._begin_stage()
 
     def watch(self, condition: Condition, where: str, frame: FrameType) -> None:
-        if (seen := self._seen.get(condition)) is None:
-            seen = self._seen[condition] = _Seen([f"{operand} at {where}" for operand in condition.operands])
-        if seen.turn == self._turn or seen.is_opaque:
+        uses = self._seen[condition]
+        calling_line = frame.f_back.f_lineno if frame.f_back else 0
+        self._calls[condition, calling_line] += 1
+        use = calling_line, self._calls[condition, calling_line]
+        if use not in uses and len(uses) < _MOST_USES:
+            place = f"{where}, use {len(uses) + 1}" if uses else where
+            uses[use] = _Seen([f"{operand} at {place}" for operand in condition.operands])
+        if (seen := uses.get(use)) is None or seen.is_opaque:
             return
-        seen.turn = self._turn
         values = evaluate(condition.read, frame)
         if values is MISSING:  # behind another test that failed
             return
@@ -113,8 +127,8 @@ class Conditions:
 
     def watch_interval(self, name: str, every: int, count: int) -> None:
         """A trainer's own test, by which it evaluates or saves at each multiple."""
-        condition = _is_multiple(name, every)
-        self._add_values(condition, self._seen.setdefault(condition, _Seen([name], was_eventful=True)), [count])
+        condition = _is_multiple(every)
+        self._add_values(condition, self._seen[condition].setdefault(name, _Seen([name], was_eventful=True)), [count])
 
     def _add_values(self, condition: Condition, seen: _Seen, values: Sequence[object]) -> None:
         if (outcome := _outcome(condition, values)) is None:
@@ -146,9 +160,9 @@ class Conditions:
         every trial once more as the run closes.
         """
         loop = run.loop
-        for condition, seen in self._seen.items():
+        for condition, seen in ((test, seen) for test, uses in self._seen.items() for seen in uses.values()):
             moving = [name for name in seen.names if name in loop.counts]
-            if not moving or _OBJECT in seen.values or seen.is_opaque or any(name in fell_behind for name in moving):
+            if not moving or not seen.can_be_solved or any(name in fell_behind for name in moving):
                 continue
             if any(name in inner.counts for inner in loop.inner for name in moving):
                 continue
@@ -166,15 +180,16 @@ class Conditions:
             yield from seen.solved[1]
 
     def never_is(self, condition: Condition, outcome: bool, fell_behind: Collection[str]) -> bool:
-        """In the real run. Its counts went through all their values here too, if mostly in jumps."""
-        seen = self._seen.get(condition)
-        if seen is None:
-            return True  # it was decided before the first step, by what the real run has too
+        """In the real run. One with no use was decided before the first step, by what that has too."""
+        return all(self._never_is(condition, seen, outcome, fell_behind) for seen in self._seen[condition].values())
+
+    def _never_is(self, condition: Condition, seen: _Seen, outcome: bool, fell_behind: Collection[str]) -> bool:
+        """Its counts went through all their values here too, if mostly in jumps."""
         if seen.is_opaque or not seen.outcomes or seen.outcomes[outcome] or set(seen.names) & set(fell_behind):
             return False
         if seen.least and not self._course.reached_end:
             return False
-        varying = [position for position, least in seen.least.items() if least != seen.most[position]]
+        varying = seen.varying
         is_steady = seen.outcomes.total() > 1 and not varying
         if any(isinstance(value, float) for value in seen.values) and not is_steady:
             return False
@@ -189,12 +204,10 @@ class Conditions:
 
     def is_foreseen(self, condition: Condition, fell_behind: Collection[str]) -> bool:
         """Whether its operands are fixed, or are counts that a jump can take to where it turns."""
-        seen = self._seen.get(condition)
-        if seen is None:
-            return True
         counted = {name for loop in self._course.loops.values() for name in loop.counts}.difference(fell_behind)
-        varying = {seen.names[position] for position, least in seen.least.items() if least != seen.most[position]}
-        return not seen.is_opaque and varying <= counted
+        uses = self._seen[condition].values()
+        varying = {seen.names[position] for seen in uses for position in seen.varying}
+        return not any(seen.is_opaque for seen in uses) and varying <= counted
 
     def _state(self) -> _State:
         course = self._course
@@ -239,9 +252,8 @@ class Conditions:
         yield Target(name, count.value + count.rate * stride * strides, wanted == condition.ends_loop_if)
 
 
-@functools.cache
-def _is_multiple(name: str, every: int) -> Condition:
-    """One for each name, since tests are told apart by identity."""
+@functools.cache  # tests are told apart by identity
+def _is_multiple(every: int) -> Condition:
     condition = condition_of(ast.parse(f"count > 0 and count % {every} == 0", mode="eval").body, None)
     assert condition is not None
     return condition
