@@ -1,6 +1,7 @@
 """What in the user's source drives a loop: what it goes through, and what it tests."""
 
 import ast
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -31,6 +32,11 @@ class Condition:
     holds: Callable[..., Any]
     numbers: tuple[int, ...]  # that are written in it
     ends_loop_if: bool | None
+
+    def outcome(self, values: Sequence[object]) -> bool | None:
+        with contextlib.suppress(Exception):  # a division by zero, say, which the program guards against
+            return bool(self.holds(*values))
+        return None
 
 
 def variable_of(node: ast.expr) -> Variable | None:

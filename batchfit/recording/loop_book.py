@@ -10,7 +10,7 @@ from batchfit.recording.level_book import LevelBook
 from batchfit.recording.loops import ORDINARY, SMALL, SMALL_SIZE, Loop, Pass
 from batchfit.recording.novelty import WIDTH, Novelty
 from batchfit.recording.piles import PassLevels
-from batchfit.recording.recording import Recording
+from batchfit.recording.recording import WITHOUT_GRADIENTS, Recording
 
 _MOST_HUNTS = 24  # proofs in search of an input size that comes at random
 _MOST_LAG = 512  # more items with no work between them are being skipped, not read ahead
@@ -202,6 +202,10 @@ class LoopBook:
     def note_input(self, site: str, where: str, shape: tuple[int, ...]) -> None:
         """A sample's share of the input compares between small batches and full ones."""
         course = self._course
+        if not site.startswith(WITHOUT_GRADIENTS):
+            course.rows.add_training(site, shape[1:])
+        elif course.is_full:
+            course.rows.add_evaluation(site, shape[1:])
         latest = self._latest
         run = course.loader if course.loader and course.loader.is_open else None
         kinds = run.latest(run.loop.lag + 1) if run else []

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from batchfit.recording.costs import Costs, Height, Spread
+from batchfit.recording.input_rows import InputRows
 from batchfit.recording.learned import Draw, Mark, Pile, Position
 from batchfit.recording.novelty import Novelty
 from batchfit.recording.piles import PassLevels
@@ -282,6 +283,7 @@ class Course:
 
     loops: dict[str, Loop] = field(default_factory=dict)
     novelty: Novelty = field(default_factory=Novelty)
+    rows: InputRows = field(default_factory=InputRows)
     piles: dict[str, Pile] = field(default_factory=dict)  # by loop: those handed on, and those that this trial found
     unrolled: set[str] = field(default_factory=set)  # loops inside a forward pass, as over a sequence; they run whole
     loader: Pass | None = None  # the latest to serve a batch

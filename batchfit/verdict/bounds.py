@@ -37,9 +37,20 @@ def bounds_of(recording: Recording) -> Bounds:
             _bound_draws(bounds, recording, loop, spread, full)
     if recording.request.validation:
         _bound_marks(bounds, recording)
+    for call, growth in recording.course.rows.outgrown().items():
+        _bound_outgrown(bounds, recording, call, growth)
     for unbuilt in unbuilt_memory(recording):
         _bound_unbuilt(bounds, recording, unbuilt)
     return bounds
+
+
+def _bound_outgrown(bounds: Bounds, recording: Recording, call: str, growth: float) -> None:
+    """As if that call came round again in the steps' widest stage."""
+    batch_bytes = recording.memory.activations_bytes
+    for name, used in recording.phase_bytes.items():
+        if batch_bytes and name.startswith(f"{call} in "):
+            excess = used + (growth - 1) * recording.phase_rises[name] - (recording.tensor_peak_bytes or 0)
+            bounds.stretch = max(bounds.stretch, 1 + excess / batch_bytes)
 
 
 def _bound_unbuilt(bounds: Bounds, recording: Recording, unbuilt: Unbuilt) -> None:

@@ -4,14 +4,16 @@ import random
 
 import pytest
 
-from batchfit.core.records import Limit, Outcome, Trial
+from batchfit.core.records import Limit, MemoryUse, Outcome, Trial
 from batchfit.core.requests import DataFacts, TrialReply
 from batchfit.core.settings import Settings
 from batchfit.recording.costs import Costs
 from batchfit.recording.forced_bound import has_outgrown_bound, take_forced_turn
 from batchfit.recording.learned import Draw, Learned, Mark, Position
+from batchfit.recording.loop_book import LoopBook
 from batchfit.recording.loops import Loop
 from batchfit.recording.novelty import COST
+from batchfit.recording.recording import WITHOUT_GRADIENTS
 from batchfit.search.headroom import stretch_of, with_headroom
 from batchfit.search.space import Space
 from batchfit.verdict.bounds import bounds_of
@@ -181,3 +183,23 @@ def test_the_size_keeps_room_only_where_memory_limits_it(reply, max_size, ceilin
     stretch = stretch_of(replies, DataFacts())
     space = with_headroom(Space.of(Settings(max_size=max_size)), [one.trial for one in replies], stretch)
     assert (space.ceiling, space.ceiling_reason) == (ceiling, Limit.MEMORY if ceiling < max_size else Limit.MAX_SIZE)
+
+
+@pytest.mark.parametrize(
+    ("evaluated", "later_steps", "stretch"),
+    [
+        (16, [40, 40, 40], 1.5),  # its 600 become 1500, where the steps take 1000
+        (24, [40, 40, 40], 1.0),  # it has a length of its own
+        (16, [40, 16, 40], 1.0),  # long steps now and then are no stage
+    ],
+)
+def test_evaluation_with_the_steps_shape_is_computed_for_their_widest_stage(evaluated, later_steps, stretch):
+    evaluation = f"{WITHOUT_GRADIENTS} at train.py:9"
+    phase = f"{evaluation} in train"
+    recording = recording_of(phase_bytes={phase: 700, "backward": 1100}, phase_rises={phase: 600})
+    recording.memory = MemoryUse(activations_bytes=1000)
+    book = LoopBook(recording)
+    calls = [*[("forward", 16)] * 3, (evaluation, evaluated), *(("forward", length) for length in later_steps)]
+    for call, length in calls:
+        book.note_input(call, "", (16, length))
+    assert bounds_of(recording).stretch == pytest.approx(stretch)

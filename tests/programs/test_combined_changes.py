@@ -122,3 +122,29 @@ def test_no_jump_passes_the_end_that_islice_gives_a_loader(script):
     """)
     result = program.size()
     assert result.validated and result.coverage.steps < 100 and max(note[2] for note in program.notes()) == 8999
+
+
+TICKS = """
+samples = tick = tick_start = 0
+while samples < 5_000_000:
+    train(torch.ones(size, 4))
+    samples += size
+    if samples < tick_start + 20_000:
+        continue
+    tick += 1
+    tick_start = samples
+    if tick % {every} == 0:
+        with torch.no_grad():
+            note("snapshot", len(model(torch.ones(size, 4))))
+"""
+
+
+def test_work_that_a_count_of_events_brings_is_reached(script):
+    program = script(TICKS.format(every=50))
+    assert program.size().validated and ["snapshot", 16] in program.notes(16)
+
+
+def test_such_work_is_said_to_be_unseen_if_it_is_too_many_events_away(script):
+    program = script(TICKS.format(every=230))
+    result = program.size(time_budget=8)
+    assert not result.validated and any("train.py" in line for line in result.unseen)

@@ -1,13 +1,14 @@
 """Watch the tests in the user's code, to tell at which step each turns out otherwise, and which never will."""
 
+from __future__ import annotations
+
 import ast
-import contextlib
 import functools
 import itertools
 import math
 import numbers
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,15 +16,16 @@ from typing import Any, NamedTuple
 import torch
 
 from batchfit.data.numpy_if_present import NumpyArray
+from batchfit.programs.inside.forecast import Forecast
 from batchfit.programs.inside.frames import MISSING, evaluate
 from batchfit.programs.source_loops import Condition, condition_of
-from batchfit.recording.loops import Count, Course, Pass, Target
+from batchfit.recording.loops import Course, Pass, Target
 
-_TRIED_IN_A_ROW = 2000  # turns; beyond them, only multiples of the test's own numbers and a lasting change are found
-_FURTHEST = 1 << 40
+_MOST_KEPT_ITEMS = 2000  # of a collection, as in ``step in milestones``
 _MOST_COMBINATIONS = 1_000_000  # of its operands' values, which take a fraction of a second to try
 _AFTERMATH = 3  # turns in which what a branch did must show
 _MOST_USES = 12  # of one test; more are a loop over parameters or samples
+_MOST_EVENTS = 100  # that are visited one by one, to bring a count of them to its test
 _MOST_REVISITS = 8  # a run that changes more often rises steadily, and each visit may save a large model
 _OBJECT = object()  # in place of a value that is not kept
 
@@ -37,7 +39,7 @@ class _State(NamedTuple):
     keeps: int
     step_costs: dict[tuple[str, bool], float]
 
-    def is_costlier_than(self, before: "_State") -> bool:
+    def is_costlier_than(self, before: _State) -> bool:
         """One rise can be too slight for a record, and a hundred of them still fill the memory."""
         latest = next(reversed(self.step_costs), None)
         return latest is not None and self.step_costs[latest] > before.step_costs.get(latest, math.inf)
@@ -53,6 +55,7 @@ class _Seen:
     outcome: bool = False
     turned_to: set[bool] = field(default_factory=set)  # not its first outcome, which all that is made once comes with
     is_opaque: bool = False  # it rests on computed values, which a trial does not share with the real run
+    read_in: int = -1  # the latest turn
     solved: tuple[object, list[Target]] = (None, [])
     # Of the last time that it changed:
     changed_in: int = -_AFTERMATH
@@ -79,6 +82,7 @@ class Conditions:
 
     def __init__(self, course: Course, scouts: bool) -> None:
         self.operands: dict[str, float] = {}  # those that are numbers, as last seen
+        self.event_counts: set[str] = set()  # the texts of those that the program adds to only now and then
         self._course = course
         self._scouts = scouts
         self._seen: dict[Condition, dict[object, _Seen]] = defaultdict(dict)  # by use
@@ -131,8 +135,9 @@ class Conditions:
         self._add_values(condition, self._seen[condition].setdefault(name, _Seen([name], was_eventful=True)), [count])
 
     def _add_values(self, condition: Condition, seen: _Seen, values: Sequence[object]) -> None:
-        if (outcome := _outcome(condition, values)) is None:
+        if (outcome := condition.outcome(values)) is None:
             return
+        seen.read_in = self._turn
         seen.values = [_kept(value) for value in values]
         for position, value in enumerate(seen.values):
             if isinstance(value, (int, float)) and not isinstance(value, bool):
@@ -156,18 +161,22 @@ class Conditions:
         """Of the tests whose operands move with this loop, and with none inside it.
 
         Each is taken to the outcome that it has not turned to. One that recurs is visited for as long as that raises
-        the cost or keeps memory. Since the steps may have grown, a scout visits it again after any other change, and
-        every trial once more as the run closes.
+        the cost, keeps memory or counts towards another test. Since the steps may have grown, a scout visits it again
+        after any other change, and every trial once more as the run closes.
         """
         loop = run.loop
-        for condition, seen in ((test, seen) for test, uses in self._seen.items() for seen in uses.values()):
+        tests = [(condition, seen) for condition, uses in self._seen.items() for seen in uses.values()]
+        waiting = {seen.read_in for condition, seen in tests if self._waits_for_events(condition, seen)}
+        for condition, seen in tests:
             moving = [name for name in seen.names if name in loop.counts]
             if not moving or not seen.can_be_solved or any(name in fell_behind for name in moving):
                 continue
             if any(name in inner.counts for inner in loop.inner for name in moving):
                 continue
             is_new = seen.rare_outcome not in seen.turned_to
-            recurs = seen.has_raised_cost or (self._scouts and seen.was_eventful and self._has_changed_since(seen))
+            is_counted = seen.changed_in in waiting
+            recurs = seen.has_raised_cost or is_counted
+            recurs |= self._scouts and seen.was_eventful and self._has_changed_since(seen)
             if not (is_new or recurs or (is_closing and seen.was_eventful)):
                 continue
             fixed = [value for name, value in zip(seen.names, seen.values, strict=True) if name not in moving]
@@ -175,8 +184,11 @@ class Conditions:
             question = (fixed, rates, run.number, seen.changed_in, recurs, is_closing)
             is_past = any(loop.turns_until(target) < 0 for target in seen.solved[1])
             if question != seen.solved[0] or is_past:
-                wants_last = not is_new and not recurs
-                seen.solved = question, list(self._solve(condition, seen, run, moving[0], wants_last))
+                forecast = Forecast(condition, seen.names, seen.values, seen.rare_outcome, loop)
+                # One that stays turned has done so already, or starts a count anew, and then turns after any jump.
+                may_stay = len(seen.outcomes) == 1 or is_counted
+                turns_to_come = math.inf if is_new or recurs else run.turns_to_come
+                seen.solved = question, forecast.targets(may_stay, turns_to_come)
             yield from seen.solved[1]
 
     def never_is(self, condition: Condition, outcome: bool, fell_behind: Collection[str]) -> bool:
@@ -189,6 +201,9 @@ class Conditions:
             return False
         if seen.least and not self._course.reached_end:
             return False
+        has_jumped = any(loop.skipped_turns for loop in self._course.working_loops)
+        if has_jumped and self.event_counts.intersection(condition.operands):
+            return False
         varying = seen.varying
         is_steady = seen.outcomes.total() > 1 and not varying
         if any(isinstance(value, float) for value in seen.values) and not is_steady:
@@ -200,18 +215,31 @@ class Conditions:
             choices[position] = range(int(seen.least[position]), int(seen.most[position]) + 1)
         if _OBJECT in seen.values or math.prod(map(len, choices)) > _MOST_COMBINATIONS:
             return False
-        return all(_outcome(condition, values) != outcome for values in itertools.product(*choices))
+        return all(condition.outcome(values) != outcome for values in itertools.product(*choices))
 
     def is_foreseen(self, condition: Condition, fell_behind: Collection[str]) -> bool:
         """Whether its operands are fixed, or are counts that a jump can take to where it turns."""
         counted = {name for loop in self._course.loops.values() for name in loop.counts}.difference(fell_behind)
-        uses = self._seen[condition].values()
+        uses = [seen for seen in self._seen[condition].values() if not self._waits_for_events(condition, seen)]
         varying = {seen.names[position] for seen in uses for position in seen.varying}
         return not any(seen.is_opaque for seen in uses) and varying <= counted
 
     def _state(self) -> _State:
         course = self._course
         return _State(self._turn, course.novelty.count, course.records, course.keeps, dict(course.step_costs))
+
+    def _waits_for_events(self, condition: Condition, seen: _Seen) -> bool:
+        """Whether it would turn if an event that it counts came some more times. No jump moves such a count."""
+        counting = [text in self.event_counts for text in condition.operands]
+        if not any(counting) or not seen.can_be_solved or seen.turned_to or condition.ends_loop_if is not None:
+            return False
+
+        def after(events: int) -> list[object]:
+            pairs = zip(seen.values, counting, strict=True)
+            return [value + events if counts and type(value) is int else value for value, counts in pairs]
+
+        is_in_reach = any(condition.outcome(after(events)) == (not seen.outcome) for events in range(_MOST_EVENTS))
+        return is_in_reach and seen.outcomes.total() <= _MOST_EVENTS
 
     def _begin_stage(self) -> None:
         """A test has turned and stayed so. What comes by chance can come in this part of the run too."""
@@ -225,32 +253,6 @@ class Conditions:
         now = self._state()
         return now.novelties > seen.state.novelties or now.is_costlier_than(seen.state)
 
-    def _solve(self, condition: Condition, seen: _Seen, run: Pass, name: str, wants_last: bool) -> Iterator[Target]:
-        wanted = seen.rare_outcome
-        counts = _counts_of(seen, run.loop.counts)
-        # Under accumulation, a count of steps moves once in several turns.
-        stride = run.loop.turns_per_step if any(count.rate % 1 for count in counts.values()) else 1
-
-        def is_wanted(strides: int) -> bool:
-            values = list(seen.values)
-            for position, count in counts.items():
-                moved = count.value + count.rate * stride * strides
-                values[position] = round(moved) if isinstance(values[position], int) else moved
-            return _outcome(condition, values) == wanted
-
-        written = [*condition.numbers, *(v for p, v in enumerate(seen.values) if type(v) is int and p not in counts)]
-
-        def first_after(start: int) -> int | None:
-            return _first_time(is_wanted, start, _multiples(written, counts.values(), stride, start))
-
-        if (strides := first_after(0)) is None or (len(seen.outcomes) > 1 and is_wanted(strides + 1)):
-            return
-        if wants_last and run.turns_to_come < math.inf and (second := first_after(strides)):
-            left = int(run.turns_to_come - 1) // stride  # the very last turn is run anyway, if there is one
-            strides += max(0, (left - strides) // (second - strides)) * (second - strides)
-        count = run.loop.counts[name]
-        yield Target(name, count.value + count.rate * stride * strides, wanted == condition.ends_loop_if)
-
 
 @functools.cache  # tests are told apart by identity
 def _is_multiple(every: int) -> Condition:
@@ -259,46 +261,10 @@ def _is_multiple(every: int) -> Condition:
     return condition
 
 
-def _counts_of(seen: _Seen, counts: Mapping[str, Count]) -> dict[int, Count]:
-    return {position: counts[name] for position, name in enumerate(seen.names) if name in counts}
-
-
-def _multiples(written: Sequence[int], counts: Collection[Count], stride: int, start: int) -> Iterator[int]:
-    """The strides around which a count, give or take another of those numbers, next comes to a multiple of one."""
-    offsets = {0, *written, *(-number for number in written)}
-    for number, offset, count in itertools.product(filter(None, written), offsets, counts):
-        step = count.rate * stride
-        value = count.value + offset
-        multiple = ((value + step * (start + 1)) // number + (step > 0)) * number
-        nearest = round((multiple - value) / step)
-        yield from range(nearest - 2, nearest + 3)
-
-
-def _first_time(is_wanted: Callable[[int], bool], start: int, guesses: Iterator[int]) -> int | None:
-    end = start + _TRIED_IN_A_ROW
-    if found := next(filter(is_wanted, range(start + 1, end)), None):
-        return found
-    doublings = (end << times for times in range((_FURTHEST // end).bit_length()))
-    high = next(filter(is_wanted, sorted(one for one in (*guesses, *doublings) if one >= end)), None)
-    if high is None or not is_wanted(high - 1):
-        return high
-    low = end - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (low, middle) if is_wanted(middle) else (middle, high)
-    return high
-
-
-def _outcome(condition: Condition, values: Sequence[object]) -> bool | None:
-    with contextlib.suppress(Exception):  # a division by zero, say, which the program guards against
-        return bool(condition.holds(*values))
-    return None
-
-
 def _kept(value: Any) -> object:
     if value is None or isinstance(value, (bool, str)):
         return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    is_collection = isinstance(value, (tuple, list, set, frozenset)) and len(value) <= _TRIED_IN_A_ROW
+    is_collection = isinstance(value, (tuple, list, set, frozenset)) and len(value) <= _MOST_KEPT_ITEMS
     return tuple(value) if is_collection and all(type(item) in (int, str) for item in value) else _OBJECT

@@ -30,6 +30,8 @@ class Foresight:
         self.counts_in_data = False
         self._conditions = Conditions(recording.course, recording.request.scouts)
         self._recording = recording
+        self._texts: dict[str, str] = {}  # of what the program adds to, by its name as a count
+        self._moving: set[str] = set()  # of those, the ones that have had a rate in some loop
 
     def see_line(self, frame: FrameType, source: Source, line: int) -> None:
         if not self._recording.work and not any(not run.loop.is_range for run in self._recording.course.open_passes()):
@@ -38,7 +40,10 @@ class Foresight:
             return
         file = os.path.basename(source.file)
         for update in source.updates.get(line, ()):
-            self.counters.note(_name_of(update, frame, file), update, frame)
+            name = _name_of(update, frame, file)
+            if not update.rule:
+                self._texts[name] = update.text
+            self.counters.note(name, update, frame)
         for condition in source.conditions_by_line.get(line, ()):
             self._conditions.watch(condition, f"{file}:{line}", frame)
 
@@ -63,6 +68,8 @@ class Foresight:
         for name, every, count in self.counters.trainers_intervals() if loop.trains else ():
             self._conditions.watch_interval(name, every, count)
         self.counters.read(run, {**self._conditions.operands, **own_counts})
+        self._moving.update(self._texts[name] for name in loop.counts if name in self._texts)
+        self._conditions.event_counts = set(self._texts.values()) - self._moving
         loop.is_being_read |= self._conditions.awaits_aftermath and not has_epochs_in(self._recording, run)
         is_closing = stops.is_closing(self._recording, run)
         tested = self._conditions.targets(run, self.counters.fell_behind, is_closing)
