@@ -1,7 +1,7 @@
 """Evaluation that takes the steps' own shape, and was last met before they grew. It may well come round again."""
 
 import math
-from collections import defaultdict, deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 _STEPS_IN_A_STAGE = 3  # fewer may be worst batches, or a long step now and then
@@ -12,15 +12,13 @@ _SAME = 1.02
 class InputRows:
     """A row is an input without its first axis, and so is the same for small batches and full ones. Keys are calls."""
 
-    _latest: dict[str, deque[tuple[int, ...]]] = field(
-        default_factory=lambda: defaultdict(lambda: deque(maxlen=_STEPS_IN_A_STAGE))
-    )
-    _widest_stage: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    _latest: dict[str, deque[tuple[int, ...]]] = field(default_factory=dict)
+    _widest_stage: Counter[str] = field(default_factory=Counter)
     _followed: dict[str, set[str]] = field(default_factory=dict)  # the training calls whose row it has always had
-    _widest_evaluated: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    _widest_evaluated: Counter[str] = field(default_factory=Counter)
 
     def add_training(self, call: str, row: tuple[int, ...]) -> None:
-        latest = self._latest[call]
+        latest = self._latest.setdefault(call, deque(maxlen=_STEPS_IN_A_STAGE))
         latest.append(row)
         if len(latest) == _STEPS_IN_A_STAGE:
             self._widest_stage[call] = max(self._widest_stage[call], min(map(math.prod, latest)))
