@@ -210,7 +210,9 @@ class LoopBook:
         run = course.loader if course.loader and course.loader.is_open else None
         kinds = run.latest(run.loop.lag + 1) if run else []
         size = (run and run.loop.batch_size) or self._recording.request.size
-        if set(kinds) == {SMALL}:
+        if run and set(kinds) == {SMALL}:
+            # A full batch from elsewhere, as in an evaluation, says nothing of what a small one's samples cost.
+            run.has_other_batches |= size > SMALL_SIZE and shape[:1] == (size,) and site.startswith(WITHOUT_GRADIENTS)
             size = min(size, SMALL_SIZE)
         elif SMALL in kinds:
             return  # it may be working on a batch of either kind

@@ -23,6 +23,7 @@ from batchfit.recording.loop_book import LoopBook, Reading
 from batchfit.recording.loops import ORDINARY, SMALL, Count, Loop, Target
 from batchfit.recording.novelty import WIDTH
 from batchfit.recording.piles import PassLevels, missing_bytes
+from batchfit.recording.recording import WITHOUT_GRADIENTS
 from batchfit.verdict import judge
 from batchfit.verdict.trace_parts import opening_of
 from tests.engine.runs import recording_of
@@ -337,3 +338,14 @@ def test_a_full_batch_with_added_rows_meets_a_width_that_a_tiny_one_had(length, 
     recording = recording_of(earlier=Learned(marks={WIDTH + "call": Mark(9, {}, 0, "train.py:1")}))
     LoopBook(recording).note_input("call", "train.py:1", (recording.request.size + 1, length))
     assert (not recording.course.novelty.awaited) == is_met
+
+
+@pytest.mark.parametrize(("rows", "is_its_cost"), [(2, True), (16, False)])
+def test_an_evaluation_at_full_size_is_no_cost_of_the_small_batch_before_it(rows, is_its_cost):
+    recording = recording_of()
+    book = LoopBook(recording)
+    loop = recording.course.loops["loader"] = Loop("loader", "", is_range=False, batch_size=16)
+    run = book.begin(loop, 400, Reading())
+    book.serve_batch(run, SMALL, cuts_pass=False, seconds=0)
+    book.note_input(WITHOUT_GRADIENTS, "train.py:9", (rows, 233))
+    assert run.has_other_batches != is_its_cost
