@@ -23,8 +23,8 @@ Function = Callable[..., Any]
 
 # A method that nobody here has heard of counts as a write.
 _READING_METHOD = re.compile(
-    r"(get|list|search|fetch|inspect|parse|load|download|verify|iter|wait|scan)(_.*)?|.*_(info|exists|download)"
-    r"|whoami|auth_check|run_as_future"
+    r"(get|list|search|fetch|inspect|parse|read|load|download|verify|iter|wait|scan)(_.*)?|.*_(info|exists|download)"
+    r"|resolve_revision|whoami|auth_check|run_as_future"
 )
 _READING_AWS_OPERATION = re.compile(
     r"Get|BatchGet|List|Head|Describe|Select|Query|Scan|AssumeRole|Decrypt|CreateToken$"

@@ -217,3 +217,16 @@ def test_wandb_gives_a_sweeps_values_and_artifacts_and_changes_nothing(tmp_path,
     said = run_script(tmp_path, UNDER_A_SWEEP, **variables)
     assert said.strip() == "({'width': 512, 'depth': 3}, 'weights:latest', {'epoch': 7})"
     assert server.bodies and not any(b"mutation" in body for body in server.bodies)
+
+
+def test_a_model_loads_by_its_name_on_the_hub(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    commit = "a" * 40
+    cached = tmp_path / "models--me--model"
+    config = transformers.BertConfig(vocab_size=8, hidden_size=12, num_hidden_layers=1, intermediate_size=4)
+    transformers.BertModel(config).save_pretrained(cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    with guarded([]) as view:
+        model = transformers.AutoModel.from_pretrained("me/model", cache_dir=tmp_path)
+        assert (model.config.hidden_size, view.held_back()) == (12, [])
