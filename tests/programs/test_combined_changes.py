@@ -59,7 +59,7 @@ LATE, MIDDLE = "number > 21_300", "12_000 <= number < 18_000"
     ("loop", "recurs", "stage"),
     [
         ("a loader that is left early", PERIODIC, LATE),
-        ("an endless stream", PERIODIC, LATE),
+        pytest.param("an endless stream", PERIODIC, LATE, marks=pytest.mark.slow),
         ("range", PERIODIC, MIDDLE),
         ("range", IN_A_HOOK, LATE),
         ("short epochs", RARE, MIDDLE),
