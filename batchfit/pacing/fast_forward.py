@@ -181,6 +181,8 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     walking = _reason_to_go_on(recording, run, time)
     # What the last batch leaves behind is alive in whatever follows the pass.
     ends_full = run.has_full_turn or marks.follows_pass(recording, run)
+    # Growth that a tiny batch rounds away, such as a share of added rows, shows only in a full one.
+    ends_full |= not recording.request.scouts and stops.is_among_last_passes(recording, run)
     if not walking and not _ends_step(run) and not loop.holds_graphs:  # which is cut only between its steps
         if ends_full and _turns_until_step_ends(run) <= loop.lag:
             return NextBatch(ORDINARY, _TAKEN_AHEAD)

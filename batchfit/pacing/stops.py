@@ -62,10 +62,18 @@ def closing_turns(loop: Loop) -> int:
 def is_closing(recording: Recording, run: Pass) -> bool:
     """Whether this is among the last passes of a run whose steps have grown, or may have."""
     # Growth by the count of steps can be lost in the variety of the batches, or be rounded away at the scout's size.
-    may_hide_growth = run.loop.counts and any(loop.worst_count for loop in (run.loop, *run.loop.inner))
-    if not (recording.earlier.has_grown or recording.course.records or may_hide_growth) or not run.loop.trains:
-        return False
-    if run.loop.driver or run.loop.leader or (run.length or math.inf) <= run.loop.turns_per_step:
+    # A loader that a loop over steps takes from has no last batch of its own, which would be a full one.
+    may_end_small = not recording.request.scouts and any(loop.driver and loop.can_lighten for loop in run.loop.inner)
+    varies = any(loop.worst_count for loop in (run.loop, *run.loop.inner))
+    may_hide_growth = run.loop.counts and (varies or may_end_small)
+    may_have_grown = recording.earlier.has_grown or recording.course.records or may_hide_growth
+    return bool(may_have_grown) and is_among_last_passes(recording, run)
+
+
+def is_among_last_passes(recording: Recording, run: Pass) -> bool:
+    """Of a loop that trains, and leads any others that go in step with it."""
+    loop = run.loop
+    if not loop.trains or loop.driver or loop.leader or (run.length or math.inf) <= loop.turns_per_step:
         return False
     around = [outer.open_pass for outer in recording.course.loops.values() if run.loop in outer.inner]
     if around:

@@ -148,3 +148,32 @@ def test_such_work_is_said_to_be_unseen_if_it_is_too_many_events_away(script):
     program = script(TICKS.format(every=230))
     result = program.size(time_budget=8)
     assert not result.validated and any("train.py" in line for line in result.unseen)
+
+
+GROWING = """
+data = DataLoader(TensorDataset(torch.ones(16_000, 4)), size)
+
+def step(x, progress):
+    x = torch.cat([x, x[: int(len(x) * 0.32 * progress**2)]])
+    train(x)
+    note("train", len(x))
+"""
+GROWING_LOOPS = {
+    "epochs": """
+for epoch in range(1, 21):
+    for (x,) in data:
+        step(x, epoch / 20)
+""",
+    "micro-batches": """
+batches = iter(data)
+for number in range(1, 141):
+    for _ in range(4):
+        step(next(batches)[0], number / 140)
+""",
+}
+
+
+@pytest.mark.parametrize("loop", GROWING_LOOPS)
+def test_rows_that_a_tiny_batch_never_gains_are_met_in_the_last_steps(script, loop):
+    program = script(GROWING + GROWING_LOOPS[loop])
+    assert program.size().validated and max(note[1] for note in program.notes(16)) == 21
