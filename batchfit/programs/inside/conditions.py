@@ -150,7 +150,7 @@ class Conditions:
             seen.revisits += self._has_changed_since(seen)
             seen.state = self._state()
             if outcome not in seen.turned_to or seen.has_raised_cost:
-                self._in_aftermath.setdefault(seen, self._state())
+                self._in_aftermath.setdefault(seen, seen.state)
             seen.turned_to.add(outcome)
             for run in self._course.open_passes():
                 run.is_singled_out |= any(name in run.loop.counts for name in seen.names)
@@ -233,13 +233,14 @@ class Conditions:
         counting = [text in self.event_counts for text in condition.operands]
         if not any(counting) or not seen.can_be_solved or seen.turned_to or condition.ends_loop_if is not None:
             return False
+        if seen.outcomes.total() > _MOST_EVENTS:
+            return False
 
         def after(events: int) -> list[object]:
             pairs = zip(seen.values, counting, strict=True)
             return [value + events if counts and type(value) is int else value for value, counts in pairs]
 
-        is_in_reach = any(condition.outcome(after(events)) == (not seen.outcome) for events in range(_MOST_EVENTS))
-        return is_in_reach and seen.outcomes.total() <= _MOST_EVENTS
+        return any(condition.outcome(after(events)) == (not seen.outcome) for events in range(_MOST_EVENTS))
 
     def _begin_stage(self) -> None:
         """A test has turned and stayed so. What comes by chance can come in this part of the run too."""
