@@ -48,7 +48,7 @@ class LongerRun:
             self._shift_boundaries()
         trace = self.trace
         order = [self._as_in_real_run(*scaled) for scaled in self._openings()]
-        order += self._lead_up()
+        order += self._with_early_rare_step(self._lead_up())
         varying = [one for one in (self.training, self.evaluation) if one.shapes_vary]
         epochs = _TRUE_EPOCHS if all(map(self._true_order, varying)) else _EPOCHS
         opening_steps = sum(step.kind == "ordinary" for step in trace.opening)
@@ -120,6 +120,16 @@ class LongerRun:
             return self._ascent(heaviest)
         return [self._drawn(heaviest) for _ in range(self._chance.randint(0, _MOST_LEADING_STEPS))]
 
+    def _with_early_rare_step(self, lead_up: list[Scaled]) -> list[Scaled]:
+        """The cache that it then flushes has only light batches' segments, and what is left of them decides."""
+        change = self.trace.change
+        rare = [step for step in self.trace.later("worst") if step.is_rare]
+        if not (rare and lead_up) or change.growth > 1 or change.has_new_step or self._chance.random() < 0.5:
+            return lead_up
+        place = self._chance.randrange(len(lead_up))
+        step = self._chance.choice(rare)
+        return [*lead_up[:place], (step, [self._beside_drawn_batch() for _ in step.parts]), *lead_up[place:]]
+
     def _ascends(self, shapes: BatchShapes) -> bool:
         """The other runs stand for the same data with a few rows changed."""
         return bool(shapes.record_shares) and self._order != "filled"
@@ -153,10 +163,12 @@ class LongerRun:
 
     def _beside_any_batch(self, step: TracedStep, sizes: Sequence[Batch | Sequence[float]]) -> Scaled:
         """A trial gives rare work the worst batch. In the real run, what lighter ones leave cuts up the cache too."""
-        if not (step.is_rare and self.training.shapes_vary and self._chance.random() < 0.5):
+        if not (step.is_rare and self.training.shapes_vary):
             return step, sizes
-        share = max(self.training.draw(self.size, 0, self._chance))
-        return step, [RareWork(self.size, self.size * share)] * len(step.parts)
+        return step, [self._beside_drawn_batch() if self._chance.random() < 0.5 else part for part in sizes]
+
+    def _beside_drawn_batch(self) -> RareWork:
+        return RareWork(self.size, self.size * max(self.training.draw(self.size, 0, self._chance)))
 
     @property
     def _order(self) -> str:

@@ -42,6 +42,7 @@ class PileSteps(NamedTuple):
     spans_run: bool = False
     draws_at_random: bool = False  # the loop does, so any kind of step may come anywhere
     passes: int = 1  # over the data
+    singled_out_ends: Container[int] = ()  # by a test of the run's counts
 
 
 class PileScale(NamedTuple):
@@ -57,7 +58,7 @@ class PileEpochs:
         self, events: list[Event], start: int, steps: PileSteps, following: list[Event], scale: PileScale
     ) -> None:
         """The epoch is from ``start`` on, and ``following`` is the next one's beginning, if there is one."""
-        step_ends, unsteady_ends, worst_ends, spans_run, self._draws_at_random, passes = steps
+        step_ends, unsteady_ends, worst_ends, spans_run, self._draws_at_random, passes, singled_out_ends = steps
         self._events = events
         self._scale = scale
         first, last = (step_ends[0], step_ends[-1]) if step_ends else (start, start)
@@ -66,7 +67,9 @@ class PileEpochs:
         self._tail = events[last:]
         self._steps = [Step(events[a:b]) for a, b in itertools.pairwise(step_ends)]
         by_end = dict(zip(step_ends[1:], self._steps, strict=True))
-        chosen = {step for end, step in by_end.items() if end in worst_ends}
+        with_worst = {end: step for end, step in by_end.items() if end in worst_ends}
+        self._with_own_work = _with_own_work(with_worst, singled_out_ends)
+        chosen = set(with_worst.values()) - self._with_own_work
         self._is_steady = [end not in unsteady_ends or step in chosen for end, step in by_end.items()]
         self._steady = list(itertools.compress(self._steps, self._is_steady))
         self._worst = max(self._steady, key=lambda step: step.total, default=None)
@@ -170,7 +173,7 @@ class PileEpochs:
         count = len(self._steady)
         if not self._spans_run:
             return chance.choices(steps, k=count)
-        allowed = set(steps)
+        allowed = set(steps) - self._with_own_work
         reach = math.ceil(_NEARBY * count)
 
         def is_same_work(place: int, other: int) -> bool:
@@ -180,7 +183,7 @@ class PileEpochs:
             return is_moved or len(own.events) == len(self._steady[other].events)
 
         def stand_in(place: int) -> Step:
-            if keeps_own and self._steady[place] in allowed:
+            if self._steady[place] in self._with_own_work or (keeps_own and self._steady[place] in allowed):
                 return self._steady[place]
             level = self._levels[place]
             for _ in range(_TRIES):
@@ -215,6 +218,18 @@ class Level(NamedTuple):
         ordered = sorted(totals)
         low, usual, high = (ordered[len(ordered) * quarter // 4] for quarter in (1, 2, 3))
         return cls(usual, min(_SAME_STAGE * usual, (high - low) / 2))
+
+
+def _with_own_work(with_worst: dict[int, "Step"], singled_out_ends: Container[int]) -> set["Step"]:
+    """Of the steps that had a worst batch, those that are heavier still through work that comes by the count."""
+    found = set()
+    plain_total = math.inf
+    for end, step in with_worst.items():
+        if end in singled_out_ends and step.total > (1 + _SAME_STAGE) * plain_total:
+            found.add(step)
+        else:
+            plain_total = step.total
+    return found
 
 
 def _is_sorted(steps: list["Step"], passes: int) -> bool:

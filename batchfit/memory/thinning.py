@@ -7,9 +7,14 @@ from batchfit.memory.trace import StepKind
 
 
 def thinned(events: list[Event], starts: dict[int, StepKind]) -> tuple[list[Event], dict[int, StepKind]]:
-    """Each step keeps its first micro-batch and its last two. Of the others, only blocks that reach outside stay."""
+    """Each step keeps its first micro-batch and its last two. Of the others, only blocks that reach outside stay.
+
+    A rare step stays whole, since its own work may be in any of them.
+    """
     spans = list(itertools.pairwise([*sorted({0, *starts}), len(events)]))
-    continues = [starts.get(start) == "micro-batch" for start, _ in spans]
+    kinds = [starts.get(start) for start, _ in spans]
+    steps = itertools.accumulate(kinds, lambda step, kind: step if kind == "micro-batch" else kind)
+    continues = [kind == "micro-batch" and step != "rare" for kind, step in zip(kinds, steps, strict=True)]
     is_middle = [continues[index : index + 3] == [True] * 3 for index in range(len(spans))]
     kept: list[Event] = []
     kept_starts: dict[int, StepKind] = {}

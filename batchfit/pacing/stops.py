@@ -40,7 +40,9 @@ def is_near(recording: Recording, run: Pass) -> bool:
     if loop.driver and (driving := loop.driver.open_pass):
         return driving.is_at_mark
     around = (outer.open_pass for outer in recording.course.loops.values() if loop in outer.inner and loop.trains)
-    if run.index < loop.turns_per_step and any(outer and outer.is_at_mark for outer in around):
+    # What the last micro-batch leaves is alive in the work that follows the step.
+    is_at_either_end = run.index < loop.turns_per_step or run.turns_left == 1
+    if is_at_either_end and any(outer and outer.is_at_mark for outer in around):
         return True
     stops = [*_of_targets(run, with_ends=False), *_of_marks(recording, run)]
     return any(-loop.turns_per_step < stop.distance < lead_in(loop) + 1 for stop in stops)

@@ -24,6 +24,7 @@ class Allocations:
     turn_starts: list[int] = field(default_factory=list)
     step_ends: list[int] = field(default_factory=list)
     piling_turn_ends: list[int] = field(default_factory=list)
+    singled_out_ends: list[int] = field(default_factory=list)  # of turns in which a test of the run's counts turned
 
     @property
     def large_counts(self) -> frozenset[int]:

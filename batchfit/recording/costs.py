@@ -146,10 +146,10 @@ class Costs:
         return Spread(self.size, usual, high - low, tail, draws_per_turn, tuple(quantiles), inputs_vary)
 
     def _is_drawn(self, draws: list[float]) -> bool:
-        levels = {round(math.log(cost, _SAME)) for cost in draws if cost > 0}
+        levels = rising_costs.levels_of(draws)
         if len(draws) < _LEAST_DRAWS or len(levels) < (_LEAST_LEVELS if len(draws) >= _ENOUGH_WALKED else _FIRST_TURNS):
             return False
-        if rising_costs.are_few_kinds_that_rise(draws):
+        if rising_costs.follow_a_schedule(draws):
             return False
         just_above = [level for level in levels if 1 < _SAME ** (level - 1) / self.least_of_worst_batch < _JUST_ABOVE]
         # Otherwise the data explains them, but for some rare kind of step, and both are known.

@@ -93,12 +93,14 @@ class LoopBook:
                 run.open_turns += 1
         if has_worked and not loop.inner and self._allocations.is_open:
             self._allocations.turn_starts.append(now.position)
+        if run.is_singled_out and self._allocations.is_open:
+            self._allocations.singled_out_ends.append(now.position)
         return has_worked
 
     def end_micro_batch(self, position: int) -> None:
         allocations = self._allocations
         holds_graph = self._latest and self._latest.open_turns
-        if allocations.is_open and allocations.is_opening and allocations.opening_bounds and not holds_graph:
+        if allocations.is_open and allocations.opening_bounds and not holds_graph:
             allocations.step_starts.setdefault(position, "micro-batch")
             self._micro_batch_end = position, self._recording.backward_passes
 
@@ -108,9 +110,9 @@ class LoopBook:
             return
         allocations.turn_starts.append(position)
         allocations.step_ends.append(position)
+        self._join_update_to_last_micro_batch()
         if not allocations.is_opening:
             return
-        self._join_update_to_last_micro_batch()
         allocations.opening_bounds = [*(allocations.opening_bounds or [0]), position]
         steps = len(allocations.opening_bounds) - 1
         loop = self._latest and self._latest.loop
@@ -140,8 +142,8 @@ class LoopBook:
         loop = run.loop
         loop.skipped_turns += skipped
         is_in_steps = loop.trains or not self._recording.earlier.has_optimizer
-        if kind >= 0 and self._has_worst(loop) and is_in_steps and self._allocations.is_opening:
-            self._allocations.worst_steps.add(loop.steps)
+        if kind >= 0 and is_in_steps:
+            self._note_worst_step(loop)
         if kind == SMALL and (loop.batch_size or math.inf) > SMALL_SIZE:
             loop.was_lightened = True
             self._note_altered(run)
@@ -166,8 +168,8 @@ class LoopBook:
                     inner.skipped_passes += skipped
             self._note_altered(run)
         kind = loop.worst_left[0] if loop.worst_left else 0 if loop.is_replaying or run.is_at_mark else ORDINARY
-        if kind >= 0 and self._has_worst(loop) and self._allocations.is_opening:
-            self._allocations.worst_steps.add(loop.steps)
+        if kind >= 0:
+            self._note_worst_step(loop)
         self._serve(run, index, kind, seconds)
         if loader and not loader.is_full and (loader.loop in loop.inner or not loop.inner):
             run.kinds[-1] = SMALL
@@ -286,8 +288,14 @@ class LoopBook:
                 self._allocations.step_starts.pop(position, None)
         self._micro_batch_end = None
 
-    def _has_worst(self, loop: Loop) -> bool:
-        return bool(loop.worst_count) or (loop.is_replaying and self._awaits_widest(loop))
+    def _note_worst_step(self, loop: Loop) -> None:
+        """By the trace's steps, of which a loop over micro-batches has no count. The very first is never repeated."""
+        allocations = self._allocations
+        has_worst = loop.worst_count or (loop.is_replaying and self._awaits_widest(loop))
+        steps_ahead = loop.steps - max(0, loop.turns - loop.lag) // loop.turns_per_step
+        number = max(0, len(allocations.opening_bounds) - 1) + steps_ahead
+        if has_worst and allocations.is_opening and number:
+            allocations.worst_steps.add(number)
 
     def _awaits_widest(self, loop: Loop) -> bool:
         """Where the cost is random, the widest draw is the worst step that replays scale down from."""

@@ -1,11 +1,13 @@
 """Tell a run's rise from the chance in its steps' costs."""
 
 import itertools
+import math
 import statistics
 
 _MOST_DRIFT = 0.8  # between the halves' medians, in spreads; a steady rise has 1
 _LEAST_RISE = 0.02  # of the usual cost
-_LEAST_TO_SPLIT = 10  # with fewer, random costs split so in over one case of a hundred
+_SELDOM = 0.01
+_CONVINCING_DRAWS = 20  # more would only make the chance smaller
 _NEIGHBOURS = 24  # on either side, that show what a step then usually costs
 
 
@@ -16,8 +18,21 @@ def rises(costs: list[float]) -> bool:
     return (drift > _MOST_DRIFT * (high - low) or _seldom_falls(costs)) and drift > _LEAST_RISE * usual
 
 
-def are_few_kinds_that_rise(costs: list[float]) -> bool:
-    """Whether they split into two series that never fall, as usual and periodic steps do. Chance needs more."""
+def follow_a_schedule(costs: list[float]) -> bool:
+    """Whether they rise to their top, and perhaps fall from it, in a more orderly way than chance would."""
+    top = costs.index(max(costs))
+    sides = costs[:top], costs[:top:-1]
+    # A floor that recurs between a few draws is no sign of order.
+    around_top = math.prod(_chance_of_rise(side, len(levels_of(side))) for side in sides)
+    return min(_chance_of_rise(costs, len(costs)), around_top) < _SELDOM
+
+
+def levels_of(costs: list[float]) -> set[int]:
+    return {round(math.log(cost, 1 + _LEAST_RISE)) for cost in costs if cost > 0}
+
+
+def _chance_of_rise(costs: list[float], draws: int) -> float:
+    """That so many draws split into as few series that never fall. Usual and periodic steps make two."""
     latest: list[float] = []  # of each series, the heaviest first
     for cost in costs:
         for place, last in enumerate(latest):
@@ -26,7 +41,11 @@ def are_few_kinds_that_rise(costs: list[float]) -> bool:
                 break
         else:
             latest.append(cost)
-    return len(costs) >= _LEAST_TO_SPLIT and len(latest) <= 2
+        if len(latest) > 2:
+            return 1.0
+    draws = min(draws, _CONVINCING_DRAWS)
+    orders = math.comb(2 * draws, draws) / (draws + 1) if len(latest) == 2 else 1  # Catalan's number
+    return orders / math.factorial(draws)
 
 
 def as_at_the_end(costs: list[float]) -> list[float]:

@@ -1,10 +1,11 @@
 """Cut a trial's trace into the parts that replays are built from."""
 
 import itertools
+from bisect import bisect_right
 from dataclasses import replace
 from functools import partial
 
-from batchfit.memory.events import FLUSH, Event, position_of
+from batchfit.memory.events import FLUSH, Event, height, position_of
 from batchfit.memory.pile_epochs import PileEpochs, PileScale, PileSteps
 from batchfit.memory.pile_run import PileRun, PileShape
 from batchfit.memory.thinning import reaching_outside
@@ -18,6 +19,7 @@ _CLOSING_STEPS = 8  # a heaviest step among a trial's last is taken to show grow
 _BEYOND_A_TURN = 4  # times what a turn usually keeps; so large a block is no part of the pile
 _LAST_STEPS = 3  # work that comes now and then is not in all of them
 _MORE_WORK = 1.2  # times a step's requests; kernels' scratch space comes and goes by less
+_CLEARLY_HEAVIER = 1.1
 _SAME_WORK = 1.5  # times an early step's requests; a step with more has other work in it, such as an evaluation
 
 
@@ -30,9 +32,7 @@ def opening_of(allocations: Allocations) -> tuple[list[Event], dict[int, StepKin
     if not firsts:
         return [], {}, NO_CHANGE
     starts = {at: kind for at, kind in allocations.step_starts.items() if firsts[0] < at < end}
-    worst = {number for number in allocations.worst_steps if number < len(firsts) - 1} or {1}  # an ordinary one follows
-    for number, at in enumerate(firsts):
-        starts[at] = "worst" if number in worst else "ordinary"
+    starts |= zip(firsts, _opening_kinds(allocations), strict=True)
     opening = events[:end]
     later_ends = [at for at in allocations.step_ends if at >= end]
     change = NO_CHANGE
@@ -48,9 +48,36 @@ def opening_of(allocations: Allocations) -> tuple[list[Event], dict[int, StepKin
         starts[len(opening)] = "left out"
         opening += reaching_outside(events[end:first])
         starts[len(opening)] = kind
+        micro_batches = (at for at in allocations.step_starts if first < at < last and kind == "rare")
+        starts |= {len(opening) + at - first: "micro-batch" for at in micro_batches}
         opening += events[first:last]
         end = last
     return opening, starts, change
+
+
+def _opening_kinds(allocations: Allocations) -> list[StepKind]:
+    """Longer runs need a worst step, and an ordinary one after it."""
+    spans = list(itertools.pairwise(allocations.opening_bounds))
+    worst = {number for number in allocations.worst_steps if number < len(spans) - 1} or {1}
+    kinds: list[StepKind] = ["worst" if number in worst else "ordinary" for number in range(len(spans))]
+    heights = [height(allocations.events[slice(*span)]) for span in spans]
+    first_worst = min(worst)
+    later = range(first_worst + 1, len(spans))
+    # The batches' weights are read from the other steps, and work that comes by the count would falsify them.
+    singled_out = [number for number in later if _is_singled_out(allocations, spans[number])]
+    usual = [number for number in later if number not in singled_out]
+    most = max((heights[number] for number in (first_worst, *usual) if number < len(spans)), default=0)
+    rare = [number for number in singled_out if heights[number] > _CLEARLY_HEAVIER * most]
+    if rare and (others := [number for number in later if number not in rare]):
+        kinds[others[-1]] = "ordinary"
+        for number in rare:
+            kinds[number] = "rare"
+    return kinds
+
+
+def _is_singled_out(allocations: Allocations, span: tuple[int, int]) -> bool:
+    ends = allocations.singled_out_ends
+    return bisect_right(ends, span[0]) < bisect_right(ends, span[1])
 
 
 def _final_work(allocations: Allocations) -> tuple[int, int] | None:
@@ -164,5 +191,7 @@ def pile_epochs_of(recording: Recording, loop: Loop, shape: PileShape, computed:
     bounds = [end for end in ends if steady_spans and steady_spans[0][0] <= end <= steady_spans[-1][1]]
     passes = max(len(one.passes) for one in (loop, *loop.inner))
     unsteady = set(bounds) - steady
-    steps = PileSteps(bounds, unsteady, loop.worst_turn_ends, shape.spans_run, bool(loop.generators), passes)
+    singled_out = {span[1] for span in itertools.pairwise(bounds) if _is_singled_out(allocations, span)}
+    draws = bool(loop.generators)
+    steps = PileSteps(bounds, unsteady, loop.worst_turn_ends, shape.spans_run, draws, passes, singled_out)
     return PileEpochs(allocations.events[:until], loop.traced_from, steps, following, scale)

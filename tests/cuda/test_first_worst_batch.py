@@ -55,3 +55,22 @@ def test_the_size_survives_a_generators_long_batches_that_grow_slowly(emulated_g
     result = emulated_gpu.run(drawn.memory_mib, size, str(script))
     assert result.validated and result.batch_size > 50
     assert emulated_gpu.survives(drawn.memory_mib, run, str(script), result.batch_size)
+
+
+@pytest.mark.parametrize(
+    ("seed", "surprise", "least"),
+    [
+        (4416, "periodic: evaluation", 150),  # the last micro-batch's output pins a segment that the evaluation needs
+        (4492, "random: rare long step", 55),  # it comes while sorted data is still short
+    ],
+)
+def test_the_size_survives_rare_work_in_the_cache_that_other_batches_leave(
+    emulated_gpu, tmp_path, seed, surprise, least
+):
+    drawn = draw_script(seed)
+    assert drawn.traits["surprises"] == [surprise]
+    script = tmp_path / "train.py"
+    script.write_text(drawn.text)
+    result = emulated_gpu.run(drawn.memory_mib, size, str(script))
+    assert result.validated and result.batch_size >= least
+    assert emulated_gpu.survives(drawn.memory_mib, run, str(script), result.batch_size)

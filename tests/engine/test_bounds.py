@@ -7,6 +7,7 @@ import pytest
 from batchfit.core.records import Limit, MemoryUse, Outcome, Trial
 from batchfit.core.requests import DataFacts, TrialReply
 from batchfit.core.settings import Settings
+from batchfit.recording import rising_costs
 from batchfit.recording.costs import Costs
 from batchfit.recording.forced_bound import has_outgrown_bound, take_forced_turn
 from batchfit.recording.learned import Draw, Learned, Mark, Position
@@ -77,6 +78,10 @@ def test_a_costly_small_turn_needs_no_more_than_if_all_of_it_followed_the_batch(
         ([100, 300, 110] * 60 + [140, 420, 150], False),
         ([cost * (1 + epoch / 20) for epoch in range(7) for cost in [100, 180] * 8], False),
         ([260, 520] * 4 + [260, 290, 600, 290, 330, 660, 330], False),
+        ([277, 333, 332, 392, 391, 447, 446, 506, 505], False),
+        ([300 - abs(step - 120) for step in range(200)], False),
+        ([cost * stage for stage in (4, 5, 6, 7, 8, 9, 8, 7, 6, 5, 4) for cost in (100, 270)], False),
+        ([cost for draw in (130, 170, 210, 190, 150) for cost in (100, draw)], True),
     ],
     ids=[
         "drawn",
@@ -87,10 +92,21 @@ def test_a_costly_small_turn_needs_no_more_than_if_all_of_it_followed_the_batch(
         "periodic",
         "periodic and rising",
         "the same, with jumps",
+        "rising in few stages",
+        "rising and falling",
+        "periodic, rising and falling",
+        "a few draws above a floor",
     ],
 )
 def test_only_a_cost_that_is_drawn_has_a_spread(values, is_random):
     assert (costs_of(2, values).spread() is not None) == is_random
+
+
+@pytest.mark.parametrize("count", [8, 12, 16, 24])
+def test_a_few_random_draws_seldom_pass_for_a_schedule(count):
+    chance = random.Random(count)
+    series = [[chance.uniform(100, 400) for _ in range(count)] for _ in range(2000)]
+    assert sum(map(rising_costs.follow_a_schedule, series)) < 0.02 * len(series)
 
 
 @pytest.mark.parametrize("seed", range(5))

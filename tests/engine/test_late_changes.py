@@ -349,3 +349,44 @@ def test_an_evaluation_at_full_size_is_no_cost_of_the_small_batch_before_it(rows
     book.serve_batch(run, SMALL, cuts_pass=False, seconds=0)
     book.note_input(WITHOUT_GRADIENTS, "train.py:9", (rows, 233))
     assert run.has_other_batches != is_its_cost
+
+
+def test_the_worst_step_is_counted_in_steps_where_a_loop_goes_over_micro_batches():
+    recording = recording_of()
+    recording.allocations.is_open = True
+    book = LoopBook(recording)
+    loop = Loop("micro-batches", "", is_range=True, worst_count=1)
+    for step in range(3):
+        run = book.begin(loop, 4, Reading())
+        recording.steps.append(None)
+        for index in range(4):
+            if (step, index) == (1, 2):
+                loop.prove()
+            book.serve_index(run, index, 0.0)
+        book.end_step(10 * step + 10)
+    assert recording.allocations.worst_steps == {1}
+
+
+@pytest.mark.parametrize(
+    ("steps", "singled_out", "kinds"),
+    [
+        ([30, 100, 100, 400, 30], [3], ["ordinary", "worst", "worst", "rare", "ordinary"]),
+        ([30, 100, 100, 100, 400], [4], ["ordinary", "worst", "worst", "ordinary", "rare"]),
+        ([30, 100, 100, 100, 30], [3], ["ordinary", "worst", "worst", "worst", "ordinary"]),
+        ([30, 100, 100, 400, 30], [], ["ordinary", "worst", "worst", "worst", "ordinary"]),
+    ],
+    ids=["an evaluation", "in the last step", "a line in a log", "a heavier batch"],
+)
+def test_work_that_comes_by_the_count_is_rare_among_the_first_steps_too(steps, singled_out, kinds):
+    allocations = traced([(mib, 0) for mib in steps])
+    allocations.opening_bounds = [1, *allocations.step_ends]
+    allocations.worst_steps = {1, 2, 3}
+    allocations.singled_out_ends = [allocations.step_ends[number] for number in singled_out]
+    assert list(opening_of(allocations)[1].values()) == kinds
+
+
+def test_a_late_step_keeps_its_micro_batches_apart():
+    allocations = traced([(100, 0)] * 5 + [(100, 0), (400, 0)] + [(100, 0)] * 20)
+    allocations.step_starts[allocations.step_ends.pop(5)] = "micro-batch"
+    _, starts, _ = opening_of(allocations)
+    assert [starts[at] for at in sorted(starts)][-2:] == ["rare", "micro-batch"]

@@ -124,3 +124,22 @@ def test_sorted_data_comes_to_its_top_after_different_numbers_of_records():
     shapes = BatchShapes(True, RARELY_LONG, shuffled=False, record_shares=(*(n / 100 for n in range(10, 26)), 1.0))
     ascents = [steps for steps in steps_before_the_worst(shapes) if steps[:1] == [10] and steps == sorted(steps)]
     assert len({len(set(steps)) for steps in ascents}) >= 5 and {steps[-1] for steps in ascents} == {25}
+
+
+def test_rare_work_comes_before_the_first_worst_batch_in_some_runs():
+    counts = [length * SIZE * MIB for length in (25, 100, 25, 333)]
+    events = [(0, MIB), *(event for n, count in enumerate(counts) for event in ((2 * n + 1, count), (2 * n + 1, 0)))]
+    starts = {1: "ordinary", 3: "worst", 5: "ordinary", 7: "rare"}
+    shapes = BatchShapes(True, RARELY_LONG, shuffled=False, record_shares=(0.3, 0.6, 1.0))
+    runs = LongerRuns(events, starts, SIZE, (shapes, BatchShapes()), {}).runs
+    taken = ([round(count / SIZE / MIB) for _, count in runs.events(SIZE, seed)] for seed in runs.seeds)
+    assert {run.index(333) < run.index(60) for run in taken if 60 in run} == {True, False}
+
+
+def test_each_micro_batch_of_a_rare_step_has_a_batch_of_its_own():
+    counts = [length * SIZE * MIB for length in (25, 100, 25, 100, 100, 100, 100, 333)]
+    events = [(0, MIB), *(event for n, count in enumerate(counts) for event in ((2 * n + 1, count), (2 * n + 1, 0)))]
+    starts = {1: "ordinary", 3: "worst", 5: "ordinary", 7: "rare"} | dict.fromkeys((9, 11, 13), "micro-batch")
+    runs = LongerRuns(events, starts, SIZE, (BatchShapes(True, RARELY_LONG), BatchShapes()), {}).runs
+    taken = [round(count / SIZE / MIB) for seed in runs.seeds for _, count in runs.events(SIZE, seed) if count]
+    assert len({tuple(taken[at - 4 : at]) for at, one in enumerate(taken) if one == 333}) == 2**4

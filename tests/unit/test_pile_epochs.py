@@ -9,7 +9,7 @@ from batchfit.memory.replay import Replayer
 STATE, KEPT, BATCH = 3 * MIB, 12 * MIB, 2 * MIB
 
 
-def epochs_of(*temporaries, repeats=True, spans_run=False, worst_steps=(), unsteady_steps=(), passes=1):
+def epochs_of(*temporaries, repeats=True, spans_run=False, worst_steps=(), unsteady_steps=(), passes=1, singled_out=()):
     """Each step holds its batch until the next, keeps a block until the epoch ends, and uses one for a moment."""
     events, ends, pile, batch = [], [], [], None
 
@@ -25,10 +25,9 @@ def epochs_of(*temporaries, repeats=True, spans_run=False, worst_steps=(), unste
         ends.append(len(events))
     events += [(block, 0) for block in pile]
     following = [(len(events), BATCH), (batch, 0)] if repeats else []
-    unsteady, worst = ({ends[step] for step in steps} for steps in (unsteady_steps, worst_steps))
-    return PileEpochs(
-        events, 0, PileSteps(ends[:-1], unsteady, worst, spans_run, passes=passes), following, PileScale(1)
-    )
+    unsteady, worst, by_count = ({ends[step] for step in steps} for steps in (unsteady_steps, worst_steps, singled_out))
+    steps = PileSteps(ends[:-1], unsteady, worst, spans_run, passes=passes, singled_out_ends=by_count)
+    return PileEpochs(events, 0, steps, following, PileScale(1))
 
 
 def levels(events):
@@ -195,3 +194,11 @@ def test_redrawn_steps_of_a_rising_run_are_about_as_even_as_its_own():
     redrawn = [count for _, count in run.events(3) if count >= 400 * MIB]
     assert redrawn != totals
     assert max(abs(new - own) for new, own in zip(redrawn, totals, strict=True)) <= 8 * MIB
+
+
+@pytest.mark.parametrize(("singled_out_mib", "heavy_steps"), [(500, [500]), (200, [])], ids=["more work", "a log"])
+def test_work_that_comes_by_the_count_stays_though_the_trial_gave_it_the_worst_batch(singled_out_mib, heavy_steps):
+    temporaries = [40 * MIB] * 100
+    temporaries[19:22] = 200 * MIB, singled_out_mib * MIB, 200 * MIB
+    run = epochs_of(*temporaries, repeats=False, spans_run=True, worst_steps=(19, 20, 21), singled_out=[20])
+    assert [count // MIB for _, count in run.events(0, is_in_order=True) if count > 40 * MIB] == heavy_steps
