@@ -21,6 +21,7 @@ StepKind = Literal["setup", "ordinary", "worst", "evaluation", "micro-batch", "l
 BatchExtents = dict[int, tuple[int, dict[tuple[str, int], int]]]
 _PLACES_OF_CHANGE = 5  # steps after the opening, before one of which a late change comes, in the cache as it is then
 _TINY_BYTES, _MOST_IN_TINY_BLOCKS = 16 << 10, 2 << 20
+_HEAVIEST_BATCH = 1.1  # times the worst one; a step that weighs more has other work in it
 _LEAST_TUNED_BYTES = 10 << 20  # a smaller tensor gets no segment of its own
 
 
@@ -296,13 +297,16 @@ class Trace:
         telling = self._batch_sizes - self._most_bytes.keys()
         for steps in (self._of_same_loop("worst"), self._of_same_loop("evaluation")):
             counts = {s: [[n for _, n in part if n in telling] for part in s.parts] for s in steps}
-            filled = [part for parts in counts.values() for part in parts if part]
+            # A first step can have other work in it, such as an evaluation at step 0.
+            guides = [step for step in steps if step.kind == "evaluation" or step not in self.opening]
+            filled = [part for step in guides for part in counts[step] if part]
             total = max(map(sum, filled), default=1)
             largest = max(map(max, filled), default=1)
             for step, parts in counts.items():
                 own = [max(sum(part) / total, max(part, default=0) / largest) for part in parts]
                 # No block of a short batch is scaled, so any weight will do for it.
-                weights[step] = [weight or max(own) for weight in own] if any(own) else []
+                is_known = any(own) and max(own) <= _HEAVIEST_BATCH
+                weights[step] = [weight or max(own) for weight in own] if is_known else []
         return weights
 
     def _family(self, count: int) -> int:

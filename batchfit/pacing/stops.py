@@ -11,7 +11,7 @@ from batchfit.recording.recording import Recording
 
 _ROUND_NUMBERS = frozenset(factor * 10**power for power in range(2, 10) for factor in (1, 2, 3, 5))
 _SHARES = (*(tenths / 10 for tenths in range(1, 10)), 1 / 4, 1 / 3, 3 / 4)
-_PARTS_OF_RUN = 20
+_PARTS_OF_RUN, _PARTS_OF_CYCLIC_RUN = 20, 200
 _LAST_EPOCHS = 2  # the very last may be too short for what recurs
 LANDMARK_SHARE = 0.75  # of the most time that a trial may take, so that the run's end is still reached
 TESTED, MARKED = "a test in the program turns out otherwise there", "an earlier trial met something new there"
@@ -109,11 +109,14 @@ def landmarks(recording: Recording, run: Pass) -> list[Stop]:
 
 def _shares_of(recording: Recording, run: Pass) -> Sequence[float]:
     """A schedule that rises and falls again can have its top anywhere."""
-    if run.number == 0:
+    is_cyclic = run.loop.climbs.has_come_down and not run.loop.spread
+    if run.number == 0 and not is_cyclic:
         return _SHARES
     around = (outer.open_pass for outer in recording.course.loops.values() if run.loop in outer.inner)
     passes = max((outer.length or 0 for outer in around if outer), default=0)
     parts = math.ceil(_PARTS_OF_RUN / passes) if passes and run.loop.trains else 1
+    if is_cyclic:
+        parts = math.ceil(_PARTS_OF_CYCLIC_RUN / max(1, passes))
     return [part / parts for part in range(1, parts)]
 
 

@@ -108,7 +108,10 @@ class CostBook:
         if not loop.trains:
             run.is_rising = cost > (run.latest_cost or math.inf)
             run.latest_cost = cost
-        elif not loop.inner and (not loop.worst_count or set(run.latest(loop.lag + 2)) == {SMALL}):  # batches are alike
+            return
+        if max(run.latest(loop.lag + 1), default=0) < 0:  # the trial's worst batches are no part of a schedule
+            loop.climbs.add_turn(cost)
+        if not loop.inner and (not loop.worst_count or set(run.latest(loop.lag + 2)) == {SMALL}):  # batches are alike
             before = self._course.step_costs.pop((loop.name, is_full), cost)
             self._course.step_costs[loop.name, is_full] = cost
             if self._recording.request.scouts:
@@ -123,6 +126,9 @@ class CostBook:
                 loop.tries = 0
 
     def _look_at_spread(self, loop: Loop, costs: Costs, is_full: bool) -> None:
+        # Jumps through a schedule land on costs that look like draws, and a scout has looked at many more.
+        if self._recording.earlier.reached_end and loop.skipped_turns and not costs.has_left_its_draws:
+            return
         if not is_full and len(costs.draws) > _LOOK_EVERY * self._looked_at.get(loop, 0):
             self._looked_at[loop] = len(costs.draws)
             loop.spread = costs.spread()

@@ -13,7 +13,7 @@ from batchfit.recording.input_rows import InputRows
 from batchfit.recording.learned import Draw, Mark, Pile, Position
 from batchfit.recording.novelty import Novelty
 from batchfit.recording.piles import PassLevels
-from batchfit.recording.ramps import Ramp
+from batchfit.recording.ramps import Climbs, Ramp
 
 # What a loader serves. From 0 up, it is one of the worst batches.
 SMALL, ORDINARY = -2, -1
@@ -92,6 +92,7 @@ class Loop:
     costs: dict[bool, Costs] = field(default_factory=dict)  # by whether the batches were full
     spread: Spread | None = None  # of those that were not
     ramp: Ramp = field(default_factory=Ramp)
+    climbs: Climbs = field(default_factory=Climbs)
     generators: set[str] = field(default_factory=set)  # that it draws from
     draws: dict[str, Draw] = field(default_factory=dict)  # of its costliest turns
     draws_left: list[Draw] = field(default_factory=list)  # to be made again, each with the worst batch

@@ -1,10 +1,34 @@
 """A cost that rises as a loop goes on. If it follows an iterator or a list, and no count, a jump leaves it behind."""
 
+import statistics
+from collections import deque
 from dataclasses import dataclass, field
 
 _LEAST_RISES = 4
 _GAPS_TO_WAIT = 3  # for a further rise; the last one may have been at a cap
 _LANDING = 4  # turns after a jump, in which a rise is the jump's doing
+_RECORDS_IN_A_CLIMB = 10  # chance takes thousands of draws to set as many
+_BACK_DOWN = 0.9  # of the top
+
+
+@dataclass
+class Climbs:
+    """A cost that has climbed and come down again, as a cyclic schedule's does, can have a higher top anywhere."""
+
+    has_come_down: bool = False
+    _latest: deque[float] = field(default_factory=lambda: deque(maxlen=3))
+    _top: float = 0.0
+    _records: int = 0
+
+    def add_turn(self, cost: float) -> None:
+        self._latest.append(cost)
+        level = statistics.median_low(self._latest)  # one heavy step is no climb
+        if level < _BACK_DOWN * self._top:
+            self.has_come_down |= self._records >= _RECORDS_IN_A_CLIMB
+            self._top = 0.0
+            self._records = 0
+        self._records += level > self._top
+        self._top = max(self._top, level)
 
 
 @dataclass

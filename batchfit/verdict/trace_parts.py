@@ -2,6 +2,7 @@
 
 import itertools
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -60,19 +61,28 @@ def _opening_kinds(allocations: Allocations) -> list[StepKind]:
     spans = list(itertools.pairwise(allocations.opening_bounds))
     worst = {number for number in allocations.worst_steps if number < len(spans) - 1} or {1}
     kinds: list[StepKind] = ["worst" if number in worst else "ordinary" for number in range(len(spans))]
-    heights = [height(allocations.events[slice(*span)]) for span in spans]
     first_worst = min(worst)
-    later = range(first_worst + 1, len(spans))
-    # The batches' weights are read from the other steps, and work that comes by the count would falsify them.
-    singled_out = [number for number in later if _is_singled_out(allocations, spans[number])]
-    usual = [number for number in later if number not in singled_out]
-    most = max((heights[number] for number in (first_worst, *usual) if number < len(spans)), default=0)
-    rare = [number for number in singled_out if heights[number] > _CLEARLY_HEAVIER * most]
-    if rare and (others := [number for number in later if number not in rare]):
+    rare = _with_work_by_the_count(allocations, spans[first_worst:])
+    if others := [number for number in range(first_worst + 1, len(spans)) if spans[number] not in rare]:
         kinds[others[-1]] = "ordinary"
-        for number in rare:
-            kinds[number] = "rare"
+        return ["rare" if span in rare else kind for span, kind in zip(spans, kinds, strict=True)]
     return kinds
+
+
+def _with_work_by_the_count(allocations: Allocations, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Of the steps after the first, which has a worst batch. Such work would falsify the weights of the batches."""
+    singled_out = [span for span in spans[1:] if _is_singled_out(allocations, span)]
+    usual = [span for span in spans if span not in singled_out]
+
+    def outdoes_usual(span: tuple[int, int], measure: Callable[[list[Event]], int]) -> bool:
+        own, *others = (measure(allocations.events[slice(*one)]) for one in (span, *usual))
+        return own > _CLEARLY_HEAVIER * max(others)
+
+    return [span for span in singled_out if outdoes_usual(span, height) or outdoes_usual(span, _largest_block)]
+
+
+def _largest_block(events: list[Event]) -> int:
+    return max((count for _, count in events), default=0)
 
 
 def _is_singled_out(allocations: Allocations, span: tuple[int, int]) -> bool:
@@ -96,7 +106,7 @@ def _final_work(allocations: Allocations) -> tuple[int, int] | None:
         if alive > peak:
             peak, end = alive, at
     steps = events[allocations.opening_bounds[0] : allocations.opening_bounds[-1]]
-    largest_in_steps = max((count for _, count in steps), default=0)
+    largest_in_steps = _largest_block(steps)
     return (start, end) if any(count > largest_in_steps for _, count in events[start:end]) else None
 
 

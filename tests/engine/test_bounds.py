@@ -14,6 +14,7 @@ from batchfit.recording.learned import Draw, Learned, Mark, Position
 from batchfit.recording.loop_book import LoopBook
 from batchfit.recording.loops import Loop
 from batchfit.recording.novelty import COST
+from batchfit.recording.ramps import Climbs
 from batchfit.recording.recording import WITHOUT_GRADIENTS
 from batchfit.search.headroom import stretch_of, with_headroom
 from batchfit.search.space import Space
@@ -100,6 +101,22 @@ def test_a_costly_small_turn_needs_no_more_than_if_all_of_it_followed_the_batch(
 )
 def test_only_a_cost_that_is_drawn_has_a_spread(values, is_random):
     assert (costs_of(2, values).spread() is not None) == is_random
+
+
+@pytest.mark.parametrize(
+    ("costs", "has_come_down"),
+    [
+        ([100 + step % 50 for step in range(60)], True),
+        ([(100 + step) * (3 if step % 20 == 19 else 1) for step in range(200)], False),
+        ([random.Random(step).uniform(100, 400) for step in range(1000)], False),
+    ],
+    ids=["cyclic", "periodic and rising", "drawn"],
+)
+def test_only_a_long_climb_and_a_lasting_fall_make_a_cycle(costs, has_come_down):
+    climbs = Climbs()
+    for cost in costs:
+        climbs.add_turn(cost)
+    assert climbs.has_come_down == has_come_down
 
 
 @pytest.mark.parametrize("count", [8, 12, 16, 24])

@@ -143,3 +143,12 @@ def test_each_micro_batch_of_a_rare_step_has_a_batch_of_its_own():
     runs = LongerRuns(events, starts, SIZE, (BatchShapes(True, RARELY_LONG), BatchShapes()), {}).runs
     taken = [round(count / SIZE / MIB) for seed in runs.seeds for _, count in runs.events(SIZE, seed) if count]
     assert len({tuple(taken[at - 4 : at]) for at, one in enumerate(taken) if one == 333}) == 2**4
+
+
+def test_an_evaluation_in_the_very_first_step_is_no_measure_of_the_batches():
+    counts = [length * SIZE * MIB for length in (25, 333, 100, 25)]
+    events = [(0, MIB), *(event for n, count in enumerate(counts) for event in ((2 * n + 1, count), (2 * n + 1, 0)))]
+    starts = {1: "ordinary", 5: "worst", 7: "ordinary"}
+    runs = LongerRuns(events, starts, SIZE, (BatchShapes(True, RARELY_LONG), BatchShapes()), {}).runs
+    first, evaluation, *later = [round(count / SIZE / MIB) for _, count in runs.events(SIZE, 0) if count > MIB]
+    assert (first, evaluation, {*later}) == (25, 333, {25, 100})

@@ -177,3 +177,14 @@ for number in range(1, 141):
 def test_rows_that_a_tiny_batch_never_gains_are_met_in_the_last_steps(script, loop):
     program = script(GROWING + GROWING_LOOPS[loop])
     assert program.size().validated and max(note[1] for note in program.notes(16)) == 21
+
+
+def test_a_cyclic_schedule_is_met_near_its_highest_top(script):
+    program = script("""
+        for number in range(9000):
+            length = int(40 + 100 * (number % 2600) / 2600 * (1 + number / 9000))
+            train(torch.ones(size, length, 4))
+            note("train", length)
+    """)
+    assert program.size().validated
+    assert max(length for _, length in program.notes(16)) >= 220  # of 226, at step 7,799
