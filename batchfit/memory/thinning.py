@@ -12,9 +12,12 @@ def thinned(events: list[Event], starts: dict[int, StepKind]) -> tuple[list[Even
     A rare step stays whole, since its own work may be in any of them.
     """
     spans = list(itertools.pairwise([*sorted({0, *starts}), len(events)]))
-    kinds = [starts.get(start) for start, _ in spans]
-    steps = itertools.accumulate(kinds, lambda step, kind: step if kind == "micro-batch" else kind)
-    continues = [kind == "micro-batch" and step != "rare" for kind, step in zip(kinds, steps, strict=True)]
+    continues = []
+    is_rare = False
+    for kind in (starts.get(start) for start, _ in spans):
+        if kind != "micro-batch":
+            is_rare = kind == "rare"
+        continues.append(kind == "micro-batch" and not is_rare)
     is_middle = [continues[index : index + 3] == [True] * 3 for index in range(len(spans))]
     kept: list[Event] = []
     kept_starts: dict[int, StepKind] = {}

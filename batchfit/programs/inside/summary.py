@@ -13,9 +13,10 @@ from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.reach import Reach
 from batchfit.programs.records import Report
+from batchfit.programs.source_clocks import lines_that_follow_the_clock
 from batchfit.recording.loops import SMALL_SIZE
 from batchfit.report import messages
-from batchfit.report.text import place
+from batchfit.report.text import listed_places, place
 from batchfit.verdict.lessons import lessons_of
 
 
@@ -157,9 +158,23 @@ class Summary:
                 yield _worst_not_served(loop.where, "its passes read different data, and not all were scanned in time")
         for where in sorted(self._loaders.read_elsewhere):
             yield _worst_not_served(where, "another thread reads it")
+        if places := self._following_the_clock():
+            yield (
+                f"The model's input at {listed_places(places)} follows the time that has passed, which a trial cannot "
+                "move on. Make it follow the count of steps while the size is found."
+            )
         measured = self._recording.device.name
         if others := sorted(name for name in self._devices.used if name != measured and not kind_of(name).is_host):
             yield f"Only {measured} was measured and capped, but the program also uses {', '.join(others)}."
+
+    def _following_the_clock(self) -> list[str]:
+        if not (self._recording.request.validation and self._course.altered):
+            return []
+        places = []
+        for file, source in self._tracer.sources.items():
+            if model_lines := {line for name, line in self._steering.model_lines if name == file}:
+                places += [place(file, line) for line in lines_that_follow_the_clock(source, model_lines)]
+        return places
 
 
 def _worst_not_served(loop: str, reason: str) -> str:
