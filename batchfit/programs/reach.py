@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from batchfit.programs.records import Line
-from batchfit.programs.source_lines import SCOPES, TAKES_NO_MEMORY, Source, blocks_of, name_of, own_calls
+from batchfit.programs.source_lines import SCOPES, Source, blocks_of, is_plain_callee, name_of, own_calls
 
 _MAKES_TENSORS = {"to", "cuda", "backward", "generate", "deepcopy", "AveragedModel", "requires_grad_", "to_device"}
 _TORCH_CALL = re.compile(r"torch\.(cat|stack|matmul|einsum|cdist|\w+_like|autograd\.grad)|F\.interpolate")
@@ -36,7 +36,7 @@ class Reach:
             for source in self._sources
             for statement in source.statements
             for call in own_calls(statement)
-            if (source.file, call.lineno) in calling and _is_plain_callee(call)
+            if (source.file, call.lineno) in calling and is_plain_callee(call)
         }
         # A function that has not run may be given a model, under any name.
         functions = (
@@ -152,8 +152,3 @@ def _is_hook(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
     return bool(
         re.fullmatch(r"on_(train|validation|epoch|step|fit|evaluate|log|save)\w*|validation_step", function.name)
     )
-
-
-def _is_plain_callee(call: ast.Call) -> bool:
-    is_attribute = isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) == "self"
-    return (isinstance(call.func, ast.Name) or is_attribute) and not TAKES_NO_MEMORY.fullmatch(name_of(call))

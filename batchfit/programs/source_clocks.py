@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from batchfit.programs.source_lines import Source, name_of, own_calls
+from batchfit.programs.source_lines import Source, is_plain_callee, name_of, own_calls
 
 _CLOCKS = {"time", "time_ns", "monotonic", "perf_counter", "default_timer", "now", "utcnow"}
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -22,7 +22,9 @@ class _Flow(NamedTuple):
     function: ast.AST | None
 
 
-def lines_that_follow_the_clock(source: Source, model_lines: Collection[int]) -> list[int]:
+def lines_that_follow_the_clock(
+    source: Source, model_lines: Collection[int], model_names: Collection[str]
+) -> list[int]:
     statements = list(_statements(source.tree, None, []))
     flows = list(filter(None, itertools.starmap(_flow_of, statements)))
     # A reading alone may be a seed or a run's name. Only a difference or a comparison says how much time has passed.
@@ -45,14 +47,14 @@ def lines_that_follow_the_clock(source: Source, model_lines: Collection[int]) ->
 
     while found := news():
         following |= found
-    calls = ((call, function) for statement, function, _ in statements for call in own_calls(statement))
-    inputs = (
-        (call.lineno, value, function)
-        for call, function in calls
-        if call.lineno in model_lines
-        for value in (*call.args, *(keyword.value for keyword in call.keywords))
-    )
-    return sorted({line for line, value, function in inputs if follows(value, function)})
+    lines = set()
+    for statement, function, _ in statements:
+        calls = [call for call in own_calls(statement) if call.lineno in model_lines and is_plain_callee(call)]
+        # A line that calls a model may also log the time.
+        for call in [call for call in calls if name_of(call) in model_names] or calls:
+            if any(follows(value, function) for value in (*call.args, *(one.value for one in call.keywords))):
+                lines.add(call.lineno)
+    return sorted(lines)
 
 
 def _statements(

@@ -132,3 +132,9 @@ def may_take_memory(statement: ast.stmt, harmless: re.Pattern[str] = TAKES_NO_ME
 
 def name_of(call: ast.Call) -> str:
     return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+
+
+def is_plain_callee(call: ast.Call) -> bool:
+    """As a model is called."""
+    is_attribute = isinstance(call.func, ast.Attribute) and ast.unparse(call.func.value) == "self"
+    return (isinstance(call.func, ast.Name) or is_attribute) and not TAKES_NO_MEMORY.fullmatch(name_of(call))

@@ -7,6 +7,7 @@ import pytest
 from batchfit.programs.source_clocks import lines_that_follow_the_clock
 from batchfit.programs.source_lines import Source
 
+CALL = "report(model(x), time.time() - start)"
 FOLLOWING = {
     "a warm-up": "warm = min(1, (time.time() - start) / 600)\nx = data[:, : int(40 + 100 * warm)]",
     "a stage": "n = 40\nif time.monotonic() > later:\n    n = 140\nx = data[:, :n]",
@@ -27,10 +28,11 @@ NOT_FOLLOWING = {
 
 @pytest.mark.parametrize("name", [*FOLLOWING, *NOT_FOLLOWING])
 def test_an_input_follows_the_clock_only_if_the_time_that_passed_flows_into_it(tmp_path, name):
-    text = "for step in steps:\n" + textwrap.indent((FOLLOWING | NOT_FOLLOWING)[name] + "\nloss = model(x)", "    ")
+    text = "for step in steps:\n" + textwrap.indent((FOLLOWING | NOT_FOLLOWING)[name] + "\n" + CALL, "    ")
     (tmp_path / "train.py").write_text(text)
     last = len(text.splitlines())
-    assert lines_that_follow_the_clock(Source(str(tmp_path / "train.py")), {last}) == [last] * (name in FOLLOWING)
+    found = lines_that_follow_the_clock(Source(str(tmp_path / "train.py")), {last}, {"model"})
+    assert found == [last] * (name in FOLLOWING)
 
 
 @pytest.mark.parametrize(("length", "is_validated"), [("2 + int(passed / 60)", False), ("2", True)])

@@ -173,7 +173,8 @@ class Summary:
         places = []
         for file, source in self._tracer.sources.items():
             if model_lines := {line for name, line in self._steering.model_lines if name == file}:
-                places += [place(file, line) for line in lines_that_follow_the_clock(source, model_lines)]
+                lines = lines_that_follow_the_clock(source, model_lines, self._steering.model_names)
+                places += [place(file, line) for line in lines]
         return places
 
 
