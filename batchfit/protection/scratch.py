@@ -64,7 +64,8 @@ class Scratch:
         )
         os.mkdir(folder, 0o700)
         self._copies_out = bool(self.spec.awaited) and strongest is not Protection.PYTHON  # which writes them for real
-        self._copied: dict[str, tuple[int, int]] = {}  # the time and size at which each file was last copied out
+        # The time and size at which each file was last copied out. None while its first copy is unfinished.
+        self._copied: dict[str, tuple[int, int] | None] = {}
         self._closing = threading.Event()
         self._copier = threading.Thread(target=self._keep_copying, daemon=True)
         try:
@@ -118,6 +119,7 @@ class Scratch:
             return
         found = native.lstat(source)
         present.add(target)
+        self._copied.setdefault(target, None)  # the trial may rename it in mid-copy, and it must then be removed
         if stat.S_ISDIR(found.st_mode):
             os.makedirs(target, exist_ok=True)
             for name in view.names_in(target):

@@ -148,6 +148,27 @@ def test_allowed_paths_are_written_whether_or_not_they_exist(in_tmp_path, level)
     assert files == {path: text.encode() for path, text in (expected | {"new.txt": "new.txt"}).items()}
 
 
+def test_a_file_that_is_renamed_while_it_is_copied_out_is_not_left_behind(in_tmp_path, redirected, monkeypatch):
+    os.mkdir("signals")
+    copy_times = shutil.copystat
+
+    def copy_times_after_the_rename(*arguments, **named):
+        Path("signals/copied").touch()
+        eventually(Path("signals/renamed").exists)
+        copy_times(*arguments, **named)
+
+    def write():
+        os.mkdir("new")
+        Path("new/partial").write_text("weights")
+        eventually(Path("signals/copied").exists)
+        os.replace("new/partial", "new/whole")
+        Path("signals/renamed").touch()
+
+    monkeypatch.setattr(shutil, "copystat", copy_times_after_the_rename)
+    run_guarded(write, ["signals", "new"])
+    assert contents(in_tmp_path / "new") == {"whole": b"weights"}
+
+
 def test_a_large_file_that_is_only_read_is_not_copied(in_tmp_path, redirected):
     for name in ("read", "mapped"):
         Path(name).write_bytes(b"x" * (LARGE_BYTES + 1))
