@@ -17,6 +17,7 @@ _LASTING = 0.3  # of what a turn takes; a turn with new code that keeps more has
 _MOST_DRAWS = 6  # of a loop; each costs a later trial some full steps
 _MOST_TRIES = 32  # turns for which a draw is held ready, since a program may draw only every so many steps
 _AFTER_A_JUMP = "the costliest after a jump"  # among a loop's draws; it need not be wider than an earlier one
+_RARE_BY_COUNT = "the costliest in a step that a count singles out"  # nor need this
 _LOOK_EVERY = 1.25  # times as many draws, until their spread is worked out again
 
 
@@ -97,7 +98,7 @@ class CostBook:
             self._mark_cost(run, cost, where)
         self._add_excess(run, excess, costs.size)
         if drawn and (is_record or (excess and run.marked)):
-            self._keep_draw(run, Draw(drawn, cost), is_news=bool(excess))
+            self._keep_draw(run, Draw(drawn, cost, is_rare_by_count=run.is_rare_by_count), is_news=bool(excess))
 
     @property
     def _is_exact(self) -> bool:
@@ -175,7 +176,9 @@ class CostBook:
         loop = run.loop
         others = [key for key in run.marked if not key.startswith((WIDTH, COST))]
         key = others[0] if others and is_news else WIDEST if len(loop.costs[False].draws) > 2 else COST
-        if key == WIDEST and key in loop.draws and loop.costs[False].has_left_its_draws:
+        if key in (WIDEST, COST) and draw.is_rare_by_count:
+            key = _RARE_BY_COUNT
+        elif key == WIDEST and key in loop.draws and loop.costs[False].has_left_its_draws:
             key = _AFTER_A_JUMP
         if key in loop.draws and loop.draws[key].cost >= draw.cost:
             return

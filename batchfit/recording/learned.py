@@ -14,6 +14,7 @@ class Draw(NamedTuple):
     states: States
     cost: float
     seeks_bound: bool = False  # it is no fair draw, and counts only if it shows how far a random cost can go
+    is_rare_by_count: bool = False  # its turn was, so the cost may not be the draw's doing
 
 
 @dataclass(frozen=True)

@@ -375,6 +375,7 @@ class LoopBook:
         run.at_end = index + 1 == run.length
         run.is_replaying = kind >= 0 and run.loop.is_replaying
         run.is_singled_out = False
+        run.is_rare_by_count = False
         run.levels.turns += 1
         run.kinds.append(kind)
         run.has_full_turn |= kind != SMALL

@@ -218,6 +218,7 @@ class Pass:
     has_other_batches: bool = False
     is_at_mark: bool = False
     is_singled_out: bool = False  # by a test of the loop's counts
+    is_rare_by_count: bool = False  # by one that seldom does
     is_replaying: bool = False
     marked: list[str] = field(default_factory=list)
     replayed: Draw | None = None

@@ -188,3 +188,38 @@ def test_a_cyclic_schedule_is_met_near_its_highest_top(script):
     """)
     assert program.size().validated
     assert max(length for _, length in program.notes(16)) >= 220  # of 226, at step 7,799
+
+
+@pytest.mark.parametrize(
+    ("loop", "one", "other"),
+    [
+        ("range", "number % 700 == 699", "number % 1100 == 1099"),
+        ("short epochs", "is_due(number, 1300)", "is_due(number, 900)"),
+        ("range", PERIODIC, RARE),
+        ("a loader that is left early", RARE, PERIODIC),
+        pytest.param("range", RARE, RARE, marks=pytest.mark.slow),
+    ],
+)
+def test_two_kinds_of_rare_step_coincide(script, loop, one, other):
+    program = script(STEP.format(recurs=one, stage=other) + LOOPS[loop])
+    assert program.size().validated and ["train", 16, 10] in program.notes(16)
+
+
+def test_steps_that_never_fall_together_are_not_made_to(script):
+    program = script(STEP.format(recurs="number % 700 == 699", stage="number % 1100 == 0") + LOOPS["range"])
+    assert program.size().validated and max(note[-1] for note in program.notes()) == 5
+
+
+def test_a_periodic_step_meets_the_widest_of_a_drawn_length(script):
+    program = script("""
+        import random
+
+        random.seed(3)
+        for number in range(30_000):
+            length = random.randint(20, 60)
+            if number % 4700 == 4699:
+                length = 4 * length
+            train(torch.ones(size, length, 4))
+            note("train", length)
+    """)
+    assert program.size().validated and ["train", 240] in program.notes(16)

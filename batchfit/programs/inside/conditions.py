@@ -19,7 +19,7 @@ from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.programs.inside.forecast import Forecast
 from batchfit.programs.inside.frames import MISSING, evaluate
 from batchfit.programs.source_loops import Condition, condition_of
-from batchfit.recording.loops import Course, Pass, Target
+from batchfit.recording.loops import Course, Loop, Pass, Target
 
 _MOST_KEPT_ITEMS = 2000  # of a collection, as in ``step in milestones``
 _MOST_COMBINATIONS = 1_000_000  # of its operands' values, which take a fraction of a second to try
@@ -27,6 +27,7 @@ _AFTERMATH = 3  # turns in which what a branch did must show
 _MOST_USES = 12  # of one test; more are a loop over parameters or samples
 _MOST_EVENTS = 100  # that are visited one by one, to bring a count of them to its test
 _MOST_REVISITS = 8  # a run that changes more often rises steadily, and each visit may save a large model
+_SELDOM = 0.05  # of a test's outcomes; one that ends a step of micro-batches turns more often
 _OBJECT = object()  # in place of a value that is not kept
 
 
@@ -60,6 +61,7 @@ class _Seen:
     # Of the last time that it changed:
     changed_in: int = -_AFTERMATH
     was_eventful: bool = False
+    was_costlier: bool = False  # than the step before, if not than all others
     has_raised_cost: bool = False
     state: _State | None = None  # once its branch had shown what it does
     revisits: int = 0  # after other changes
@@ -76,6 +78,9 @@ class _Seen:
     def rare_outcome(self) -> bool:
         return not self.outcomes.most_common(1)[0][0]
 
+    def forecast(self, condition: Condition, loop: Loop) -> Forecast:
+        return Forecast(condition, self.names, self.values, self.rare_outcome, loop)
+
 
 class Conditions:
     """Tests are read from the first step on. Each time that a turn makes one, as for each hook, is a use of it."""
@@ -88,6 +93,7 @@ class Conditions:
         self._seen: dict[Condition, dict[object, _Seen]] = defaultdict(dict)  # by use
         self._calls: Counter[tuple[Condition, int]] = Counter()  # in this turn, by the calling line
         self._in_aftermath: dict[_Seen, _State] = {}  # as each test turned
+        self._meetings: dict[tuple[_Seen, _Seen], Target | None] = {}
         self._turn = 0
 
     @property
@@ -105,6 +111,7 @@ class Conditions:
             seen.was_eventful |= (now.novelties, now.records) != (before.novelties, before.records)
             has_new_record = (now.records, now.keeps) != (before.records, before.keeps)
             seen.has_raised_cost = has_new_record or now.is_costlier_than(before)
+            seen.was_costlier |= seen.has_raised_cost
             seen.state = now
             if now.turn >= before.turn + _AFTERMATH:
                 del self._in_aftermath[seen]
@@ -153,7 +160,9 @@ class Conditions:
                 self._in_aftermath.setdefault(seen, seen.state)
             seen.turned_to.add(outcome)
             for run in self._course.open_passes():
-                run.is_singled_out |= any(name in run.loop.counts for name in seen.names)
+                if any(name in run.loop.counts for name in seen.names):
+                    run.is_singled_out = True
+                    run.is_rare_by_count |= seen.outcomes[outcome] < _SELDOM * seen.outcomes.total()
         seen.outcome = outcome
         seen.outcomes[outcome] += 1
 
@@ -167,6 +176,7 @@ class Conditions:
         loop = run.loop
         tests = [(condition, seen) for condition, uses in self._seen.items() for seen in uses.values()]
         waiting = {seen.read_in for condition, seen in tests if self._waits_for_events(condition, seen)}
+        eventful = []
         for condition, seen in tests:
             moving = [name for name in seen.names if name in loop.counts]
             if not moving or not seen.can_be_solved or any(name in fell_behind for name in moving):
@@ -174,6 +184,8 @@ class Conditions:
             if any(name in inner.counts for inner in loop.inner for name in moving):
                 continue
             is_new = seen.rare_outcome not in seen.turned_to
+            if self._scouts and not is_new and (seen.was_eventful or seen.was_costlier):
+                eventful.append((condition, seen))
             is_counted = seen.changed_in in waiting
             recurs = seen.has_raised_cost or is_counted
             recurs |= self._scouts and seen.was_eventful and self._has_changed_since(seen)
@@ -184,12 +196,21 @@ class Conditions:
             question = (fixed, rates, run.number, seen.changed_in, recurs, is_closing)
             is_past = any(loop.turns_until(target) < 0 for target in seen.solved[1])
             if question != seen.solved[0] or is_past:
-                forecast = Forecast(condition, seen.names, seen.values, seen.rare_outcome, loop)
                 # One that stays turned has done so already, or starts a count anew, and then turns after any jump.
                 may_stay = len(seen.outcomes) == 1 or is_counted
                 turns_to_come = math.inf if is_new or recurs else run.turns_to_come
-                seen.solved = question, forecast.targets(may_stay, turns_to_come)
+                seen.solved = question, seen.forecast(condition, loop).targets(may_stay, turns_to_come)
             yield from seen.solved[1]
+        yield from self._meetings_of(eventful, loop)
+
+    def _meetings_of(self, tests: list[tuple[Condition, _Seen]], loop: Loop) -> Iterator[Target]:
+        """Two kinds of work that recur can cost more on one step than either alone. Each pair is visited once."""
+        for (condition, seen), (other_condition, other) in itertools.combinations(tests, 2):
+            if (seen, other) not in self._meetings:
+                forecast = seen.forecast(condition, loop)
+                self._meetings[seen, other] = forecast.meeting(other.forecast(other_condition, loop))
+            if (target := self._meetings[seen, other]) and loop.turns_until(target) > 0:
+                yield target
 
     def never_is(self, condition: Condition, outcome: bool, fell_behind: Collection[str]) -> bool:
         """In the real run. One with no use was decided before the first step, by what that has too."""

@@ -21,9 +21,9 @@ class Draws:
         self._forced: dict[Loop, set[str]] = {}
 
     def begin_turn(self, run: Pass, is_replaying: bool, is_at_mark: bool) -> None:
-        """Once its batch has been fetched. What is rare must also meet the widest input, as it may in the real run."""
+        """Once its batch has been fetched."""
         loop = run.loop
-        run.replayed = loop.draws_left[0] if is_replaying else loop.draws.get(WIDEST) if is_at_mark else None
+        run.replayed = loop.draws_left[0] if is_replaying else _worst_luck(loop) if is_at_mark else None
         states = self.chance.states()
         if run.replayed:
             self._set_aside[loop] = {name: states[name] for name in run.replayed.states if name in states}
@@ -63,3 +63,9 @@ class Draws:
             loop.forced = []
             ends = [self.chance.forced(loop.generators, word) for word in (LOWEST, HIGHEST)]
             loop.draws_left += [Draw(states, 0, seeks_bound=True) for states in (fair.states, *ends)]
+
+
+def _worst_luck(loop: Loop) -> Draw | None:
+    """What comes by the count must also meet the costliest draw, as it may in the real run."""
+    by_chance = (draw for draw in loop.draws.values() if draw.cost and not draw.is_rare_by_count)
+    return loop.draws.get(WIDEST) or max(by_chance, key=lambda draw: draw.cost, default=None)

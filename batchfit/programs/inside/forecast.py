@@ -34,11 +34,34 @@ class Forecast:
             left = int(last_within - 1) // self._stride  # the very last turn is run anyway, if there is one
             period = second - strides
             strides += max(0, (left - strides) // period) * period
+        return [self._target(strides)]
+
+    def meeting(self, other: "Forecast") -> Target | None:
+        """The next turn that both single out, where each recurs. None also if the latest turn was one."""
+        if self._is_wanted(0) and other._is_wanted(0):
+            return None
+        own, others = self._recurrences(), other._recurrences()
+        if not (own and others):
+            return None
+        if own.step * self._stride < others.step * other._stride:  # the rarer one comes to it in fewer tries
+            return other.meeting(self)
+        ratio = self._stride / other._stride
+        found = (strides for strides in own if self._is_wanted(strides) and other._is_wanted(strides * ratio))
+        return next(map(self._target, found), None)
+
+    def _recurrences(self) -> range:
+        """None of a test that stays turned."""
+        first = self._first_after(0)
+        if first is None or self._is_wanted(first + 1) or (second := self._first_after(first)) is None:
+            return range(0)
+        return range(first, first + _TRIED_IN_A_ROW * (second - first), second - first)
+
+    def _target(self, strides: int) -> Target:
         position, count = next(iter(self._counts.items()))
         value = count.value + count.rate * self._stride * strides
-        return [Target(self._names[position], value, self._wanted == self._condition.ends_loop_if)]
+        return Target(self._names[position], value, self._wanted == self._condition.ends_loop_if)
 
-    def _is_wanted(self, strides: int) -> bool:
+    def _is_wanted(self, strides: float) -> bool:
         values = list(self._values)
         for position, count in self._counts.items():
             moved = count.value + count.rate * self._stride * strides
