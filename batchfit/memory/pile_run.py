@@ -33,15 +33,17 @@ class PileShape:
 
 class PileRun:
     def __init__(
-        self, events: list[Event], marks: Sequence[int], turns: int, size: int, weights: set[int], shape: PileShape
+        self, events: list[Event], ends: Sequence[int], turns: int, size: int, weights: set[int], shape: PileShape
     ) -> None:
-        """``marks`` bound three stretches of ``turns`` turns that are alike."""
+        """``ends`` bound the turns of three stretches that are alike, each of ``turns`` turns."""
+        marks = ends[::turns]
         first, second, third = (events[start:end] for start, end in itertools.pairwise(marks))
         # Where each turn joins the pile anew, that block grows by the same amount every time.
         self._period = [
             (block, a, c - b if c - b == b - a > 0 else 0)
             for (block, a), (_, b), (_, c) in zip(first, second, third, strict=True)
         ]
+        self._turn_spans = list(itertools.pairwise(end - ends[0] for end in ends[: turns + 1]))  # within a stretch
         self._opening = events[: marks[1]]
         self._length = len(first)
         self._turns = turns
@@ -61,7 +63,7 @@ class PileRun:
             marks = [ends[index - n * turns] for n in (3, 2, 1, 0)]
             forms = {_form(events, marks[n], marks[n + 1]) for n in range(3)}
             if len(forms) == 1 and marks[2] < marks[3] <= len(events):
-                return cls(events, marks, turns, size, weights, shape)
+                return cls(events, ends[index - 3 * turns : index + 1], turns, size, weights, shape)
         return None
 
     def events(self, size: int) -> Iterator[Event] | None:
@@ -98,16 +100,16 @@ class PileRun:
             return block if position_of(block) < len(self._opening) else block + _REPEATED
 
         yield from ((block, scaled(count)) for block, count in self._opening)
-        period = [(block, scaled(count), scaled(more)) for block, count, more in self._period if block >= 0]
+        period = [(block, scaled(count), scaled(more)) for block, count, more in self._period]
         # A short batch leaves the ends of large blocks free, and what it keeps pins them there.
         full_batches, left = divmod(self._shape.epoch_samples or 0, size)
-        short = [(b, scaled(count, size if more else left), scaled(more)) for b, count, more in self._period if b >= 0]
+        short = [(b, scaled(count, size if more else left), scaled(more)) for b, count, more in self._period]
         for number in range(1, stretches):
             if number == max(1, stretches - _OVERLAP) and not any(more for _, _, more in period):  # else it is the pile
                 yield from enumerate(self._shape.lasting, _LASTING)
-            ends_epoch = left > 0 and number * self._turns % (full_batches + 1) < self._turns
-            stretch = short if ends_epoch else period
-            yield from ((later(block, number), count + number * more) for block, count, more in stretch)
+            for turn, (start, end) in enumerate(self._turn_spans, number * self._turns):
+                own = (short if left and turn % (full_batches + 1) == 0 else period)[start:end]
+                yield from ((later(block, number), count + number * more) for block, count, more in own if block >= 0)
             if (stretches - 1 - number) % (1 + stretches // _HEAVY_TURNS) == 0:
                 yield from ((block + _HEAVY, scaled(count)) for block, count in self._shape.heavy_turn)
         joined = 0 if any(more for _, _, more in period) else int(pile_bytes * self._shape.join_factor)

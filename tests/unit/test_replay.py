@@ -220,13 +220,14 @@ def test_a_computed_pile_meets_what_came_to_stay_after_its_traced_pass(lasting, 
     assert bool(Replayer().serve(pile.events(SIZE), 520 * MIB)) == fits
 
 
+@pytest.mark.parametrize("turns_per_step", [1, 4])
 @pytest.mark.parametrize(("samples", "short_turns"), [(None, 0), (70, 0), (73, 9)])
-def test_a_computed_pile_meets_each_epochs_short_batch(samples, short_turns):
+def test_a_computed_pile_meets_each_epochs_short_batch(samples, short_turns, turns_per_step):
     events, ends = [], []
-    for _ in range(8):
+    for _ in range(16):
         events += [(len(events), 7 * MIB), (len(events) + 1, 70 * MIB), (len(events) + 1, 0)]
         ends.append(len(events))
-    pile = PileRun.of(events, ends, 1, SIZE, set(), PileShape(105, 8, False, 7 * MIB, 0, True, (), samples))
+    pile = PileRun.of(events, ends, turns_per_step, SIZE, set(), PileShape(105, 16, False, 7 * MIB, 0, True, (), samples))
     assert [count for _, count in pile.events(SIZE)].count(30 * MIB) == short_turns
 
 
