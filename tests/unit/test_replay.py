@@ -227,7 +227,8 @@ def test_a_computed_pile_meets_each_epochs_short_batch(samples, short_turns, tur
     for _ in range(16):
         events += [(len(events), 7 * MIB), (len(events) + 1, 70 * MIB), (len(events) + 1, 0)]
         ends.append(len(events))
-    pile = PileRun.of(events, ends, turns_per_step, SIZE, set(), PileShape(105, 16, False, 7 * MIB, 0, True, (), samples))
+    shape = PileShape(105, 16, False, 7 * MIB, 0, True, (), samples)
+    pile = PileRun.of(events, ends, turns_per_step, SIZE, set(), shape)
     assert [count for _, count in pile.events(SIZE)].count(30 * MIB) == short_turns
 
 
