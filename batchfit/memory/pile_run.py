@@ -60,10 +60,11 @@ class PileRun:
     ) -> "PileRun | None":
         """``ends`` are those of turns with full batches. None unless three stretches of ``turns`` are alike."""
         for index in range(3 * turns, len(ends)):
-            marks = [ends[index - n * turns] for n in (3, 2, 1, 0)]
+            latest = ends[index - 3 * turns : index + 1]
+            marks = latest[::turns]
             forms = {_form(events, marks[n], marks[n + 1]) for n in range(3)}
             if len(forms) == 1 and marks[2] < marks[3] <= len(events):
-                return cls(events, ends[index - 3 * turns : index + 1], turns, size, weights, shape)
+                return cls(events, latest, turns, size, weights, shape)
         return None
 
     def events(self, size: int) -> Iterator[Event] | None:
@@ -108,7 +109,8 @@ class PileRun:
             if number == max(1, stretches - _OVERLAP) and not any(more for _, _, more in period):  # else it is the pile
                 yield from enumerate(self._shape.lasting, _LASTING)
             for turn, (start, end) in enumerate(self._turn_spans, number * self._turns):
-                own = (short if left and turn % (full_batches + 1) == 0 else period)[start:end]
+                ends_epoch = left > 0 and turn % (full_batches + 1) == 0
+                own = short[start:end] if ends_epoch else period[start:end]
                 yield from ((later(block, number), count + number * more) for block, count, more in own if block >= 0)
             if (stretches - 1 - number) % (1 + stretches // _HEAVY_TURNS) == 0:
                 yield from ((block + _HEAVY, scaled(count)) for block, count in self._shape.heavy_turn)

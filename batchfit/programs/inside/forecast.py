@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 
 from batchfit.programs.source_loops import Condition
 from batchfit.recording.loops import Count, Loop, Target
@@ -40,7 +41,7 @@ class Forecast:
         """The next turn that both single out, where each recurs. None also if the latest turn was one."""
         if self._is_wanted(0) and other._is_wanted(0):
             return None
-        own, others = self._recurrences(), other._recurrences()
+        own, others = self._recurrences, other._recurrences
         if not (own and others):
             return None
         if own.step * self._stride < others.step * other._stride:  # the rarer one comes to it in fewer tries
@@ -49,6 +50,7 @@ class Forecast:
         found = (strides for strides in own if self._is_wanted(strides) and other._is_wanted(strides * ratio))
         return next(map(self._target, found), None)
 
+    @cached_property
     def _recurrences(self) -> range:
         """None of a test that stays turned."""
         first = self._first_after(0)
