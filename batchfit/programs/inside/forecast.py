@@ -24,56 +24,56 @@ class Forecast:
         self._wanted = wanted
         self._counts = {position: loop.counts[name] for position, name in enumerate(names) if name in loop.counts}
         # Under accumulation, a count of steps moves once in several turns.
-        self._stride = loop.turns_per_step if any(count.rate % 1 for count in self._counts.values()) else 1
+        self.stride = loop.turns_per_step if any(count.rate % 1 for count in self._counts.values()) else 1
 
     def targets(self, may_stay: bool, last_within: float) -> list[Target]:
         """The next time, if there is one, or the last within so many turns. ``may_stay``: also for a lasting change."""
         strides = self._first_after(0)
-        if strides is None or (not may_stay and self._is_wanted(strides + 1)):
+        if strides is None or (not may_stay and self.is_wanted(strides + 1)):
             return []
         if last_within < math.inf and (second := self._first_after(strides)):
-            left = int(last_within - 1) // self._stride  # the very last turn is run anyway, if there is one
+            left = int(last_within - 1) // self.stride  # the very last turn is run anyway, if there is one
             period = second - strides
             strides += max(0, (left - strides) // period) * period
         return [self._target(strides)]
 
     def meeting(self, other: "Forecast") -> Target | None:
         """The next turn that both single out, where each recurs. None also if the latest turn was one."""
-        if self._is_wanted(0) and other._is_wanted(0):
+        if self.is_wanted(0) and other.is_wanted(0):
             return None
-        own, others = self._recurrences, other._recurrences
+        own, others = self.recurrences, other.recurrences
         if not (own and others):
             return None
-        if own.step * self._stride < others.step * other._stride:  # the rarer one comes to it in fewer tries
+        if own.step * self.stride < others.step * other.stride:  # the rarer one comes to it in fewer tries
             return other.meeting(self)
-        ratio = self._stride / other._stride
-        found = (strides for strides in own if self._is_wanted(strides) and other._is_wanted(strides * ratio))
+        ratio = self.stride / other.stride
+        found = (strides for strides in own if self.is_wanted(strides) and other.is_wanted(strides * ratio))
         return next(map(self._target, found), None)
 
     @cached_property
-    def _recurrences(self) -> range:
+    def recurrences(self) -> range:
         """None of a test that stays turned."""
         first = self._first_after(0)
-        if first is None or self._is_wanted(first + 1) or (second := self._first_after(first)) is None:
+        if first is None or self.is_wanted(first + 1) or (second := self._first_after(first)) is None:
             return range(0)
         return range(first, first + _TRIED_IN_A_ROW * (second - first), second - first)
 
     def _target(self, strides: int) -> Target:
         position, count = next(iter(self._counts.items()))
-        value = count.value + count.rate * self._stride * strides
+        value = count.value + count.rate * self.stride * strides
         return Target(self._names[position], value, self._wanted == self._condition.ends_loop_if)
 
-    def _is_wanted(self, strides: float) -> bool:
+    def is_wanted(self, strides: float) -> bool:
         values = list(self._values)
         for position, count in self._counts.items():
-            moved = count.value + count.rate * self._stride * strides
+            moved = count.value + count.rate * self.stride * strides
             values[position] = round(moved) if isinstance(values[position], int) else moved
         return self._condition.outcome(values) == self._wanted
 
     def _first_after(self, start: int) -> int | None:
         fixed = (value for position, value in enumerate(self._values) if position not in self._counts)
         written = [*self._condition.numbers, *(value for value in fixed if type(value) is int)]
-        return _first_time(self._is_wanted, start, _multiples(written, self._counts.values(), self._stride, start))
+        return _first_time(self.is_wanted, start, _multiples(written, self._counts.values(), self.stride, start))
 
 
 def _multiples(written: Sequence[int], counts: Collection[Count], stride: int, start: int) -> Iterator[int]:
