@@ -65,7 +65,7 @@ class Costs:
     input_sizes: set[int] = field(default_factory=set)
     of_worst_batch: float | None = None
     least_of_worst_batch: float = math.inf  # and so with the least of the loop's own draws
-    bound: float | None = None  # the most that any draw can cost, where forced ones have shown that
+    bound: float | None = None  # about the most that a draw costs with a usual batch, where forced ones show that
     bound_cost: float = 0.0  # of the forced turn, which had the worst batch
     # By the batch's weight, so that the data's own variety is left out. A cost that is repeated counts once.
     _series: dict[Hashable, list[float]] = field(default_factory=lambda: defaultdict(list))
@@ -93,6 +93,10 @@ class Costs:
     def has_left_its_draws(self) -> bool:
         """It has jumped, and enough were seen before that. A cost may now be high through the run's rise alone."""
         return (self._walked or 0) >= _ENOUGH_WALKED
+
+    @property
+    def has_outgrown_bound(self) -> bool:
+        return self.bound is not None and self.top > self.bound_cost
 
     def add(self, cost: float, weight: Hashable | None, has_jumped: bool, has_drawn: bool = True) -> bool:
         """True if it is a record. Without a ``weight``, it is no fair draw."""
@@ -137,8 +141,8 @@ class Costs:
             draws = [cost for cost in draws if cost > _SAME * usual]
             high = statistics.median(draws or [high])
         tail = Tail.of(draws)
-        if self.bound is not None and seen_top <= self.bound:
-            tail = Tail(self.bound, tail.count, is_bounded=True)
+        if self.bound is not None and not self.has_outgrown_bound:
+            tail = Tail(max(self.bound, seen_top), tail.count, is_bounded=True)
         elif not tail.is_bounded:  # later trials make the costliest draw again, and keep room for what lies beyond it
             tail = replace(tail, top=min(seen_top, tail.top))
         draws_per_turn = len(draws) / max(self._turns.values())

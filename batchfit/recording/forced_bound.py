@@ -25,7 +25,7 @@ def costliest_fair_draw(loop: Loop) -> Draw | None:
 
 def has_outgrown_bound(loop: Loop) -> bool:
     costs = loop.costs.get(False)
-    return bool(costs and costs.bound is not None and costs.top > costs.bound_cost)
+    return bool(costs and costs.has_outgrown_bound)
 
 
 def is_worth_seeking(loop: Loop, cap_bytes: int | None) -> bool:

@@ -148,7 +148,8 @@ def test_a_random_cost_that_also_rises_is_extrapolated_as_at_the_runs_end(seed, 
 
 def uniform_spread(count, top=300, is_bounded=False):
     costs = costs_of(2, [random.Random(n).uniform(100, top) for n in range(count)])
-    costs.bound = top if is_bounded else None
+    if is_bounded:
+        costs.bound = costs.bound_cost = top
     return costs.spread()
 
 
@@ -185,6 +186,17 @@ def test_a_bound_that_a_rising_run_outgrows_is_sought_again(highest, is_bounded)
         take_forced_turn(loop, Draw({}, cost))
     assert (loop.spread.tail.is_bounded, loop.spread.tail.top) == (is_bounded, pytest.approx(max(400, highest)))
     assert not has_outgrown_bound(loop)
+
+
+def test_a_bound_holds_while_no_fair_draw_costs_more_than_the_forced_one():
+    loop = Loop("train", "", is_range=True)
+    costs = loop.costs[False] = costs_of(2, [random.Random(n).uniform(100, 300) for n in range(200)])
+    costs.add(330, "a longer batch", has_jumped=False)
+    for cost in (330, 100, 360):
+        take_forced_turn(loop, Draw({}, cost))
+    costs.add(355, 0, has_jumped=False)
+    tail = costs.spread().tail
+    assert (tail.is_bounded, tail.top) == (True, 355)
 
 
 def test_a_few_draws_validate_nothing():
