@@ -8,7 +8,7 @@ then also looks for itself, since only it has the real number of steps in an epo
 import math
 from typing import NamedTuple
 
-from batchfit.pacing import marks, stops
+from batchfit.pacing import data_ends, marks, stops
 from batchfit.pacing.time_spent import TimeSpent
 from batchfit.recording import piles
 from batchfit.recording.loops import ORDINARY, SCOUT_RUSH, SMALL, WHOLE_RUN, Loop, Pass
@@ -60,7 +60,7 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
     """Of a range, whose turns cannot be made smaller, but can be left out."""
     loop = run.loop
     following = run.index + 1
-    driven = driven_by(recording, loop)
+    driven = [other for other in driven_by(recording, loop) if other.open_pass]  # one may have replaced another
     has_epochs = has_epochs_in(recording, run)
     if not run.works or following - run.landed_at < (1 if has_epochs else 3) or loop.is_being_read:
         return NextIndex(following, "it has only just got here")
@@ -91,6 +91,8 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
         ahead.append(stops.Stop(int(stride) - 1, "there is no time for every epoch"))
     if stop := stops.nearest(recording, run, time, has_epochs):
         ahead.append(stop)
+    if time.is_before(_FILL_SHARE) or (run.data_ended_at is None and time.has_overtime(_MARK_SHARE)):
+        ahead += data_ends.stops_of(recording, run)
     distance, reason = min(ahead, default=stops.Stop(0, "its end is not known"))
     return NextIndex(following + (max(0, distance) if has_epochs else _turns_to_skip(loop, distance)), reason)
 
@@ -178,6 +180,8 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     if reason := _need_for_full_batches(recording, together if may_prove else [], piling, time):
         return NextBatch(ORDINARY, reason)
 
+    if data_ends.is_due(recording, run):
+        return NextBatch(ORDINARY, "the steps that were left out have used it up", cuts_pass=True)
     walking = _reason_to_go_on(recording, run, time)
     # What the last batch leaves behind is alive in whatever follows the pass.
     ends_full = run.has_full_turn or marks.follows_pass(recording, run)

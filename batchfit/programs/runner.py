@@ -121,6 +121,9 @@ class ProgramRunner:
         reports = [report for report in ending.reports if report.has_worked]
         if reply.trial.fits:
             reply = self._learn(request, reply, ending, reports)
+        elif reply.trial.outcome is Outcome.OUT_OF_MEMORY:
+            for report in reports:
+                self._learned.marks |= report.learned.surprises
         self.evaluation_samples = reply.evaluation.samples or self.evaluation_samples
         self._trials.append(reply.trial)
         if self._pile_leaves_no_room(reply.trial):

@@ -55,7 +55,7 @@ class Pile:
 
 @dataclass
 class Learned:
-    """What trials hand on to later ones. Keys are loops' names, except in ``marks``."""
+    """What trials hand on to later ones. Keys are loops' names, except for marks."""
 
     device: str | None = None  # "cuda", or "cuda:1" if the user chose one
     reached_end: bool = False
@@ -66,6 +66,7 @@ class Learned:
     cached_bytes: int = 0  # what a cache by shape may come to; only some trials have the batches to show it
     main_loader: str = ""  # as ``describe_loader`` gives it
     marks: dict[str, Mark] = field(default_factory=dict)
+    surprises: dict[str, Mark] = field(default_factory=dict)  # these bind later trials, even if this one ran out
     piles: dict[str, Pile] = field(default_factory=dict)
     spreads: dict[str, Spread] = field(default_factory=dict)
     draws: dict[str, dict[str, Draw]] = field(default_factory=dict)  # by what each brought about
@@ -93,7 +94,7 @@ class Learned:
         self.has_optimizer |= other.has_optimizer
         self.cached_bytes = max(self.cached_bytes, other.cached_bytes)
         self.main_loader = self.main_loader or other.main_loader
-        self.marks |= other.marks
+        self.marks |= other.marks | other.surprises
         self.piles = other.piles | self.piles
         self.passes = other.passes | self.passes
         self.lengths = other.lengths | self.lengths

@@ -164,7 +164,10 @@ class LoopBook:
             loop.skipped_turns += skipped
             for inner in loop.inner:
                 inner.skipped_turns += skipped * inner.real_turns // max(1, loop.real_turns - skipped)
-                if inner.driver is not loop:
+                if inner.current and (taken := run.takes_from(inner.current)):
+                    inner.current.passed_over += skipped * taken
+                    inner.has_unopened_passes |= inner.current.real_turns_left < 0
+                elif inner.driver is not loop:
                     inner.skipped_passes += skipped
             self._note_altered(run)
         kind = loop.worst_left[0] if loop.worst_left else 0 if loop.is_replaying or run.is_at_mark else ORDINARY
@@ -176,6 +179,9 @@ class LoopBook:
 
     def exhaust(self, run: Pass) -> None:
         run.was_exhausted = run.at_end = True
+        for taking in self._course.open_passes() if run.loop.trains and not run.loop.repeats_data else ():
+            if taking.takes_from(run):
+                taking.data_ended_at = taking.index
         self.close(run)
 
     def close(self, run: Pass) -> None:

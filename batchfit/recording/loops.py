@@ -76,10 +76,12 @@ class Loop:
     full_seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))  # of its latest full turns
     passes: list[PassLevels] = field(default_factory=list)
     skipped_passes: int = 0  # by a loop around it
+    has_unopened_passes: bool = False  # its driver has jumped past the end of one
     current: Pass | None = None
     inner: set[Loop] = field(default_factory=set)  # the loops that its turns go through
     driver: Loop | None = None  # a range that takes one of its batches in each turn
     leader: Loop | None = None  # a loader that it is zipped with
+    repeats_data: bool = False  # a pass has had the same data as the one before
     was_lightened: bool = False
     was_cut: bool = False
     has_had_short_batch: bool = False
@@ -200,6 +202,7 @@ class Pass:
     first_work: int = 0  # the run's count of work as it began
     index: int = -1  # of the latest item
     kinds: deque[int] = field(default_factory=lambda: deque(maxlen=1024))
+    passed_over: int = 0  # items that its driver would have taken in the turns that were left out
     idle: int = 0  # items in a row with no work between them
     works: bool = False
     is_open: bool = True
@@ -231,6 +234,7 @@ class Pass:
     level: int | None = None
     index_at_step: int | None = None
     landed_at: int = 0
+    data_ended_at: int | None = None  # the latest turn in which a loader that it takes from ran out
 
     @property
     def number(self) -> int:
@@ -245,9 +249,23 @@ class Pass:
         return (self.length or math.inf) - self.index - 1
 
     @property
+    def real_turns_left(self) -> float:
+        return self.turns_left - self.passed_over
+
+    @property
     def turns_to_come(self) -> float:
         """A count of steps can end the run in the middle of a pass."""
         return min([self.turns_left, *(end for end in self.loop.turns_until_ends() if end > 0)])
+
+    def takes_from(self, other: Pass) -> int:
+        """The items in each turn, of a loader's pass that it drives, itself or through a loop over micro-batches."""
+        driver = other.loop.driver
+        if other.loop.is_range or not (driver and driver.current):
+            return 0
+        if driver is self.loop:
+            return 1
+        spans_turns = other.first_work < self.work
+        return (driver.current.length or 1) if driver in self.loop.inner and spans_turns else 0
 
     def latest(self, count: int) -> list[int]:
         return [self.kinds[-back] for back in range(1, min(count, len(self.kinds)) + 1)]

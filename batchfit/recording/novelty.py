@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from batchfit.recording.learned import Mark
 
 _SAME = 1.01  # a magnitude within 1% of an earlier one is no record, or a slow rise would be proved at every step
+_SURPRISING = 1.25  # times the widest input that earlier trials had; the padding of their batches explains less
 WIDTH, MEMORY, COST = "width of ", "memory in ", "cost of a turn in "
 
 
@@ -19,6 +20,8 @@ class Novelty:
     marks: dict[str, Mark] = field(default_factory=dict)
     at_full_size: dict[str, float] = field(default_factory=dict)
     with_small_batches: dict[str, float] = field(default_factory=dict)
+    # Widths that rose past the known ones. One that began above them follows the size, as a matrix of pairs does.
+    _overtaken: set[str] = field(default_factory=set)
 
     def is_news(self, key: str, magnitude: float, is_full: bool) -> bool:
         seen = self.at_full_size if is_full else self.with_small_batches
@@ -35,6 +38,13 @@ class Novelty:
         if mark.magnitude <= _SAME * before:
             return False
         self.marks[key] = mark
+        if (
+            key.startswith(WIDTH)
+            and mark.where
+            and key in self.known
+            and 0 < before <= _SAME * self.known[key].magnitude
+        ):
+            self._overtaken.add(key)
         if proves and not (before and will_grow):
             self.count += 1
         return True
@@ -61,6 +71,11 @@ class Novelty:
         others = [key for key in self.with_small_batches if not key.startswith(WIDTH)]
         keys = [*filter(self.lacks_width, widths), *(key for key in others if key not in self.at_full_size)]
         return {key: self.marks[key] for key in keys if self.marks[key].where}
+
+    def surprises(self) -> dict[str, float]:
+        """Inputs far wider than any earlier trial had, and by how many times."""
+        factors = {key: self.marks[key].magnitude / self.known[key].magnitude for key in self._overtaken}
+        return {key: factor for key, factor in factors.items() if factor > _SURPRISING}
 
     def marks_to_hand_on(self) -> dict[str, Mark]:
         """An earlier mark that led here stays: it is where the event happens first."""

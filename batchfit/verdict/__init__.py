@@ -17,7 +17,7 @@ from batchfit.verdict.bounds import Bounds, bounds_of
 from batchfit.verdict.evaluation import evaluation_in
 from batchfit.verdict.findings import blamed_on_growth, findings, gaps, growth_warning, memory_taken
 from batchfit.verdict.heap import heap_growth, outgrown
-from batchfit.verdict.projection import Projection, project, size_for_rest_of_pile
+from batchfit.verdict.projection import Projection, project, size_after_running_out
 from batchfit.verdict.replays import CONSTANT_RETRIES, Replayed, fits_under_cap, fragmented, replay
 from batchfit.verdict.speed import timed_of
 
@@ -56,7 +56,7 @@ def judge(recording: Recording, failure: Failure | None = None) -> TrialReply:
         phase_bytes=projection.phase_bytes,
         piled_bytes=projection.piled_bytes,
         extra_context_bytes=device.extra_context_bytes,
-        forecast_size=replayed.forecast or size_for_rest_of_pile(recording, projection, failure),
+        forecast_size=replayed.forecast or size_after_running_out(recording, projection, failure),
         seconds_per_sample=statistics.median(recording.sample_seconds) if recording.sample_seconds else None,
     )
     reply = TrialReply(

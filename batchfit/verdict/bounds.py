@@ -7,7 +7,7 @@ from batchfit.recording.costs import Costs, Spread
 from batchfit.recording.learned import Mark
 from batchfit.recording.loops import Loop
 from batchfit.recording.novelty import COST, WIDTH
-from batchfit.recording.recording import Recording
+from batchfit.recording.recording import WITHOUT_GRADIENTS, Recording
 from batchfit.report import messages
 from batchfit.report.text import listed_places
 from batchfit.verdict.projection import LARGE_SHARE
@@ -113,12 +113,15 @@ def _bound_marks(bounds: Bounds, recording: Recording) -> None:
             if stretch <= _LOOSEST:
                 bounds.stretch = max(bounds.stretch, stretch)
                 continue
+        if key.startswith(WIDTH) and WITHOUT_GRADIENTS not in key and (widest := course.novelty.at_full_size.get(key)):
+            # It stays a gap, since a cost can grow faster than the input.
+            bounds.stretch = max(bounds.stretch, min(mark.magnitude / widest, _LOOSEST))
         if excess or key not in course.light_lines:
             unbounded.append(mark.where)
     if unbounded:
         places = listed_places(list(dict.fromkeys(unbounded)))
         bounds.gaps.append(
-            f"The work at {places} was met with small batches, and could not be brought about with full ones. Make it "
+            f"The work at {places} was met once, and could not be brought about with this size's full batches. Make it "
             "come sooner, or by the count of steps, while the size is found."
         )
 

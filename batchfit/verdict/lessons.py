@@ -24,6 +24,7 @@ def lessons_of(recording: Recording) -> Learned:
         has_optimizer=recording.optimizer_steps > 0,
         cached_bytes=cached_by_shape(recording),
         marks=course.novelty.marks_to_hand_on(),
+        surprises={key: course.novelty.marks[key] for key in recording.surprising_widths()},
         piles=piles_of(recording),
         never_lightened={loop.name for loop in course.working_loops if loop.keeps_batches},
         unrolled=course.unrolled,
@@ -37,7 +38,7 @@ def lessons_of(recording: Recording) -> Learned:
         if False in loop.costs and (spread := loop.costs[False].spread()):
             learned.spreads[loop.name] = spread
         if is_limited_by_steps(loop) and course.reached_end:
-            if not loop.counts:
+            if not loop.counts and not loop.driver:
                 learned.never_cut.add(loop.name)  # it would only make more, and shorter, epochs
         elif passes := passes_in_run(loop, course):
             learned.passes[loop.name] = passes

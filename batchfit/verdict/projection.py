@@ -64,18 +64,22 @@ def project(recording: Recording) -> Projection:
     return projection
 
 
-def size_for_rest_of_pile(recording: Recording, projection: Projection, failure: Failure | None) -> int | None:
-    """After a validation ran out of memory with its pile unfinished: the steps, with their waste, must make room."""
-    cap = recording.device.cap_bytes
+def size_after_running_out(recording: Recording, projection: Projection, failure: Failure | None) -> int | None:
+    """If a validation met inputs that are wider than any before, or had its pile unfinished. None if neither."""
     ran_out = failure and failure.outcome is Outcome.OUT_OF_MEMORY and failure.traceback
-    if not (ran_out and cap and recording.request.validation and projection.is_piling):
+    widening = max(recording.surprising_widths().values(), default=1.0)
+    if not (ran_out and recording.request.validation and (projection.is_piling or widening > 1)):
         return None
+    share = _share_beside_rest_of_pile(recording, projection) if projection.is_piling else 1.0
+    return int(_AFTER_RUNNING_OUT * share / widening * recording.request.size) or None
+
+
+def _share_beside_rest_of_pile(recording: Recording, projection: Projection) -> float:
+    """Of the size. The steps, with their waste, must make the room."""
     memory = recording.memory
     fixed = memory.weights_bytes + memory.gradients_bytes + (memory.optimizer_bytes or 0) + projection.fixed_pile_bytes
-    if (room := cap - fixed) <= 0:
-        return None
-    share = room / (room + sum(projection.missing_bytes.values()))
-    return int(_AFTER_RUNNING_OUT * share * recording.request.size) or None
+    room = (recording.device.cap_bytes or 0) - fixed
+    return room / (room + sum(projection.missing_bytes.values())) if room > 0 else 0.0
 
 
 def _as_far_as_seen(pile: Pile, recording: Recording, loop: Loop) -> Pile:

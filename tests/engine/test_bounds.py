@@ -13,7 +13,7 @@ from batchfit.recording.forced_bound import has_outgrown_bound, take_forced_turn
 from batchfit.recording.learned import Draw, Learned, Mark, Position
 from batchfit.recording.loop_book import LoopBook
 from batchfit.recording.loops import Loop
-from batchfit.recording.novelty import COST
+from batchfit.recording.novelty import COST, WIDTH, Novelty
 from batchfit.recording.ramps import Climbs
 from batchfit.recording.recording import WITHOUT_GRADIENTS
 from batchfit.search.headroom import stretch_of, with_headroom
@@ -57,6 +57,28 @@ def test_a_turn_that_only_the_scout_met_is_computed_at_full_size_or_said(excess,
     bounds = bounds_of(recording)
     assert bounds.stretch == stretch
     assert ["train.py:9" in gap for gap in bounds.gaps] == [True] * has_gap
+
+
+def test_a_wider_input_that_another_trial_met_is_said_and_given_its_room():
+    recording = validation_with([1600] * 5)
+    novelty = recording.course.novelty
+    key = f"{WIDTH}forward at train.py:9"
+    novelty.at_full_size[key] = 40
+    novelty.awaited[key] = Mark(100, {"train": Position(0, 700, 700, False, 700)}, 700, "train.py:9")
+    bounds = bounds_of(recording)
+    assert bounds.stretch == 2.5 and "train.py:9" in bounds.gaps[0]
+
+
+@pytest.mark.parametrize(
+    ("widths", "factors"),
+    [([30, 40, 100], [2.5]), ([40, 46, 52, 60], [1.5]), ([30, 44], []), ([400, 500], [])],
+    ids=["a leap", "a rise", "padding", "following the size"],
+)
+def test_only_a_width_that_rises_far_past_the_known_one_is_a_surprise(widths, factors):
+    novelty = Novelty({WIDTH: Mark(40, {}, 0, "train.py:9")})
+    for width in widths:
+        novelty.add(WIDTH, Mark(width, {}, 0, "train.py:9"), is_full=True, proves=True)
+    assert list(novelty.surprises().values()) == factors
 
 
 @pytest.mark.parametrize(("cost", "stretch"), [(200, 1.0), (300, 1.5)])

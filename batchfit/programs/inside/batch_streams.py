@@ -33,21 +33,23 @@ class BatchStreams:
 
     def stand_in(self, value: Any, where: str) -> object:
         if inspect.isgenerator(value):
-            return self._go_through(value, where, None, _origin(value), never_returns(value.gi_code))
+            return self._go_through(value, where, None, origin_of_source(value), never_returns(value.gi_code))
         if is_users_loader(value):
-            return _Listed(value, lambda: self._go_through(iter(value), where, length_of(value), _origin(value)))
+            return _Listed(
+                value, lambda: self._go_through(iter(value), where, length_of(value), origin_of_source(value))
+            )
         if type(value) not in (list, tuple) or len(value) < _LEAST_LISTED:
             return value
         if _are_indices(value):  # the loop makes its own batches from them, as it would from a range's slices
             return _Listed(value, lambda: map(value.__getitem__, go_through(range(len(value)), where, self._steering)))
         if batches.tensors(value[0]):
-            return _Listed(value, lambda: self._go_through(iter(value), where, len(value), _origin(value)))
+            return _Listed(value, lambda: self._go_through(iter(value), where, len(value), origin_of_source(value)))
         return value
 
-    def serve(self, source: Iterator[object], where: str) -> Iterator[object]:
+    def serve(self, source: Iterator[object], where: str, origin: object) -> Iterator[object]:
         """For as long as the program keeps ``source`` alive."""
         is_endless = inspect.isgenerator(source) and never_returns(source.gi_code)
-        return self._go_through(_Unheld(source), where, None, None, is_endless)
+        return self._go_through(_Unheld(source), where, None, origin, is_endless)
 
     def _go_through(
         self, items: Iterator[object], where: str, length: int | None, origin: object, is_endless: bool = False
@@ -124,7 +126,7 @@ class _Listed:
         return getattr(self._items, name)
 
 
-def _origin(source: object) -> object:
+def origin_of_source(source: object) -> object:
     """A generator that has not begun holds just its arguments."""
     return origin_of(inspect.getgeneratorlocals(source).values() if inspect.isgenerator(source) else [source])
 

@@ -20,7 +20,7 @@ from batchfit.data.random_state import same_random_state
 from batchfit.data.scan import Scan, has_padded_samples, scan_samples, scan_unpadded
 from batchfit.data.source import BatchSource
 from batchfit.programs.inside.rereading import Rereading
-from batchfit.recording.loops import SMALL_SIZE
+from batchfit.recording.loops import SMALL_SIZE, Loop
 
 _MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0  # data that is made anew in every epoch is scanned so often, or for so long
 
@@ -75,10 +75,11 @@ class Feed:
             self.error = f"{type(error).__name__}: {error}"
             self.scan = None
 
-    def has_unread_shards(self, skipped_passes: int) -> bool:
+    def has_unread_shards(self, loop: Loop) -> bool:
         """After the last pass."""
         scanned = sum(key.startswith(f"{self._name} ") for key in self._scans)
-        return self._rereading.leaves_shards_unread(skipped_passes > 0 and scanned <= self.pass_number)
+        has_skipped_one = loop.skipped_passes > 0 and scanned <= self.pass_number
+        return self._rereading.leaves_shards_unread(has_skipped_one or loop.has_unopened_passes)
 
     def look_past_padding(self, loader: DataLoader) -> bool:
         """For steps that differ though their batches do not. True if the data is then to be scanned again."""

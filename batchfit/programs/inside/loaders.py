@@ -159,6 +159,7 @@ class Loaders:
         # A dataset that has replaced another goes on with its loop. One beside it has its own.
         while (other := self._datasets.get(name, lambda: None)()) is not None and other is not dataset:
             name += "+"
+        is_same_data = other is dataset or self._latest_loaders.get(name, lambda: None)() is loader
         del other
         with contextlib.suppress(TypeError):  # a list
             self._datasets[name] = weakref.ref(dataset)
@@ -168,6 +169,7 @@ class Loaders:
             can_lighten = loader.batch_sampler is not None and not known.compiles and name not in known.never_lightened
             self._loops[name] = Loop(name, where, is_range=False, can_lighten=can_lighten)
             self.feeds[name] = self._feed(name)
+        self._loops[name].repeats_data = is_same_data
         self._loops[name].batch_size = batch_size_of(loader)
         self.descriptions[name] = describe_loader(loader)
         self.keeps_last_batch[name] = not getattr(loader.batch_sampler, "drop_last", True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-from batchfit.programs.inside.batch_streams import BatchStreams, is_users_loader
+from batchfit.programs.inside.batch_streams import BatchStreams, is_users_loader, origin_of_source
 from batchfit.programs.inside.frames import Place
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.source_lines import Source
@@ -17,6 +17,7 @@ from batchfit.report.text import place
 @dataclass
 class _Use:
     first_work: int
+    origin: object
     first_takes: int = 0  # until a model ran
     served: Iterator[object] | None = None
 
@@ -45,7 +46,9 @@ class NextCalls:
         self._put_back.append(home.shadow(take))
 
     def _stand_in(self, source: Iterator[object], line: str) -> Iterator[object]:
-        use = self._uses.setdefault(source, _Use(self._recording.work))
+        if source not in self._uses:
+            self._uses[source] = _Use(self._recording.work, origin_of_source(source))
+        use = self._uses[source]
         if use.served:
             return use.served
         if self._recording.work == use.first_work:  # it may be no data, as in ``next(model.parameters())``
@@ -64,7 +67,7 @@ class NextCalls:
         while where in self._by_loop:  # one that has replaced another goes on with its loop
             where += "+"
         self._by_loop[where] = source
-        use.served = self._streams.serve(source, where)
+        use.served = self._streams.serve(source, where, use.origin)
         return use.served
 
 

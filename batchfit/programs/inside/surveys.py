@@ -61,7 +61,9 @@ class Surveys:
 
     def begin_pass(self, loop: Loop, origin: object) -> Surveyed:
         """A pass that reads from elsewhere, as from another file, is surveyed too."""
-        if (found := self._by_loop.get(loop)) is None:
+        found = self._by_loop.get(loop)
+        loop.repeats_data = found is not None and origin == found.origin
+        if found is None:
             rereading = Rereading(self._seconds, _SECONDS_FOR_LIKE_PASSES)
             found = self._by_loop[loop] = Surveyed(BatchSurvey(self._recording.request.size), rereading)
         elif origin != found.origin and found.is_read and found.rereading.claim_pass():
@@ -73,7 +75,8 @@ class Surveys:
 
     def has_unread_shards(self, loop: Loop) -> bool:
         found = self._by_loop.get(loop)
-        return bool(found and found.worst and found.rereading.leaves_shards_unread(loop.skipped_passes > 0))
+        has_skipped_one = loop.skipped_passes > 0 or loop.has_unopened_passes
+        return bool(found and found.worst and found.rereading.leaves_shards_unread(has_skipped_one))
 
     def is_due(self, run: Pass) -> bool:
         """Once the program's counts have shown where the loop ends. Until then, no loop around it jumps."""
