@@ -123,7 +123,7 @@ class ProgramRunner:
             reply = self._learn(request, reply, ending, reports)
         elif reply.trial.outcome is Outcome.OUT_OF_MEMORY:
             for report in reports:
-                self._learned.marks |= report.learned.surprises
+                self._learned.add_surprises(report.learned)
         self.evaluation_samples = reply.evaluation.samples or self.evaluation_samples
         self._trials.append(reply.trial)
         if self._pile_leaves_no_room(reply.trial):

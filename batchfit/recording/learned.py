@@ -66,7 +66,9 @@ class Learned:
     cached_bytes: int = 0  # what a cache by shape may come to; only some trials have the batches to show it
     main_loader: str = ""  # as ``describe_loader`` gives it
     marks: dict[str, Mark] = field(default_factory=dict)
-    surprises: dict[str, Mark] = field(default_factory=dict)  # these bind later trials, even if this one ran out
+    widths: dict[str, float] = field(default_factory=dict)  # of inputs, in the latest trial that fitted after the scout
+    # Far wider inputs that a later one met. Unlike a scout's marks, they are known to lie in a real run.
+    surprises: dict[str, Mark] = field(default_factory=dict)
     piles: dict[str, Pile] = field(default_factory=dict)
     spreads: dict[str, Spread] = field(default_factory=dict)
     draws: dict[str, dict[str, Draw]] = field(default_factory=dict)  # by what each brought about
@@ -94,7 +96,9 @@ class Learned:
         self.has_optimizer |= other.has_optimizer
         self.cached_bytes = max(self.cached_bytes, other.cached_bytes)
         self.main_loader = self.main_loader or other.main_loader
-        self.marks |= other.marks | other.surprises
+        self.marks |= other.marks
+        self.widths |= other.widths
+        self.add_surprises(other)
         self.piles = other.piles | self.piles
         self.passes = other.passes | self.passes
         self.lengths = other.lengths | self.lengths
@@ -107,3 +111,10 @@ class Learned:
         self.holding_graphs |= other.holding_graphs
         self.never_cut |= other.never_cut
         self.never_lightened |= other.never_lightened
+
+    def add_surprises(self, other: "Learned") -> None:
+        """All that is learned from a trial that ran out of memory."""
+        self.surprises |= other.surprises
+        for key, mark in other.surprises.items():
+            if key not in self.marks or mark.magnitude > self.marks[key].magnitude:
+                self.marks[key] = mark

@@ -1,5 +1,7 @@
 """What a run does for the first time, or larger than before, and whether it has done so with full batches."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from batchfit.recording.learned import Mark
@@ -20,8 +22,7 @@ class Novelty:
     marks: dict[str, Mark] = field(default_factory=dict)
     at_full_size: dict[str, float] = field(default_factory=dict)
     with_small_batches: dict[str, float] = field(default_factory=dict)
-    # Widths that rose past the known ones. One that began above them follows the size, as a matrix of pairs does.
-    _overtaken: set[str] = field(default_factory=set)
+    first_widths: dict[str, float] = field(default_factory=dict)  # with full batches
 
     def is_news(self, key: str, magnitude: float, is_full: bool) -> bool:
         seen = self.at_full_size if is_full else self.with_small_batches
@@ -32,19 +33,14 @@ class Novelty:
         before = max(self.at_full_size.get(key, 0), self.with_small_batches.get(key, 0))
         seen = self.at_full_size if is_full else self.with_small_batches
         seen[key] = mark.magnitude
+        if is_full and key.startswith(WIDTH) and mark.where:
+            self.first_widths.setdefault(key, mark.magnitude)
         will_grow = key in self.known and self.known[key].magnitude > _SAME * mark.magnitude
         if is_full and not will_grow:
             self.awaited.pop(key, None)
         if mark.magnitude <= _SAME * before:
             return False
         self.marks[key] = mark
-        if (
-            key.startswith(WIDTH)
-            and mark.where
-            and key in self.known
-            and 0 < before <= _SAME * self.known[key].magnitude
-        ):
-            self._overtaken.add(key)
         if proves and not (before and will_grow):
             self.count += 1
         return True
@@ -58,7 +54,7 @@ class Novelty:
 
     def lacks_width(self, key: str) -> bool:
         """Whether small batches have had larger inputs there than any full batch."""
-        return self.with_small_batches.get(key, 0) > _SAME * self.at_full_size.get(key, float("inf"))
+        return self.with_small_batches.get(key, 0) > _SAME * self.at_full_size.get(key, math.inf)
 
     def lacks_first_width(self, key: str) -> bool:
         """The same of an earlier trial's first steps, which had the worst batch."""
@@ -72,10 +68,19 @@ class Novelty:
         keys = [*filter(self.lacks_width, widths), *(key for key in others if key not in self.at_full_size)]
         return {key: self.marks[key] for key in keys if self.marks[key].where}
 
-    def surprises(self) -> dict[str, float]:
-        """Inputs far wider than any earlier trial had, and by how many times."""
-        factors = {key: self.marks[key].magnitude / self.known[key].magnitude for key in self._overtaken}
-        return {key: factor for key, factor in factors.items() if factor > _SURPRISING}
+    def widths(self) -> dict[str, float]:
+        return {key: self.at_full_size[key] for key in self.first_widths}
+
+    def surprises(self, widths_before: Mapping[str, float]) -> dict[str, float]:
+        """Inputs that came to be far wider than those, and by how many times.
+
+        One that was wider from the start follows the size, as a matrix of pairs does.
+        """
+        return {
+            key: self.at_full_size[key] / before
+            for key, before in widths_before.items()
+            if self.first_widths.get(key, math.inf) <= _SAME * before and self.at_full_size[key] > _SURPRISING * before
+        }
 
     def marks_to_hand_on(self) -> dict[str, Mark]:
         """An earlier mark that led here stays: it is where the event happens first."""

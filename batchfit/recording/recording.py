@@ -126,11 +126,6 @@ class Recording:
             return earlier
         return max(earlier, own, key=lambda spread: spread.tail.count)
 
-    def surprising_widths(self) -> dict[str, float]:
-        """None where widths are drawn at random, since those are extrapolated."""
-        is_random = self.notes.stretch > 1 or any(map(self.spread_of, self.course.working_loops))
-        return {} if is_random else self.course.novelty.surprises()
-
     def must_build_whole_pile(self, loop: Loop) -> bool:
         """Of one that spans the run beside steps that differ, replays know too little."""
         pile = self.course.piles.get(loop.name)

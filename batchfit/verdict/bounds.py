@@ -1,5 +1,6 @@
 """Bound what a trial did not run at full size: turns that only small batches met, and the extremes of random costs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -115,7 +116,8 @@ def _bound_marks(bounds: Bounds, recording: Recording) -> None:
                 continue
         if key.startswith(WIDTH) and WITHOUT_GRADIENTS not in key and (widest := course.novelty.at_full_size.get(key)):
             # It stays a gap, since a cost can grow faster than the input.
-            bounds.stretch = max(bounds.stretch, min(mark.magnitude / widest, _LOOSEST))
+            most = math.inf if key in recording.earlier.surprises else _LOOSEST
+            bounds.stretch = max(bounds.stretch, min(mark.magnitude / widest, most))
         if excess or key not in course.light_lines:
             unbounded.append(mark.where)
     if unbounded:
@@ -139,7 +141,7 @@ def _lies_in_run(recording: Recording, key: str, mark: Mark) -> bool:
     course = recording.course
     is_outgrown = key.startswith(WIDTH) and key in course.novelty.at_full_size
     loops = [loop for loop in course.working_loops if loop.name in mark.positions]
-    if any(key in loop.draws for loop in loops):
+    if key in recording.earlier.surprises or any(key in loop.draws for loop in loops):
         return True
     reached = [loop for loop in loops if mark.positions[loop.name].real_turns <= loop.real_turns]
     if course.reached_end and len(reached) < len(loops):

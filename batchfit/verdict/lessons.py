@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from batchfit.recording import piles
-from batchfit.recording.learned import Learned, Pile
+from batchfit.recording.learned import Learned, Mark, Pile
 from batchfit.recording.loops import Course, Loop
 from batchfit.recording.novelty import MEMORY
 from batchfit.recording.real_length import has_outwalked_real_run
@@ -24,7 +24,7 @@ def lessons_of(recording: Recording) -> Learned:
         has_optimizer=recording.optimizer_steps > 0,
         cached_bytes=cached_by_shape(recording),
         marks=course.novelty.marks_to_hand_on(),
-        surprises={key: course.novelty.marks[key] for key in recording.surprising_widths()},
+        surprises=_surprises(recording),
         piles=piles_of(recording),
         never_lightened={loop.name for loop in course.working_loops if loop.keeps_batches},
         unrolled=course.unrolled,
@@ -33,6 +33,7 @@ def lessons_of(recording: Recording) -> Learned:
     for name in learned.piles:  # which are built or computed, and need no visit
         learned.marks.pop(MEMORY + name, None)
     if not recording.request.scouts:
+        learned.widths = course.novelty.widths()
         return learned
     for loop in course.working_loops:
         if False in loop.costs and (spread := loop.costs[False].spread()):
@@ -52,6 +53,14 @@ def lessons_of(recording: Recording) -> Learned:
         if not loop.trains and first < max(later, default=0):
             learned.opens_briefly.add(loop.name)
     return learned
+
+
+def _surprises(recording: Recording) -> dict[str, Mark]:
+    """None where widths are drawn at random: those are extrapolated, and would not come again."""
+    if recording.notes.stretch > 1 or any(map(recording.spread_of, recording.course.working_loops)):
+        return {}
+    novelty = recording.course.novelty
+    return {key: novelty.marks[key] for key in novelty.surprises(recording.earlier.widths)}
 
 
 def _varies(loop: Loop) -> bool:

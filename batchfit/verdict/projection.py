@@ -67,7 +67,7 @@ def project(recording: Recording) -> Projection:
 def size_after_running_out(recording: Recording, projection: Projection, failure: Failure | None) -> int | None:
     """If a validation met inputs that are wider than any before, or had its pile unfinished. None if neither."""
     ran_out = failure and failure.outcome is Outcome.OUT_OF_MEMORY and failure.traceback
-    widening = max(recording.surprising_widths().values(), default=1.0)
+    widening = max(recording.course.novelty.surprises(recording.earlier.widths).values(), default=1.0)
     if not (ran_out and recording.request.validation and (projection.is_piling or widening > 1)):
         return None
     share = _share_beside_rest_of_pile(recording, projection) if projection.is_piling else 1.0

@@ -59,12 +59,13 @@ def test_a_turn_that_only_the_scout_met_is_computed_at_full_size_or_said(excess,
     assert ["train.py:9" in gap for gap in bounds.gaps] == [True] * has_gap
 
 
-def test_a_wider_input_that_another_trial_met_is_said_and_given_its_room():
-    recording = validation_with([1600] * 5)
-    novelty = recording.course.novelty
+def test_a_wider_input_that_a_failed_trial_met_is_said_and_given_its_room_wherever_the_scout_met_it():
     key = f"{WIDTH}forward at train.py:9"
-    novelty.at_full_size[key] = 40
-    novelty.awaited[key] = Mark(100, {"train": Position(0, 700, 700, False, 700)}, 700, "train.py:9")
+    beyond_end = Mark(100, {"train": Position(0, 7000, 7000, False, 7000)}, 7000, "train.py:9")
+    recording = validation_with([1600] * 5, marks={key: beyond_end})
+    recording.earlier.add_surprises(Learned(surprises={key: Mark(100, {}, 20, "train.py:9")}))
+    recording.course.novelty.at_full_size[key] = 40
+    recording.course.novelty.awaited = dict(recording.earlier.marks)
     bounds = bounds_of(recording)
     assert bounds.stretch == 2.5 and "train.py:9" in bounds.gaps[0]
 
@@ -75,10 +76,10 @@ def test_a_wider_input_that_another_trial_met_is_said_and_given_its_room():
     ids=["a leap", "a rise", "padding", "following the size"],
 )
 def test_only_a_width_that_rises_far_past_the_known_one_is_a_surprise(widths, factors):
-    novelty = Novelty({WIDTH: Mark(40, {}, 0, "train.py:9")})
+    novelty = Novelty()
     for width in widths:
         novelty.add(WIDTH, Mark(width, {}, 0, "train.py:9"), is_full=True, proves=True)
-    assert list(novelty.surprises().values()) == factors
+    assert list(novelty.surprises({WIDTH: 40}).values()) == factors
 
 
 @pytest.mark.parametrize(("cost", "stretch"), [(200, 1.0), (300, 1.5)])

@@ -29,6 +29,24 @@ for epoch in range(2):
     for x in DataLoader(Stream(), batch_size=None):
         step(x)
 """,
+    "next of a cycle": """
+def some():
+    yield from map(batch, range(4000))
+
+items = itertools.cycle(some())
+for _ in range(9000):
+    step(next(items))
+""",
+    "zipped with a range": """
+for _, x in zip(range(6000), batches()):
+    step(x)
+""",
+    "mapped, and zipped with a count and with labels": """
+for number, x, _ in zip(itertools.count(), map(torch.Tensor.contiguous, batches()), itertools.repeat(0)):
+    step(x)
+    if number == 6000:
+        break
+""",
     "endless stream": """
 class Stream(IterableDataset):
     def __iter__(self):

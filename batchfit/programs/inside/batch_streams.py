@@ -18,7 +18,7 @@ from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.ranges import go_through
 from batchfit.programs.inside.surveys import Surveyed, origin_of
-from batchfit.programs.source_lines import never_returns
+from batchfit.programs.inside.wrapped_generators import generator_in, is_endless
 from batchfit.recording.loops import Loop, Pass
 
 _LEAST_LISTED = 64  # a shorter list is more likely one of stages or tasks, and is soon run through
@@ -32,8 +32,8 @@ class BatchStreams:
         self._surveys = loaders.surveys
 
     def stand_in(self, value: Any, where: str) -> object:
-        if inspect.isgenerator(value):
-            return self._go_through(value, where, None, origin_of_source(value), never_returns(value.gi_code))
+        if inspect.isgenerator(value) or generator_in(value):
+            return self._go_through(value, where, None, origin_of_source(value), is_endless(value))
         if is_users_loader(value):
             return _Listed(
                 value, lambda: self._go_through(iter(value), where, length_of(value), origin_of_source(value))
@@ -46,13 +46,12 @@ class BatchStreams:
             return _Listed(value, lambda: self._go_through(iter(value), where, len(value), origin_of_source(value)))
         return value
 
-    def serve(self, source: Iterator[object], where: str, origin: object) -> Iterator[object]:
+    def serve(self, source: Iterator[object], where: str, origin: object, has_no_end: bool) -> Iterator[object]:
         """For as long as the program keeps ``source`` alive."""
-        is_endless = inspect.isgenerator(source) and never_returns(source.gi_code)
-        return self._go_through(_Unheld(source), where, None, origin, is_endless)
+        return self._go_through(_Unheld(source), where, None, origin, has_no_end)
 
     def _go_through(
-        self, items: Iterator[object], where: str, length: int | None, origin: object, is_endless: bool = False
+        self, items: Iterator[object], where: str, length: int | None, origin: object, has_no_end: bool = False
     ) -> Iterator[object]:
         steering = self._steering
         course = self._recording.course
@@ -69,16 +68,16 @@ class BatchStreams:
         found = self._surveys.begin_pass(loop, origin)
         run = steering.begin(loop, length or found.length)
         try:
-            yield from self._serve(run, found, itertools.chain(_drained(first), items), is_endless)
+            yield from self._serve(run, found, itertools.chain(_drained(first), items), has_no_end)
         finally:
             steering.book.close(run)
 
-    def _serve(self, run: Pass, found: Surveyed, items: Iterator[object], is_endless: bool) -> Iterator[object]:
+    def _serve(self, run: Pass, found: Surveyed, items: Iterator[object], has_no_end: bool) -> Iterator[object]:
         steering = self._steering
         surveys = self._surveys
         while True:
             steering.arrive(run)
-            if surveys.is_due(run) and (count := surveys.read(run, items, is_endless)) is not None:
+            if surveys.is_due(run) and (count := surveys.read(run, items, has_no_end)) is not None:
                 surveys.set_length(run, run.index + 1 + count)
                 items = (kept.served() for kept in itertools.islice(itertools.cycle(found.batches.ordinary), count))
             if run.at_end:
@@ -128,6 +127,7 @@ class _Listed:
 
 def origin_of_source(source: object) -> object:
     """A generator that has not begun holds just its arguments."""
+    source = generator_in(source) or source
     return origin_of(inspect.getgeneratorlocals(source).values() if inspect.isgenerator(source) else [source])
 
 

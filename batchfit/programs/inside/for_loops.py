@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from batchfit.data.loaders import length_of
 from batchfit.programs.inside.batch_streams import BatchStreams
 from batchfit.programs.inside.frames import Place
-from batchfit.programs.inside.ranges import SkippingRange, go_through
+from batchfit.programs.inside.ranges import SkippingRange, go_through, is_steered
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.source_lines import Source
 from batchfit.programs.source_loops import is_split, variable_of
@@ -104,6 +104,18 @@ class ForLoops:
             steering.foresight.counters.add(f"the index at {where}", Place(numbered, "count"))
             return numbered
 
+        def zipping(*iterables: Any, **named: Any) -> Iterator[object]:
+            """A count that jumps would leave behind the data beside it."""
+            if named or len(iterables) <= 1 or not is_steered(iterables[0]):
+                return zip(*iterables, **named)  # noqa: B905
+            counts, *others = iterables
+            data: Any = others[0] if len(others) == 1 else zip(*others, strict=False)
+            served: Any = self._streams.stand_in(data, f"{where} (zip)")
+            pairs = zip(counts, served, strict=False)
+            return pairs if len(others) == 1 else itertools.starmap(lambda count, rest: (count, *rest), pairs)
+
+        if callee is zip:
+            return calling(zipping)
         if callee is range:
             return calling(lambda *bounds: SkippingRange(range(*bounds), where, steering))
         if callee is enumerate:

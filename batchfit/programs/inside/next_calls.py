@@ -1,6 +1,9 @@
 """What a loop takes one batch from with ``next`` in each turn is served as a loader is."""
 
+from __future__ import annotations
+
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from dataclasses import dataclass
@@ -10,16 +13,37 @@ from typing import Any
 from batchfit.programs.inside.batch_streams import BatchStreams, is_users_loader, origin_of_source
 from batchfit.programs.inside.frames import Place
 from batchfit.programs.inside.steering import Steering
+from batchfit.programs.inside.wrapped_generators import generator_in, is_endless
 from batchfit.programs.source_lines import Source
 from batchfit.report.text import place
+
+_OWN_REFERENCES = 2  # the proxy's, and the argument of ``getrefcount``
 
 
 @dataclass
 class _Use:
     first_work: int
     origin: object
+    has_no_end: bool
     first_takes: int = 0  # until a model ran
     served: Iterator[object] | None = None
+
+
+class _Proxy:
+    """For an iterator that takes no weak reference."""
+
+    def __init__(self, items: Iterator[object]) -> None:
+        self._items = items
+
+    def __iter__(self) -> _Proxy:
+        return self
+
+    def __next__(self) -> object:
+        return next(self._items)
+
+    @property
+    def is_in_use(self) -> bool:
+        return sys.getrefcount(self._items) > _OWN_REFERENCES
 
 
 class NextCalls:
@@ -30,6 +54,7 @@ class NextCalls:
         self._put_back = put_back
         self._uses: MutableMapping[object, _Use] = weakref.WeakKeyDictionary()
         self._taking_samples: set[str] = set()  # lines; those cannot be chosen, and are too many to watch
+        self._proxies: dict[int, _Proxy] = {}
         self._by_loop: MutableMapping[str, object] = weakref.WeakValueDictionary()
 
     def see_line(self, frame: FrameType, source: Source, line: int) -> None:
@@ -40,14 +65,23 @@ class NextCalls:
 
         def take(iterator: Any, *default: object) -> object:
             if inspect.isgenerator(iterator) or _is_users_iterator(iterator):
-                iterator = self._stand_in(iterator, where)
+                iterator = self._stand_in(iterator, iterator, where)
+            elif id(iterator) in self._proxies or generator_in(iterator):
+                iterator = self._stand_in(self._proxy_of(iterator), iterator, where)
             return next(iterator, *default)
 
         self._put_back.append(home.shadow(take))
 
-    def _stand_in(self, source: Iterator[object], line: str) -> Iterator[object]:
+    def _proxy_of(self, wrapper: Iterator[object]) -> _Proxy:
+        """Those that the program has let go of are dropped, and with them the data that they hold."""
+        if id(wrapper) not in self._proxies:
+            self._proxies = {key: proxy for key, proxy in self._proxies.items() if proxy.is_in_use}
+            self._proxies[id(wrapper)] = _Proxy(wrapper)
+        return self._proxies[id(wrapper)]
+
+    def _stand_in(self, source: Iterator[object], original: object, line: str) -> Iterator[object]:
         if source not in self._uses:
-            self._uses[source] = _Use(self._recording.work, origin_of_source(source))
+            self._uses[source] = _Use(self._recording.work, origin_of_source(original), is_endless(original))
         use = self._uses[source]
         if use.served:
             return use.served
@@ -67,7 +101,7 @@ class NextCalls:
         while where in self._by_loop:  # one that has replaced another goes on with its loop
             where += "+"
         self._by_loop[where] = source
-        use.served = self._streams.serve(source, where, use.origin)
+        use.served = self._streams.serve(source, where, use.origin, use.has_no_end)
         return use.served
 
 

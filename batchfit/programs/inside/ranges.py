@@ -54,3 +54,7 @@ class SkippingRange:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return self._values.__reduce__()
+
+
+def is_steered(value: object) -> bool:
+    return isinstance(value, SkippingRange) or getattr(value, "gi_code", None) is go_through.__code__
