@@ -104,10 +104,10 @@ class ForLoops:
             steering.foresight.counters.add(f"the index at {where}", Place(numbered, "count"))
             return numbered
 
-        def zipping(*iterables: Any, **named: Any) -> Iterator[object]:
+        def zipping(*iterables: Any, strict: bool = False) -> Iterator[object]:
             """A count that jumps would leave behind the data beside it."""
-            if named or len(iterables) <= 1 or not is_steered(iterables[0]):
-                return zip(*iterables, **named)  # noqa: B905
+            if strict or len(iterables) <= 1 or not is_steered(iterables[0]):
+                return zip(*iterables, strict=strict)
             counts, *others = iterables
             data: Any = others[0] if len(others) == 1 else zip(*others, strict=False)
             served: Any = self._streams.stand_in(data, f"{where} (zip)")

@@ -11,6 +11,7 @@ from batchfit.programs.source_lines import never_returns
 
 _WRAPPERS = (map, filter, zip, enumerate, itertools.cycle, itertools.chain, itertools.islice)
 _TUPLE_ITERATOR = type(iter(()))
+_MOST_PARTS = 16  # of a tuple; a longer one holds batches, not what is zipped or chained
 
 
 def generator_in(value: object) -> "GeneratorType[Any, Any, Any] | None":
@@ -18,7 +19,7 @@ def generator_in(value: object) -> "GeneratorType[Any, Any, Any] | None":
     if type(value) not in (*_WRAPPERS, _TUPLE_ITERATOR):
         return None
     held = gc.get_referents(value)
-    for part in itertools.chain.from_iterable(one if type(one) is tuple else [one] for one in held):
+    for part in itertools.chain.from_iterable(one[:_MOST_PARTS] if type(one) is tuple else [one] for one in held):
         if inspect.isgenerator(part) and is_users_file(part.gi_code.co_filename):
             return part
         if found := generator_in(part):
