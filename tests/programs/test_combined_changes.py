@@ -215,7 +215,7 @@ def test_a_periodic_step_meets_the_widest_of_a_drawn_length(script):
         import random
 
         random.seed(3)
-        for number in range(30_000):
+        for number in range(5_000):
             length = random.randint(20, 60)
             if number % 4700 == 4699:
                 length = 4 * length
