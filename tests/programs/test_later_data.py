@@ -7,9 +7,18 @@ from tests.programs.test_ready_made_batches import BATCHES
 
 SHARDS = """
 def shard(number):
-    lengths = [9 if (number, row) == (3, 77) else 2 + row % (2 + number % 2) for row in range(3000)]
+    lengths = [9 if (number, row) == (3, 2777) else 2 + row % (2 + number % 2) for row in range(3000)]
     rows = [torch.ones(length, 4) for length in lengths]
     return DataLoader(rows, size, collate_fn=lambda rows: nn.utils.rnn.pad_sequence(rows, True))
+"""
+STREAM = """
+class Stream(IterableDataset):
+    number = 0
+
+    def __iter__(self):
+        return iter(shard(self.number).dataset)
+
+loader = DataLoader(Stream(), size, collate_fn=shard(0).collate_fn)
 """
 LOOPS = {
     "a loader that is replaced": """
@@ -36,6 +45,23 @@ for _ in range(450):
         model(x).sum().backward()
         note("train", *x.shape[:2])
     optimizer.step()
+""",
+    "a stream that is told its shard": STREAM
+    + """
+items = iter(loader)
+for _ in range(15_000 // size):
+    if (x := next(items, None)) is None:
+        loader.dataset.number += 1
+        items = iter(loader)
+        x = next(items)
+    step(x)
+""",
+    "the same, in epochs": STREAM
+    + """
+for number in range(5):
+    loader.dataset.number = number
+    for x in loader:
+        step(x)
 """,
     "a generator that is replaced": """
 def read(number):

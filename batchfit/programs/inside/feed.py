@@ -20,6 +20,7 @@ from batchfit.data.random_state import same_random_state
 from batchfit.data.scan import Scan, has_padded_samples, scan_samples, scan_unpadded
 from batchfit.data.source import BatchSource
 from batchfit.programs.inside.rereading import Rereading
+from batchfit.programs.inside.surveys import plain_values
 from batchfit.recording.loops import SMALL_SIZE, Loop
 
 _MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0  # data that is made anew in every epoch is scanned so often, or for so long
@@ -45,6 +46,7 @@ class Feed:
         self._dataset: Callable[[], object] = lambda: None
         self._dataset_id = 0
         self._heaviest_weight = 0
+        self._stream_state: object = None
 
     def worst_batches(self, loader: DataLoader) -> list[Callable[[], object]]:
         """Scans first, unless an earlier pass or trial has, and the data is still the same."""
@@ -80,6 +82,13 @@ class Feed:
         scanned = sum(key.startswith(f"{self._name} ") for key in self._scans)
         has_skipped_one = loop.skipped_passes > 0 and scanned <= self.pass_number
         return self._rereading.leaves_shards_unread(has_skipped_one or loop.has_unopened_passes)
+
+    def is_other_stream(self, loader: DataLoader) -> bool:
+        """Whether it may have moved on to another shard. A long one is not scanned for what is mostly a new seed."""
+        scan = self.scan
+        if scan is None or scan.is_augmented or not scan.complete or scan.took_seconds >= _RESCAN_SECONDS:
+            return False
+        return _state_of(loader) != self._stream_state
 
     def look_past_padding(self, loader: DataLoader) -> bool:
         """For steps that differ though their batches do not. True if the data is then to be scanned again."""
@@ -118,6 +127,12 @@ class Feed:
         return short_batches(loaders.as_base_class(loader), size)
 
     @property
+    def top_weight(self) -> int:
+        """Of a stream's samples."""
+        champions = self.scan.heaviest.distinct_champions() if self.scan and self.scan.heaviest else []
+        return max((saved.weight for saved in champions if saved.key is None), default=0)
+
+    @property
     def is_scan_likely(self) -> bool:
         return self.scan is None or len(self._scanned_passes) > 1
 
@@ -129,16 +144,18 @@ class Feed:
         self.scan = self._scanned(loader)
         self._dataset_id = id(loader.dataset)
         self._heaviest_weight = self._reread_heaviest(loader)
+        self._stream_state = _state_of(loader)
         with contextlib.suppress(TypeError):  # a list
             self._dataset = weakref.ref(loader.dataset)
 
     def _scan_again(self, loader: DataLoader) -> None:
-        before = self._heaviest_weight
+        before = self._heaviest_weight, self.top_weight
         self._scanned_passes.append(self.pass_number)
         self._scan(loader)
         assert self.scan is not None
         self._rereading.add(self.scan.took_seconds)
-        self._rereading.has_shards |= self._heaviest_weight < before  # under a schedule, none would be lighter
+        # Under a schedule, none would be lighter. A stream's heaviest sample cannot be read again.
+        self._rereading.has_shards |= (self._heaviest_weight, self.top_weight) < before
 
     def _scanned(self, loader: DataLoader) -> Scan:
         key = self._key
@@ -172,7 +189,7 @@ class Feed:
 
     def _has_changed(self, loader: DataLoader) -> bool:
         if not self._heaviest_keys():
-            return False
+            return self.is_other_stream(loader)
         if self._dataset() is loader.dataset:
             return self._reread_heaviest(loader) > self._heaviest_weight
         if hasattr(loader.dataset, "__weakref__") or id(loader.dataset) != self._dataset_id:
@@ -198,6 +215,12 @@ class Feed:
 
 def batch_size_of(loader: DataLoader) -> int | None:
     return getattr(loaders.unwrapped(loader.batch_sampler), "batch_size", None) or loader.batch_size
+
+
+def _state_of(loader: DataLoader) -> object:
+    """A stream's own numbers and names, such as its epoch or its file."""
+    attributes = getattr(loader.dataset, "__dict__", {}) if isinstance(loader.dataset, IterableDataset) else {}
+    return plain_values(attributes.values())
 
 
 def _as_list(indices: Any) -> Any:

@@ -109,8 +109,11 @@ class Loaders:
         feed.epochs = self._epochs_of(loop)
         feed.trains = loop.trains
         feed.pass_number = len(loop.passes) - 1 + loop.skipped_passes
+        top_before = feed.top_weight
         with self.scanning() if feed.is_scan_likely else self.fetching():
             worst = feed.worst_batches(loader)
+        if feed.top_weight > top_before > 0:  # a stream's small batches would not show it
+            loop.prove()
         self.steering.set_worst_count(loop, len(worst))
         return worst
 
@@ -169,7 +172,7 @@ class Loaders:
             can_lighten = loader.batch_sampler is not None and not known.compiles and name not in known.never_lightened
             self._loops[name] = Loop(name, where, is_range=False, can_lighten=can_lighten)
             self.feeds[name] = self._feed(name)
-        self._loops[name].repeats_data = is_same_data
+        self._loops[name].repeats_data = is_same_data and not self.feeds[name].is_other_stream(loader)
         self._loops[name].batch_size = batch_size_of(loader)
         self.descriptions[name] = describe_loader(loader)
         self.keeps_last_batch[name] = not getattr(loader.batch_sampler, "drop_last", True)

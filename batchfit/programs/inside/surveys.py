@@ -167,11 +167,15 @@ class Surveys:
 
 def origin_of(values: Iterable[object]) -> object:
     """Differs if they name other data. It keeps none of them alive, so a new one may take an old one's address."""
-
-    def plain(parts: Iterable[object]) -> list[object]:
-        return [part for part in parts if isinstance(part, (int, str, PurePath))]
-
     values = list(values)
-    others = [value for value in values if not plain([value])]
+    others = [value for value in values if not plain_values([value])]
     lengths = [len(value) for value in others if isinstance(value, (list, tuple, dict))]
-    return plain(values), lengths, [(id(value), plain(getattr(value, "__dict__", {}).values())) for value in others]
+    return (
+        plain_values(values),
+        lengths,
+        [(id(value), plain_values(getattr(value, "__dict__", {}).values())) for value in others],
+    )
+
+
+def plain_values(values: Iterable[object]) -> list[object]:
+    return [value for value in values if isinstance(value, (int, str, PurePath))]
