@@ -179,9 +179,10 @@ class LoopBook:
 
     def exhaust(self, run: Pass) -> None:
         run.was_exhausted = run.at_end = True
-        for taking in self._course.open_passes() if run.loop.trains and not run.loop.repeats_data else ():
-            if taking.takes_from(run):
-                taking.data_ended_at = taking.index
+        if run.loop.trains and not run.loop.repeats_data:
+            for taking in self._course.open_passes():
+                if taking.takes_from(run):
+                    taking.data_ended_at = taking.index
         self.close(run)
 
     def close(self, run: Pass) -> None:

@@ -66,7 +66,7 @@ class Surveys:
         if found is None:
             rereading = Rereading(self._seconds, _SECONDS_FOR_LIKE_PASSES)
             found = self._by_loop[loop] = Surveyed(BatchSurvey(self._recording.request.size), rereading)
-        elif origin != found.origin and found.is_read and found.rereading.claim_pass():
+        elif not loop.repeats_data and found.is_read and found.rereading.claim_pass():
             found.is_read = False
             found.length = None
             found.pass_starts_at = len(found.batches.weights)
