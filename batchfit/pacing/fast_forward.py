@@ -68,7 +68,8 @@ def next_index(recording: Recording, run: Pass, time: TimeSpent) -> NextIndex:
         return NextIndex(following, "it goes in step with another loop")
     if reason := _need_for_next_turn(recording, run, time):
         return NextIndex(following, reason)
-    if loop.hides_data and recording.request.validation and run.number == 0 and time.has_overtime(_PILE_SHARE):
+    is_first_pass_of_validation = recording.request.validation and run.number == 0
+    if loop.shows_data_only_in_turns and is_first_pass_of_validation and time.has_overtime(_PILE_SHARE):
         return NextIndex(following, "only its own turns show its data")
     if run.length is None and not loop.counts:
         return NextIndex(following, "it counts nothing that could be moved on")

@@ -91,6 +91,7 @@ class Loop:
     targets: list[Target] = field(default_factory=list)
     hides_data: bool = False  # its samples vary and cannot be chosen, so only running every turn shows the worst
     draws_samples: bool = False  # from such data, and then not even that does
+    reads_on_through: str = ""  # the name of a file or a generator that no jump moves on, and that was not surveyed
     costs: dict[bool, Costs] = field(default_factory=dict)  # by whether the batches were full
     spread: Spread | None = None  # of those that were not
     ramp: Ramp = field(default_factory=Ramp)
@@ -127,6 +128,10 @@ class Loop:
     def is_replaying(self) -> bool:
         """Whether its next turn makes a draw again. The proof in hand comes first."""
         return bool(self.draws_left and self.works and (self.tries or not (self.worst_left or self.ordinary_left)))
+
+    @property
+    def shows_data_only_in_turns(self) -> bool:
+        return self.hides_data or bool(self.reads_on_through)
 
     @property
     def is_over_data_loader(self) -> bool:

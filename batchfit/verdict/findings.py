@@ -43,8 +43,16 @@ def gaps(recording: Recording, projection: Projection) -> Iterator[str]:
                 f"The steps at {loop.where} differ at random, and may draw from data whose longest sample cannot be "
                 "chosen. Keep the samples in a list or a Dataset."
             )
+        elif loop.reads_on_through and not loop.passes[0].is_whole:
+            yield (
+                f"The loop at {loop.where} reads on through {loop.reads_on_through}, and was cut, so what comes later "
+                f"in it was not seen. A Dataset, or a generator of whole batches, is read ahead. {messages.GO_FURTHER}"
+            )
         elif loop.hides_data and not loop.passes[0].is_whole:
-            yield f"The loop at {loop.where} reads data whose samples vary, and was cut. {messages.GO_FURTHER}"
+            yield (
+                f"The steps at {loop.where} differ, perhaps with data whose longest sample cannot be chosen, and not "
+                f"all were run. {messages.GO_FURTHER}"
+            )
         is_large = projection.missing_bytes.get(loop.where, 0) > LARGE_SHARE * (recording.device.budget_bytes or 0)
         if is_large and recording.must_build_whole_pile(loop) and not recording.device.is_host:
             yield (

@@ -359,9 +359,13 @@ def test_a_schedulers_count_moves_with_a_jump(script):
 @pytest.mark.parametrize(("cap", "is_cut"), [(10, True), (99, False)])
 def test_a_loop_runs_whole_if_its_cost_rises_with_what_no_jump_moves(script, cap, is_cut):
     program = script(f"""
-        lengths = (min({cap}, 2 + step // 120) for step in range(3000))
+        import queue
+
+        lengths = queue.SimpleQueue()
+        for step in range(3000):
+            lengths.put(min({cap}, 2 + step // 120))
         for _ in range(3000):
-            train(x := torch.ones(size, next(lengths), 4))
+            train(x := torch.ones(size, lengths.get(), 4))
             note("train", *x.shape[:2])
     """)
     result = program.size()

@@ -15,10 +15,10 @@ from batchfit.core.users_code import is_users_file
 from batchfit.data import batches
 from batchfit.data.loaders import length_of
 from batchfit.data.numpy_if_present import NumpyArray
+from batchfit.programs.inside.iterator_parts import generator_in, is_endless
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.programs.inside.ranges import go_through
 from batchfit.programs.inside.surveys import Surveyed, origin_of
-from batchfit.programs.inside.wrapped_generators import generator_in, is_endless
 from batchfit.recording.loops import Loop, Pass
 
 _LEAST_LISTED = 64  # a shorter list is more likely one of stages or tasks, and is soon run through

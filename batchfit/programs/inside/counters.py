@@ -73,6 +73,10 @@ class Counters:
         loop.is_being_read = False
         self._optimizer_rates.pop(loop, None)
 
+    def move_in(self, frame: FrameType | None) -> bool:
+        """Whether some count is a variable of that frame, as in a generator that gives a schedule."""
+        return frame in self._frames
+
     def forget(self, frame: FrameType) -> None:
         if frame in self._frames:
             self._frames.remove(frame)

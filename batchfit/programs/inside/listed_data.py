@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader
 from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.data.reader import load_samples
 from batchfit.programs.inside import containers, indexed_data, length_arrays
+from batchfit.programs.inside.cursors import Cursors
+from batchfit.programs.inside.iterator_parts import parts_of
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.recording.loops import Loop, Pass
 
@@ -56,19 +58,22 @@ class ListedData:
         self._worst: dict[Loop, list[list[_Layout]]] = defaultdict(list)
         self._reads: dict[Loop, list[tuple[object, list[object]]]] = {}  # each dataset's keys, in the second turn
         self._changes = contextlib.ExitStack()
+        self._cursors: dict[Loop, Cursors] = {}  # of those whose samples have not been found
 
     def find(self, run: Pass, held: Mapping[str, Any]) -> None:
         """After the loop's first turn."""
         loop = run.loop
-        values = list(held.values())
+        by_id: dict[int, Any] = {id(part): part for value in held.values() for part in (value, *parts_of(value))}
+        values = list(by_id.values())
+        self._cursors[loop] = Cursors(held, self._steering.foresight.counters.move_in)
         has_sliced_list = self._find_lists(run, values)
         self._find_lengths(run, values)
         if self._worst[loop]:
             return
         if loop.trains and (spread := self._steering.recording.spread_of(loop)):
             lengths = [len(value) for value in values if containers.may_hide_samples(value)]
-            # Inputs that vary with no draw come from data, wherever that is kept.
-            loop.hides_data |= bool(lengths) or (spread.inputs_vary and not loop.generators)
+            # Inputs that vary may come from data, wherever that is kept, and a draw may only choose among it.
+            loop.hides_data |= bool(lengths) or spread.inputs_vary
             loop.draws_samples = bool(lengths) and not any(self._is_sliced(run, length) for length in lengths)
         if not (has_sliced_list or any(inner.trains for inner in loop.inner)):
             datasets = (value for value in values if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
@@ -88,6 +93,13 @@ class ListedData:
         for dataset, keys in reads if not run.has_other_batches else ():
             if any(not isinstance(key, str) for key in keys):
                 self._scan(loop, dataset, can_lay_out=all(map(indexed_data.is_position, keys)))
+        if run.has_other_batches or any(one.worst_count for one in (loop, *loop.inner)):
+            self._cursors.pop(loop, None)
+            loop.reads_on_through = ""
+        elif cursors := self._cursors.get(loop):
+            # What ``next`` takes from is served from the second turn on, and something else may move between passes.
+            cursors.look(counts_moves=run.index > 1 and run.is_open)
+            loop.reads_on_through = cursors.read_on
 
     def _find_lists(self, run: Pass, values: list[Any]) -> bool:
         """True if the loop slices one of them."""
@@ -119,6 +131,8 @@ class ListedData:
         size = self._steering.recording.request.size
         loader: DataLoader = DataLoader(data, size, shuffle=True, collate_fn=list)
         scan = self._loaders.scan_for(loop, loader)
+        if scan:
+            self._cursors.pop(loop, None)
         if scan is None or scan.heaviest is None or not len(scan.weights):
             return
         if not can_lay_out:

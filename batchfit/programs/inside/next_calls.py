@@ -12,8 +12,8 @@ from typing import Any
 
 from batchfit.programs.inside.batch_streams import BatchStreams, is_users_loader, origin_of_source
 from batchfit.programs.inside.frames import Place
+from batchfit.programs.inside.iterator_parts import generator_in, is_endless
 from batchfit.programs.inside.steering import Steering
-from batchfit.programs.inside.wrapped_generators import generator_in, is_endless
 from batchfit.programs.source_lines import Source
 from batchfit.report.text import place
 
@@ -94,8 +94,6 @@ class NextCalls:
             return source
         if use.first_takes > 1:
             self._taking_samples.add(line)
-            for loop in loops:
-                loop.hides_data |= loop.is_range and bool(self._recording.spread_of(loop))
             return source
         where = f"{line} (next)"  # a loop can be on that line too
         while where in self._by_loop:  # one that has replaced another goes on with its loop
