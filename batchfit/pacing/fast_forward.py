@@ -180,6 +180,8 @@ def _own_batch(recording: Recording, run: Pass, time: TimeSpent) -> NextBatch:
     piling = [loop, *_loops_over_its_steps(recording, loop)]
     if reason := _need_for_full_batches(recording, together if may_prove else [], piling, time):
         return NextBatch(ORDINARY, reason)
+    if loop.driver and loop.driver.draws_left and loop.driver.has_several_loaders:
+        return NextBatch(ORDINARY, "the draw that chooses a loader is made again only after a full batch")
 
     if data_ends.is_due(recording, run):
         return NextBatch(ORDINARY, "the steps that were left out have used it up", cuts_pass=True)

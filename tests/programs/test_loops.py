@@ -269,6 +269,8 @@ def test_a_loader_that_steps_seldom_draw_gets_a_full_batch(script):
     program = script("""
         import random
 
+        random.seed(3)
+
         def endless(width):
             data = TensorDataset(torch.ones(1, width, 4).expand(50_000, -1, -1))
             while True:
@@ -280,7 +282,8 @@ def test_a_loader_that_steps_seldom_draw_gets_a_full_batch(script):
             train(x)
             note("train", *x.shape[:2])
     """)
-    assert program.size().validated and 9 in widths(program)
+    result = program.size()
+    assert result.validated and 9 in widths(program) and result.trials[0].steps < 2000
 
 
 @pytest.mark.parametrize(
