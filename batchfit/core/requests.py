@@ -83,6 +83,7 @@ class DataFacts:
 
     length: int | None = None  # samples for each rank
     keeps_last_batch: bool = False
+    size_may_be_budget: bool = False  # of tokens, say. Then all small sizes make the same batches, of one sample
     warnings: tuple[str, ...] = ()
     unseen: tuple[str, ...] = ()  # as in a reply
     stretch: float = 1.0

@@ -54,7 +54,7 @@ class BatchSurvey:
         self.is_alike &= weight == self.weights[0]
         if len(self.ordinary) < _KEPT_BATCHES:
             self.ordinary.append(KeptBatch.of(batch))
-        totals = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
+        totals = batches.measures(lengths, weight, has_fixed_size=self.size_axis is not None)
         if records := [axis for axis, length in totals.items() if length > self._heaviest.get(axis, (0,))[0]]:
             kept = KeptBatch.of(batch)
             self._heaviest |= {axis: (totals[axis], kept) for axis in records}

@@ -83,6 +83,17 @@ def extents(value: object) -> tuple[dict[Axis, int], int]:
     return lengths, weight
 
 
+def measures(lengths: dict[Axis, int], weight: int, has_fixed_size: bool) -> dict[Axis, int]:
+    """Of a batch's extents, those by which it may be the worst.
+
+    Under a budget of tokens all weigh about the same, and attention costs the weight times the length.
+    """
+    totals = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {WHOLE: weight}
+    if has_fixed_size:
+        return totals
+    return totals | {axis: length * lengths[axis[0], -1] for axis, length in lengths.items() if axis[1] >= 0}
+
+
 def plain_signature(sample: Any) -> Hashable | None:
     """Equal for samples of equal extents, and far quicker to get. None unless it is a flat record of tensors."""
     kind = type(sample)

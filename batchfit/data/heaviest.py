@@ -63,9 +63,21 @@ class Heaviest:
             chosen.update({id(saved): saved for _, saved in best})
         return sorted(chosen.values(), key=lambda saved: -saved.weight)
 
+    def add_champions_of(self, other: "Heaviest") -> None:
+        """Its keys mean nothing here, so only the samples that it has kept count."""
+        kept = {id(saved): replace(saved, key=None) for saved in other.distinct_champions() if saved.pickled}
+        for axis, best in other.champions.items():
+            joined = self.champions.get(axis, []) + [(length, kept[id(one)]) for length, one in best if one.pickled]
+            if joined:
+                self.champions[axis] = sorted(joined, key=lambda entry: -entry[0])[: self.per_field]
+
+    @property
+    def saved(self) -> list[SavedSample]:
+        return [*self.distinct_champions(), *self.by_weight.values()]
+
     def without_samples(self) -> "Heaviest | None":
         """With their keys alone. None if they have none, as in a stream."""
-        kept = [*self.distinct_champions(), *self.by_weight.values()]
+        kept = self.saved
         if any(saved.key is None for saved in kept):
             return None
         bare = {id(saved): replace(saved, pickled=None) for saved in kept}

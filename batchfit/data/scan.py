@@ -57,6 +57,7 @@ class Scan:
     is_augmented: bool = False  # a sample has another shape each time that it is read
     is_unpadded: bool = False  # the samples have one shape, and were weighed without their zeros
     has_keys: bool = True  # the saved samples' keys are those of the loader's dataset
+    reread_weights: tuple[int, ...] = ()  # of the saved samples, by which another run tells that it has the same data
     samples_read: int = 0  # or batches, if it hides its samples
     complete: bool = True  # what was not read can be no larger
     took_seconds: float = 0.0
@@ -145,6 +146,28 @@ def scan_samples(
         scan.record_shares = record_shares(reader.loader, scan.weights)
     scan.took_seconds = reader.clock.seconds
     return scan
+
+
+def add_other_run(scan: Scan, other: Scan, loader: DataLoader, needs_keys: bool) -> None:
+    """For data that each run shuffles, splits or samples anew. The real one can get the other's samples, or new ones.
+
+    Where the worst batch is read by its keys, those samples cannot be served, and get room.
+    """
+    if not (len(scan.weights) and scan.heaviest and other.heaviest):
+        return
+    own_top, others_top = (one.heaviest.distinct_champions()[0].weight for one in (scan, other) if one.heaviest)
+    extreme = others_top * other.stretch + other.excess_weight
+    if own_top != others_top:
+        extreme = max(extreme, Tail.of(scan.weights).extreme(len(scan.weights)))
+    if not needs_keys:
+        scan.heaviest.add_champions_of(other.heaviest)
+        is_reordered = (len(scan.weights), sum(scan.weights)) == (len(other.weights), sum(other.weights))
+        if is_reordered and all(saved.pickled for saved in scan.heaviest.saved):
+            scan.reread_weights = ()  # only the order changes, which is worth no further scan
+            scan.has_keys = False
+    stretch = scan.stretch
+    _keep_room(scan, loader, extreme, math.inf)
+    scan.stretch = max(scan.stretch, stretch)
 
 
 def has_padded_samples(loader: DataLoader) -> bool:

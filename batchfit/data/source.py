@@ -5,7 +5,6 @@ import itertools
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -16,12 +15,11 @@ from batchfit.data.loaders import Collate, Loader
 from batchfit.data.one_shot import batches_of, has_kept_enough
 from batchfit.data.random_state import same_random_state, seed_all
 from batchfit.data.reader import load_samples
+from batchfit.data.sampler_batches import heaviest_index_batches
 from batchfit.data.scan import Scan
 from batchfit.data.splitting import filled
 
 _RANDOM_COLLATE_SECONDS = 5.0  # for a slow collate function that draws at random
-_MOST_INDEX_BATCHES = 1_000_000  # a sampler may be endless
-_SAMPLER_DRAWS, _SAMPLER_SECONDS = 20_000, 1.0  # about a run's worth of batches, unless that holds up the trial
 
 
 class ShortBatchError(Exception):
@@ -105,8 +103,7 @@ class BatchSource:
         loader = self.loader
         assert isinstance(loader, DataLoader)  # only those have their samples scanned
         if loaders.batch_sampler_of(loader) is None:
-            found = self._heaviest_index_batches(loader) if len(scan.weights) else _fullest_index_batch(loader)
-            return [partial(_collate_keys, loader, keys) for keys in found]
+            return [partial(_collate_keys, loader, keys) for keys in heaviest_index_batches(loader, scan, size)]
         if not len(scan.weights):
             return []
         if scan.length is not None:
@@ -143,21 +140,6 @@ class BatchSource:
                 break
         return batch
 
-    def _heaviest_index_batches(self, loader: DataLoader) -> list[list[object]]:
-        """A custom batch sampler decides how many samples meet, and which, so only its own batches are real."""
-        assert self.scan.heaviest is not None
-        weights = self.scan.weights
-        champions = {saved.key for saved in self.scan.heaviest.distinct_champions()}
-        by_index = self.scan.complete and len(weights) >= (self.scan.length or 0) > 0
-        best: dict[object, tuple[float, list[object]]] = {}
-        for keys in _over_epochs(loader, self.size):
-            scores: dict[object, float] = dict.fromkeys(champions.intersection(keys), float(len(keys)))
-            if by_index and isinstance(keys[0], int):
-                own = [weights[key] for key in keys]
-                scores |= {"packed": sum(own), "padded": max(own) * len(keys)}
-            best |= {name: (score, keys) for name, score in scores.items() if score > best.get(name, (-1.0,))[0]}
-        return list({id(keys): keys for _, keys in best.values()}.values())
-
     def _heaviest_batches(self) -> list[object]:
         """For a loader that hides its samples: look through its batches, and keep the largest of each field."""
         if not self.scan.seconds:  # they all have one shape
@@ -166,8 +148,7 @@ class BatchSource:
         best: dict[batches.Axis, tuple[int, object]] = {}
         least: dict[batches.Axis, int] = {}
         for batch in _with_last_filled(batches_of(self.loader), self.scan.size_axis):
-            lengths, weight = batches.extents(batch)
-            lengths = {axis: length for axis, length in lengths.items() if axis[1] < 0} | {batches.WHOLE: weight}
+            lengths = batches.measures(*batches.extents(batch), has_fixed_size=self.scan.size_axis is not None)
             least |= {axis: min(length, least.get(axis, length)) for axis, length in lengths.items()}
             best |= {axis: (length, batch) for axis, length in lengths.items() if length > best.get(axis, (-1,))[0]}
             if time.monotonic() > deadline or has_kept_enough():
@@ -175,43 +156,6 @@ class BatchSource:
                 break
         heavier = [batch for axis, (length, batch) in best.items() if length > least[axis]]
         return list({id(batch): batch for batch in heavier}.values())
-
-
-def _over_epochs(loader: DataLoader, size: int) -> Iterator[list[Any]]:
-    """A sampler's batches: a whole epoch, and further ones if it draws them anew."""
-    deadline = time.monotonic() + _SAMPLER_SECONDS
-    drawn = 0
-    first_digest = None
-    while True:
-        digest = 0
-        for keys in _with_short_one_filled(loader, size):
-            yield keys
-            drawn += 1
-            digest = hash((digest, repr(keys)))
-            if first_digest is not None and time.monotonic() > deadline:
-                return
-        if not digest or digest == first_digest or drawn >= _SAMPLER_DRAWS:
-            return
-        first_digest = first_digest or digest
-
-
-def _with_short_one_filled(loader: DataLoader, size: int) -> Iterator[list[Any]]:
-    """A sampler's batches. If all but one are full, that one holds what was left over, and comes again filled up.
-
-    Where several are short, the sampler makes them so by a rule of its own, such as a budget of tokens.
-    """
-    full = list[object]()
-    short = list[object]()
-    short_count = 0
-    for keys in map(list, itertools.islice(loaders.index_batches(loader), _MOST_INDEX_BATCHES)):
-        yield keys
-        if len(keys) == size:
-            full = keys
-        else:
-            short = keys
-            short_count = short_count + 1
-    if full and short_count == 1:
-        yield short + full[len(short) :]
 
 
 def _with_last_filled(served: Iterator[object], size_axis: batches.Axis | None) -> Iterator[object]:
@@ -223,23 +167,6 @@ def _with_last_filled(served: Iterator[object], size_axis: batches.Axis | None) 
         counts.append(batches.extents(batch)[0].get(size_axis, 0) if size_axis else 0)
     if size_axis and counts and 0 < counts[-1] < counts[0]:
         yield filled(batch, counts[-1], counts[0], size_axis[1])
-
-
-def _fullest_index_batch(loader: DataLoader) -> list[list[object]]:
-    """Of samples that are all alike, under a sampler whose batches vary in size, as Poisson sampling's do."""
-    deadline = time.monotonic() + _SAMPLER_SECONDS
-    fullest = list[object]()
-    counts = list[int]()
-    while True:
-        drawn = len(counts)
-        for keys in itertools.islice(loaders.index_batches(loader), _SAMPLER_DRAWS):
-            counts.append(len(keys := list(keys)))
-            fullest = max(fullest, keys, key=len)
-            if time.monotonic() > deadline:
-                break
-        varies = len(set(counts[:-1])) > 1  # a short last batch is no variation
-        if not varies or not drawn < len(counts) < _SAMPLER_DRAWS or time.monotonic() > deadline:
-            return [fullest] if varies else []
 
 
 def _collate_keys(loader: DataLoader, keys: list[object]) -> object:

@@ -28,17 +28,26 @@ def reason_to_stop(recording: Recording, time: TimeSpent) -> str:
     novelty = recording.course.novelty
     awaited = novelty.awaited
     has_proved = _has_proved(recording)
-    is_behind = not has_proved or any(mark.where for mark in awaited.values())
+    is_in_new_work = _is_in_new_work(recording)
+    is_behind = not has_proved or is_in_new_work or any(mark.where for mark in awaited.values())
     has_time = time.has_overtime() if _is_bound_for_end(recording) else time.is_before(_OVERTIME if is_behind else 1)
     if not has_time and (has_proved or recording.work > _MOST_WORK_FOR_A_PROOF):
         return f"its {time.limit:.0f} s are spent"
     if request.scouts or request.validation or earlier.reached_end or earlier.piles:
         return ""
     needs_trace = recording.allocations.is_open and recording.allocations.is_opening
-    is_in_new_work = bool(recording.course.working_loops) and novelty.count != novelty.proved_count
     if has_proved and not (awaited or needs_trace or is_in_new_work):
         return "a probe only measures, and it has met all that the scout did"
     return ""
+
+
+def _is_in_new_work(recording: Recording) -> bool:
+    """Where no loop is followed, nothing calls for a proof, and the optimizer's steps show when the work is over."""
+    novelty = recording.course.novelty
+    if recording.course.working_loops:
+        return novelty.count != novelty.proved_count
+    latest = max((mark.steps for mark in novelty.marks.values()), default=0)
+    return 0 < recording.optimizer_steps < latest + MIN_STEPS
 
 
 def _is_bound_for_end(recording: Recording) -> bool:

@@ -33,6 +33,7 @@ _SCOUT_SHARE, _PROBE_SHARE, _VALIDATION_SHARE = 0.3, 0.2, 0.45  # of the time; m
 _VALIDATION_OF_REST, _OTHER_OF_REST = 0.4, 0.25
 _LEAST_SILENCE_SECONDS = 120.0  # a program may prepare or save for minutes, which a scout's silences do not bound
 _MOST_SURPRISES = 2  # work that comes at random would be a surprise in every run
+_LONGEST_SAMPLE = 4_000_000  # in the units of a budget, such as tokens or an audio clip's values
 _FAR_OVER = 2  # times the cap; more than the rounding of tiny tensors can explain
 _REPLAYED_FILL = 0.99  # replays miss what does not grow in proportion, so a forecast is held to what phases allow
 
@@ -80,6 +81,7 @@ class ProgramRunner:
         self._trials: list[Trial] = []
         self._coverage: dict[int, Coverage] = {}  # of each size's last validation
         self._sizes: dict[object, int] = {}  # the first to run these shapes
+        self._has_changed = False  # some size has run otherwise than the scout's
         self._surprises = 0
         self._room = ""  # why some is left
 
@@ -123,7 +125,7 @@ class ProgramRunner:
             reply = self._learn(request, reply, ending, reports)
         elif reply.trial.outcome is Outcome.OUT_OF_MEMORY:
             for report in reports:
-                self._learned.add_surprises(report.learned)
+                self._learned.add_from_failure(report.learned)
         self.evaluation_samples = reply.evaluation.samples or self.evaluation_samples
         self._trials.append(reply.trial)
         if self._pile_leaves_no_room(reply.trial):
@@ -207,7 +209,9 @@ class ProgramRunner:
             # Smaller sizes ran, so this one leaves no batch to run.
             return TrialReply(replace(trial, outcome=Outcome.ERROR, available_size=request.size // 2))
         if failure is None and not reports:
-            lacking = "running a model or a backward pass" if ending.imported_torch else "importing torch"
+            lacking = (
+                "running a model or a backward pass in its main thread" if ending.imported_torch else "importing torch"
+            )
             message = f"{prose.ENDED_WITHOUT} {lacking}, so there is nothing to size."
             failure = Failure(Outcome.ERROR, prose.with_output(message, ending.output), bad_input=True)
         reply = replace(reply, trial=trial)
@@ -246,11 +250,19 @@ class ProgramRunner:
 
     def _learn(self, request: TrialRequest, reply: TrialReply, ending: Ending, reports: list[Report]) -> TrialReply:
         self._timeouts.learn(request.size, ending.longest_silence)
-        if self.scouted and (failure := self._size_changes_nothing(reply.trial, reports)):
+        is_as_scout = self._is_as_scout(reply.trial, reports)
+        may_be_low_budget = (
+            any(report.facts.size_may_be_budget for report in reports) and request.size < _LONGEST_SAMPLE
+        )
+        if is_as_scout and (request.validation or not may_be_low_budget):
+            failure = Failure(
+                Outcome.ERROR, prose.changes_nothing(self._first_fit.batch_size, request.size), bad_input=True
+            )
             return replace(reply, trial=replace(reply.trial, outcome=Outcome.ERROR), failure=failure)
+        self._has_changed |= bool(self.scouted) and not is_as_scout and request.size != self._first_fit.batch_size
         shapes = (reports[0].shapes, None if kind_of(self.device_name).peak_noise else reply.trial.tensor_peak_bytes)
         if (
-            self.scouted
+            self._has_changed
             and shapes[0]
             and 1.5 * (smaller := self._sizes.setdefault(shapes, request.size)) < request.size
         ):
@@ -276,16 +288,14 @@ class ProgramRunner:
         reply = replace(reply, assumptions=(*reply.assumptions, *filter(None, [self._room])))
         return replace(reply, trial=trial, unseen=(*prose.gaps(coverage, stopped_at), *reply.unseen))
 
-    def _size_changes_nothing(self, trial: Trial, reports: list[Report]) -> Failure | None:
-        scout = next(other for other in self._trials if other.fits)
-        if scout.batch_size == trial.batch_size or sum(other.fits for other in self._trials) > 1:
-            return None
-        peaks = scout.tensor_peak_bytes or 0, trial.tensor_peak_bytes or 0
+    @property
+    def _first_fit(self) -> Trial:
+        return next(trial for trial in self._trials if trial.fits)
+
+    def _is_as_scout(self, trial: Trial, reports: list[Report]) -> bool:
+        """Whether no other size has yet changed the shapes or the memory."""
+        if not self.scouted or self._has_changed or self._first_fit.batch_size == trial.batch_size:
+            return False
+        peaks = self._first_fit.tensor_peak_bytes or 0, trial.tensor_peak_bytes or 0
         tolerance = kind_of(self.device_name).peak_noise or 0.0001
-        if reports[0].shapes != self.scouted[0].shapes or abs(peaks[0] - peaks[1]) > tolerance * peaks[0]:
-            return None
-        message = (
-            f"The batch size changes nothing: at {scout.batch_size} and at {trial.batch_size}, the program ran the "
-            "same shapes in the same memory. Check that {batch_size} fills the argument that it really uses."
-        )
-        return Failure(Outcome.ERROR, message, bad_input=True)
+        return reports[0].shapes == self.scouted[0].shapes and abs(peaks[0] - peaks[1]) <= tolerance * peaks[0]

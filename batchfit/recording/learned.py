@@ -98,11 +98,10 @@ class Learned:
         self.main_loader = self.main_loader or other.main_loader
         self.marks |= other.marks
         self.widths |= other.widths
-        self.add_surprises(other)
+        self.add_from_failure(other)
         self.piles = other.piles | self.piles
         self.passes = other.passes | self.passes
         self.lengths = other.lengths | self.lengths
-        self.scans |= other.scans
         self.alike_batches |= other.alike_batches
         self.too_many_batches |= other.too_many_batches
         self.opens_briefly |= other.opens_briefly
@@ -112,8 +111,9 @@ class Learned:
         self.never_cut |= other.never_cut
         self.never_lightened |= other.never_lightened
 
-    def add_surprises(self, other: "Learned") -> None:
+    def add_from_failure(self, other: "Learned") -> None:
         """All that is learned from a trial that ran out of memory."""
+        self.scans |= other.scans
         self.surprises |= other.surprises
         for key, mark in other.surprises.items():
             if key not in self.marks or mark.magnitude > self.marks[key].magnitude:

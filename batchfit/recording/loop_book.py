@@ -1,6 +1,7 @@
 """Keep the books of a run's loops, as it takes their items."""
 
 import math
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from batchfit.recording.recording import WITHOUT_GRADIENTS, Recording
 
 _MOST_HUNTS = 24  # proofs in search of an input size that comes at random
 _MOST_LAG = 512  # more items with no work between them are being skipped, not read ahead
+_BY_CHANCE = 2  # inputs that lack the size; one may be a short batch
 _MOST_CHANGES = 8  # lasting ones that are told apart; a model that is copied at every step would have no end of them
 _MOST_OPENING_STEPS = 12  # longer runs need only a proof, and each further step makes them slower
 
@@ -43,6 +45,7 @@ class LoopBook:
         self._course.unrolled = set(recording.earlier.unrolled)
         self._latest: Pass | None = None  # the latest to serve an item
         self._hunts = 0
+        self._sizeless_inputs: Counter[str] = Counter()  # by call, less those that show the size
         self._changes = 0  # lasting ones, after which all that recurs must be seen again
         self._micro_batch_end: tuple[int, int] | None = None  # the latest: its position, and the backward passes so far
 
@@ -96,6 +99,18 @@ class LoopBook:
         if run.is_singled_out and self._allocations.is_open:
             self._allocations.singled_out_ends.append(now.position)
         return has_worked
+
+    def pass_idly(self, run: Pass) -> bool:
+        """In place of a turn, if no model has run on very many items, as when samples are prepared.
+
+        A turn's books take far longer than such an item. Some items still get them, so that the trial hears the clock.
+        """
+        is_idle = not run.loop.works and self._recording.work == run.work and run.idle >= _MOST_LAG
+        if not is_idle or run.turns_left <= 1 or run.idle % _MOST_LAG == 0:
+            return False
+        run.index += 1
+        run.idle += 1
+        return True
 
     def end_micro_batch(self, position: int) -> None:
         allocations = self._allocations
@@ -229,7 +244,11 @@ class LoopBook:
             return
         key = WIDTH + site
         width = math.prod(shape) / size
-        if size not in shape[:2]:
+        shows_size = size in shape[:2]
+        if run and run.is_full and self._is_under_budget(run.loop, site, shows_size):
+            width = math.prod(shape) / max(1, min(shape[:2], default=1))
+            shows_size = False
+        if not shows_size:
             if course.is_full:  # the program may add rows to it, and to a tiny batch none
                 course.novelty.meet(key, width)
             # Its rows may or may not follow the size, so wider ones only call for a look.
@@ -256,6 +275,12 @@ class LoopBook:
                 self._note(f"forward passes in a graph of {loop.name}", len(forward_passes))
             elif not loop.is_over_data_loader:
                 self.leave_alone(loop)
+
+    def _is_under_budget(self, loop: Loop, site: str, shows_size: bool) -> bool:
+        """Of tokens, say. The size is then no count of rows, and shows in a shape only by chance."""
+        if loop.batch_size is None:
+            self._sizeless_inputs[site] += -1 if shows_size else 1
+        return loop.batch_size is None and self._sizeless_inputs[site] >= _BY_CHANCE
 
     def _hold_graphs(self, loop: Loop) -> None:
         """One small batch would hide what the step takes, and what its turns keep until it ends is no pile."""

@@ -126,3 +126,10 @@ def accumulation_not_taken(plan: Plan) -> str:
 
 def room_for_gradients(count: int) -> str:
     return f"room for accumulation: {format_bytes(count)}, for the gradients that it keeps"
+
+
+def changes_nothing(first_size: int, size: int) -> str:
+    return (
+        f"The batch size changes nothing: at {first_size} and at {size}, the program ran the same shapes in the same "
+        "memory. Check that {batch_size} fills the argument that it really uses."
+    )

@@ -25,6 +25,7 @@ MOST_TRIALS_TO_REFINE = 8  # once a size has passed; each further validation of 
 _WIDEST_GAP_LEFT = 0.35  # between that size and one that failed
 _FULL = 0.7  # of the cap; a failure with less in use has a sharp limit, which bisection finds
 _LARGE_PILE = 0.1  # of the cap
+_REACH_OF_BUDGET = 0.25  # of the usual one, since a long sample alone can have set the peak so far
 WORTH_CLOSING_IN = 0.1  # of the size; on average half of it is there to be gained
 GRID_LIMIT = 65535  # CUDA's grid size in y and z, the usual kernel limit on a batch
 
@@ -104,11 +105,14 @@ def _larger(trials: Sequence[Trial], fit: Trial, failure: Trial | None, space: S
     if estimate is None:
         return _second_trial(fit, fit.cap_bytes, high, failure, space)
 
-    possible = min(high, estimate.size_for(fit.cap_bytes))
-    if possible > space.longest_reach * low:
+    by_lines = estimate.size_for(fit.cap_bytes)
+    if failure and not failure.validation and by_lines > 2 * failure.batch_size and high > 4 * low:
+        return _measuring(math.sqrt(low * high), high, space)  # the probe that was to be cheap has refuted the lines
+    possible = min(high, by_lines)
+    if possible > space.longest_reach * low * (_REACH_OF_BUDGET if space.size_may_be_budget else 1):
         # The error of a computed pile can exceed what a few samples take, and so flatten the lines.
         has_pile = max(fit.piled_bytes.values(), default=0) > _LARGE_PILE * fit.cap_bytes
-        reach = space.longest_reach * low if has_pile else math.inf
+        reach = space.longest_reach * low if has_pile or space.size_may_be_budget else math.inf
         return _measuring(min(reach, possible * space.probe_share), high, space)
     forecast = _forecast(trials, estimate, fit.cap_bytes, space)
     is_from_another = failure and forecast != failure.forecast_size

@@ -45,6 +45,7 @@ class Space:
     needs_slope: bool = False  # measure a second size even if the first settles the search
     probe_share: float = 0.15  # of the predicted size: cheap, yet large enough to show the slope
     longest_reach: int = 24  # times the largest size measured; beyond it, probe first
+    size_may_be_budget: bool = False  # the lines of small sizes are then flat, and probes too keep within that reach
     halvings_of: int = 0  # if set, only this size, half of it and so on are recommended
     lone_sample_length: int | None = None  # a dataset length whose last batch must not hold a single sample
     is_wasteful: Callable[[int], bool] | None = None  # whether the CPU's heap would outgrow the budget at a size

@@ -63,7 +63,7 @@ def test_a_wider_input_that_a_failed_trial_met_is_said_and_given_its_room_wherev
     key = f"{WIDTH}forward at train.py:9"
     beyond_end = Mark(100, {"train": Position(0, 7000, 7000, False, 7000)}, 7000, "train.py:9")
     recording = validation_with([1600] * 5, marks={key: beyond_end})
-    recording.earlier.add_surprises(Learned(surprises={key: Mark(100, {}, 20, "train.py:9")}))
+    recording.earlier.add_from_failure(Learned(surprises={key: Mark(100, {}, 20, "train.py:9")}))
     recording.course.novelty.at_full_size[key] = 40
     recording.course.novelty.awaited = dict(recording.earlier.marks)
     bounds = bounds_of(recording)

@@ -76,6 +76,12 @@ class BatchStreams:
         steering = self._steering
         surveys = self._surveys
         while True:
+            while steering.book.pass_idly(run):
+                with self._loaders.fetching():
+                    batch = list(itertools.islice(items, 1))
+                if not batch:
+                    return steering.book.exhaust(run)
+                yield batch.pop()
             steering.arrive(run)
             if surveys.is_due(run) and (count := surveys.read(run, items, has_no_end)) is not None:
                 surveys.set_length(run, run.index + 1 + count)

@@ -17,13 +17,14 @@ from batchfit.data import batches, loaders, padding
 from batchfit.data.last_batch import last_batch_size, short_batches
 from batchfit.data.one_shot import left_whole
 from batchfit.data.random_state import same_random_state
-from batchfit.data.scan import Scan, has_padded_samples, scan_samples, scan_unpadded
+from batchfit.data.scan import Scan, add_other_run, has_padded_samples, scan_samples, scan_unpadded
 from batchfit.data.source import BatchSource
 from batchfit.programs.inside.rereading import Rereading
 from batchfit.programs.inside.surveys import plain_values
 from batchfit.recording.loops import SMALL_SIZE, Loop
 
 _MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0  # data that is made anew in every epoch is scanned so often, or for so long
+_MOST_REREAD = 12  # samples of different weights, which other data does not match by chance
 
 
 class Feed:
@@ -36,6 +37,7 @@ class Feed:
         self._scans = scans
         self._size = size
         self.trains = False
+        self.is_indexed = False  # by the loop itself, which is given keys
         self.seconds = seconds
         self.epochs: float | None = None  # of the real run, if they are known before the scan
         self.pass_number = 0  # in the real run
@@ -161,14 +163,18 @@ class Feed:
         key = self._key
         dataset = loader.dataset
         split = zlib.crc32(array("q", _as_list(dataset.indices))) if isinstance(dataset, Subset) else 0
+        of_other_data = None
         if key in self._scans:
             scanned_split, scan = pickle.loads(self._scans[key])
-            if scanned_split in (split, None) or not len(scan.weights):
+            if scanned_split not in (split, None) and len(scan.weights):
+                # Each run splits the data anew, so the real one can get any sample.
+                assert isinstance(dataset, Subset)
+                loader = DataLoader(dataset.dataset, SMALL_SIZE, True, collate_fn=loader.collate_fn)
+            elif scan.reread_weights and scan.reread_weights != _reread_saved(loader, scan):
+                of_other_data = scan
+            else:
                 return scan
-            # Each run splits the data anew, so the real one can get any sample.
-            assert isinstance(dataset, Subset)
             self._is_padded |= scan.is_unpadded
-            loader = DataLoader(dataset.dataset, SMALL_SIZE, True, collate_fn=loader.collate_fn)
         seconds = self.seconds
         if self.scan and not self.scan.complete:  # it would not be finished this time either
             seconds = (seconds or AUTOMATIC_SCAN_SECONDS) / _MOST_RESCANS
@@ -177,6 +183,9 @@ class Feed:
         scan.has_keys = loader.dataset is dataset
         if self._holds_batches(loader, scan):
             return scan
+        scan.reread_weights = _reread_saved(loader, scan)
+        if of_other_data:
+            add_other_run(scan, of_other_data, loader, self.is_indexed or loaders.batch_sampler_of(loader) is None)
         with contextlib.suppress(Exception):  # a key may not pickle, and then each trial scans
             self._scans[key] = pickle.dumps((split if loader.dataset is dataset else None, scan))
         return scan
@@ -199,14 +208,10 @@ class Feed:
         return True
 
     def _reread_heaviest(self, loader: DataLoader) -> int:
-        """With workers, a read in this process could open files that they would then share."""
         keys = self._heaviest_keys()[:1] if not isinstance(loader.dataset, Subset) else []
         if not keys or self.scan is None or self.scan.is_augmented:
             return 0
-        once = loaders.as_base_class(
-            loader, batch_sampler=[keys], collate_fn=_weight, num_workers=min(1, loader.num_workers)
-        )
-        return int(next(iter(loaders.altered(once, persistent_workers=False, pin_memory=False))))
+        return _weights_at(loader, keys)[0]
 
     def _heaviest_keys(self) -> list[object]:
         champions = self.scan.heaviest.distinct_champions() if self.scan and self.scan.heaviest else []
@@ -227,5 +232,23 @@ def _as_list(indices: Any) -> Any:
     return indices.tolist() if hasattr(indices, "tolist") else indices
 
 
-def _weight(samples: list[object]) -> int:
-    return batches.extents(samples[0])[1]
+def _reread_saved(loader: DataLoader, scan: Scan) -> tuple[int, ...]:
+    """Nothing, where that would show no change of the data, or no new scan would help."""
+    if not (scan.heaviest and len(scan.weights) and scan.has_keys and scan.complete) or scan.is_augmented:
+        return ()
+    keys = [saved.key for saved in scan.heaviest.by_weight.values() if saved.key is not None][-_MOST_REREAD:]
+    with contextlib.suppress(LookupError):  # this run has fewer samples
+        return _weights_at(loader, keys) if keys else ()
+    return ()
+
+
+def _weights_at(loader: DataLoader, keys: list[object]) -> tuple[int, ...]:
+    """With workers, a read in this process could open files that they would then share."""
+    once = loaders.as_base_class(
+        loader, batch_sampler=[keys], collate_fn=_weights, num_workers=min(1, loader.num_workers)
+    )
+    return tuple(next(iter(loaders.altered(once, persistent_workers=False, pin_memory=False))))
+
+
+def _weights(samples: list[object]) -> list[int]:
+    return [batches.extents(sample)[1] for sample in samples]

@@ -130,7 +130,7 @@ class ListedData:
     def _scan(self, loop: Loop, data: Any, can_lay_out: bool = True) -> None:
         size = self._steering.recording.request.size
         loader: DataLoader = DataLoader(data, size, shuffle=True, collate_fn=list)
-        scan = self._loaders.scan_for(loop, loader)
+        scan = self._loaders.scan_for(loop, loader, is_indexed=not isinstance(data, _Rows))
         if scan:
             self._cursors.pop(loop, None)
         if scan is None or scan.heaviest is None or not len(scan.weights):

@@ -117,9 +117,10 @@ class Loaders:
         self.steering.set_worst_count(loop, len(worst))
         return worst
 
-    def scan_for(self, loop: Loop, loader: DataLoader) -> Scan | None:
+    def scan_for(self, loop: Loop, loader: DataLoader, is_indexed: bool) -> Scan | None:
         """Of data that the loop reads with no loader."""
         feed = self._feed(f"{loop.name} ({describe_loader(loader)})")
+        feed.is_indexed = is_indexed
         with self.scanning():
             feed.worst_batches(loader)
         if feed.error or (feed.scan and len(feed.scan.weights)):
@@ -217,8 +218,11 @@ class ServedPass:
             return next(self._ordinary_batches())
         if not run.is_open:
             raise StopIteration
-        steering.arrive(run)
         try:
+            if steering.book.pass_idly(run):
+                with loaders.fetching():
+                    return next(self._ordinary_batches())
+            steering.arrive(run)
             if run.at_end:
                 raise StopIteration
             if self._ready_made:

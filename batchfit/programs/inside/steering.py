@@ -99,6 +99,7 @@ class Steering(Listener):
         self._inputs = inputs
         self._call = ("", "")  # the latest one's name, and its place
         self._stepped: set[int] = set()  # optimizers, since the last step ended
+        self._work_at_step = 0  # as that one did
         self._ordinals: dict[int, int] = {}
         self._has_read_numbers = False
         self._branches_checked_at = -1
@@ -280,8 +281,7 @@ class Steering(Listener):
         self.foresight.counters.include_optimizer(f"the steps of optimizer {ordinal}", optimizer)
         if id(optimizer) in self._stepped:  # in a loop that asks for nothing
             self._end_step()
-        else:
-            self._stepped.add(id(optimizer))
+        self._stepped.add(id(optimizer))
 
     def on_copy(self) -> None:
         self.book.note_lasting_change("a copy of a model", 1)
@@ -367,6 +367,8 @@ class Steering(Listener):
 
     def _end_turn(self, has_worked: bool) -> None:
         has_optimizer = self.recording.request.scouts or self.recording.earlier.has_optimizer
+        if self.recording.work == self._work_at_step:  # an optimizer has just ended it
+            self._stepped.clear()
         if self._stepped or (has_worked and not has_optimizer):
             self._end_step()
         elif has_worked:
@@ -375,6 +377,7 @@ class Steering(Listener):
 
     def _end_step(self) -> None:
         self._stepped.clear()
+        self._work_at_step = self.recording.work
         self._trial.end_step()
         self.book.end_step(position := self.recorder.position)
         if position > _MOST_TRACED_EVENTS and not self.recording.allocations.is_opening:

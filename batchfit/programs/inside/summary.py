@@ -129,9 +129,9 @@ class Summary:
     def _facts(self) -> DataFacts:
         main = self._course.main_loop
         size = self._recording.request.size
-        if not main or not main.current or not main.current.length:
-            return DataFacts()
-        if main.batch_size not in (size, size // self._steering.world_size):
+        if not main or main.batch_size not in (size, size // self._steering.world_size):
+            return DataFacts(size_may_be_budget=not main or main.batch_size in (None, 1))
+        if not main.current or not main.current.length:
             return DataFacts()
         scan = self._loaders.feeds[main.name].scan
         most = main.current.length * size
