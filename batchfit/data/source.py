@@ -42,6 +42,7 @@ class BatchSource:
         self.size = size if must_fill and scan.size_axis is not None else loaders.batch_size_of(loader) or size
         self.scan_was_partial = False
         self.last_samples = 0  # in the batch that was served last
+        self.most_samples: int | None = None  # in the worst batches of a custom sampler, once they are known
         self._least_samples = self.size
         self._ordinary = self._full_batches()
 
@@ -103,7 +104,9 @@ class BatchSource:
         loader = self.loader
         assert isinstance(loader, DataLoader)  # only those have their samples scanned
         if loaders.batch_sampler_of(loader) is None:
-            return [partial(_collate_keys, loader, keys) for keys in heaviest_index_batches(loader, scan, size)]
+            found = heaviest_index_batches(loader, scan, size)
+            self.most_samples = max(map(len, found), default=None)
+            return [partial(_collate_keys, loader, keys) for keys in found]
         if not len(scan.weights):
             return []
         if scan.length is not None:

@@ -79,7 +79,7 @@ class CostBook:
             if drawn:
                 take_forced_turn(loop, run.replayed._replace(cost=cost))
             return
-        is_first_proof = loop.turns <= (loop.worst_count + 3) * loop.turns_per_step + 2 * loop.lag
+        is_first_proof = loop.turns - loop.surveyed_at <= (loop.worst_count + 3) * loop.turns_per_step + 2 * loop.lag
         if any(one.worst_count for one in (loop, *loop.inner)) and is_first_proof and not is_replay:
             costs.of_worst_batch = max(cost, costs.of_worst_batch or 0)
         if run.kinds[-1] == 0 and not is_replay:

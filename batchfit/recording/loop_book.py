@@ -278,9 +278,11 @@ class LoopBook:
 
     def _is_under_budget(self, loop: Loop, site: str, shows_size: bool) -> bool:
         """Of tokens, say. The size is then no count of rows, and shows in a shape only by chance."""
-        if loop.batch_size is None:
-            self._sizeless_inputs[site] += -1 if shows_size else 1
-        return loop.batch_size is None and self._sizeless_inputs[site] >= _BY_CHANCE
+        if loop.batch_size is not None:
+            return False
+        self._sizeless_inputs[site] += -1 if shows_size else 1
+        loop.is_under_budget = min(self._sizeless_inputs.values()) >= _BY_CHANCE
+        return self._sizeless_inputs[site] >= _BY_CHANCE
 
     def _hold_graphs(self, loop: Loop) -> None:
         """One small batch would hide what the step takes, and what its turns keep until it ends is no pile."""

@@ -61,8 +61,10 @@ class Loop:
     has_no_length: bool = False  # of its own, as a ``while`` has none; its tests may show where it ends
     batch_size: int | None = None
     first_batch_size: int | None = None
+    is_under_budget: bool = False  # no input has a row for each unit of the size, so costs need not follow that
     can_lighten: bool = False
     worst_count: int = 0
+    surveyed_at: int = 0  # the turn in which ready-made batches first gave their worst
     works: bool = False  # a model has run between two of its items
     trains: bool = False
     keeps_batches: bool = False  # the program does, and may use them again

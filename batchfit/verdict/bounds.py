@@ -109,7 +109,9 @@ def _bound_marks(bounds: Bounds, recording: Recording) -> None:
         if excess and full and full.usual:
             needed = full.usual + excess * full.size / size
             if key.startswith(COST):  # at most, all of that turn follows the batch
-                needed = min(needed, mark.magnitude * full.size / size)
+                is_budget = loop and loop.is_under_budget and mark.magnitude > excess
+                scale = full.usual / (mark.magnitude - excess) if is_budget else full.size / size
+                needed = min(needed, mark.magnitude * scale)
             stretch = needed / full.top
             if stretch <= _LOOSEST:
                 bounds.stretch = max(bounds.stretch, stretch)

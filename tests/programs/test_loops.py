@@ -386,3 +386,25 @@ def test_a_test_that_changes_nothing_is_not_visited_again_because_batches_vary(s
                 note("log")
     """)
     assert program.size().validated and len(program.notes()) < 100
+
+
+def test_a_loop_that_is_not_shortened_has_each_step_counted(script):
+    program = script("""
+        for length in [2.0] * 50:
+            train(torch.ones(size, int(length), 4))
+    """)
+    assert program.size().coverage.steps in (49, 50)  # only the next step shows where one has ended
+
+
+@pytest.mark.parametrize("items", ["rows", "DataLoader(rows)"])
+def test_a_long_loop_that_runs_no_model_gets_every_item_in_order(script, items):
+    program = script(f"""
+        rows = [torch.full((1,), number) for number in range(3000)]
+        seen = []
+        for row in {items}:
+            seen.append(row.item())
+        note("in order", seen == list(range(3000)))
+        for _ in range(5):
+            train(torch.ones(size, 4))
+    """)
+    assert program.size().validated and program.notes(16) == [["in order", True]]

@@ -237,3 +237,13 @@ def test_lines_that_a_computed_pile_has_flattened_lead_to_no_enormous_probe():
 
     size, _, trials = simulate(run, max_trials=None)
     assert size >= 300 and max(trial.batch_size for trial in trials) < 10_000
+
+
+def test_a_probe_that_refutes_flat_lines_is_followed_by_a_far_smaller_one():
+    def run(attempt, margin):
+        return device(per_sample=10**6 if attempt.size > 2000 else 100)(attempt, margin)
+
+    size, _, trials = simulate(run)
+    refuted = next(number for number, trial in enumerate(trials) if not trial.fits)
+    assert size <= 2000 and not trials[refuted].validation
+    assert trials[refuted + 1].batch_size < trials[refuted].batch_size / 2

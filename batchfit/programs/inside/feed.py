@@ -48,6 +48,7 @@ class Feed:
         self._dataset: Callable[[], object] = lambda: None
         self._dataset_id = 0
         self._heaviest_weight = 0
+        self._most_samples: int | None = None
         self._stream_state: object = None
 
     def worst_batches(self, loader: DataLoader) -> list[Callable[[], object]]:
@@ -61,7 +62,9 @@ class Feed:
                 self._scan_again(plain)
             assert self.scan is not None
             with contextlib.closing(BatchSource(plain, self.scan, batch_size_of(loader) or 1, False)) as source:
-                return source.worst
+                worst = source.worst
+                self._most_samples = source.most_samples
+                return worst
         return []
 
     @contextlib.contextmanager
@@ -109,7 +112,8 @@ class Feed:
 
     def small_batches(self, loader: DataLoader) -> DataLoader:
         """The same loader, with two samples in a batch: the heaviest, so that no growth in the inputs is hidden."""
-        count = min(SMALL_SIZE, batch_size_of(loader) or SMALL_SIZE)  # samples that come alone may not stack
+        # Samples that come alone may not stack, and two would outweigh a small budget's worst batch.
+        count = min(SMALL_SIZE, batch_size_of(loader) or self._most_samples or SMALL_SIZE)
         keys: Iterator[list[object]]
         if isinstance(loader.dataset, IterableDataset):
             keys = itertools.repeat([None] * count)

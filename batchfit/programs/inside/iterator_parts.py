@@ -1,5 +1,6 @@
 """What Python's own iterators take from, as the generator in ``cycle(batches())``. A jump would not move them on."""
 
+import csv
 import gc
 import inspect
 import io
@@ -11,7 +12,7 @@ from typing import Any
 from batchfit.core.users_code import is_users_file
 from batchfit.programs.source_lines import never_returns
 
-_MODULES = ("builtins", "itertools", "_csv")
+_MODULES = ("builtins", "itertools", type(csv.reader(())).__module__)
 _MOST_PARTS = 16  # of a tuple; a longer one holds batches, not what is zipped or chained
 
 

@@ -131,6 +131,8 @@ class Surveys:
         if list(map(id, worst)) != list(map(id, found.worst)):
             loop.worst_count = len(worst)
             loop.prove()
+        if worst and not found.worst and len(loop.passes) == 1:
+            loop.surveyed_at = loop.turns
         found.worst = worst
         if loop.driver:
             loop.driver.hides_data = loop.driver.draws_samples = False
