@@ -124,8 +124,8 @@ def search_after_scouting(search: Search, runner: ProgramRunner, first: Attempt 
 
 def _search_on(search: Search, runner: ProgramRunner, first: Attempt | None = None) -> Result:
     reach = kind_of(runner.device_name).longest_reach
-    search.space = replace(search.space, probe_share=_PROBE_SHARE, longest_reach=reach)
-    search.space = replace(search.space, size_may_be_budget=search.facts.size_may_be_budget)
+    is_budget = search.facts.size_may_be_budget
+    search.space = replace(search.space, probe_share=_PROBE_SHARE, longest_reach=reach, size_may_be_budget=is_budget)
     if search.replies[-1].needs_two_samples and search.facts.keeps_last_batch:
         search.space = replace(search.space, lone_sample_length=search.facts.length)
     return run_trials(search, first)

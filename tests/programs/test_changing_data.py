@@ -44,7 +44,7 @@ for start in range(0, len(data), size):
 }
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", [pytest.param("a loader", marks=pytest.mark.slow), *list(LOOPS)[1:]])
 def test_a_long_sample_that_the_scout_had_held_out_is_found(script, loop):
     program = script(f"{SAMPLES}\nrows[8_765 + size] = torch.ones(3 if size == 2 else 30, 4)\n{LOOPS[loop]}")
     assert program.size().validated and max(widths(program)) == 30

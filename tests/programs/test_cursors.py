@@ -45,7 +45,7 @@ def reading(opening, fetch, steps=1250):
     return f"{BATCHES}{SAMPLES}{opening}\nfor _ in range({steps}):\n    step({fetch})\n"
 
 
-QUICK = ("a reader that alone has the file", "several calls of next", "a map over a range")
+QUICK = ("a reader that alone has the file", "several calls of next")
 
 
 @pytest.mark.parametrize("kind", [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in FETCHES])

@@ -53,7 +53,8 @@ class Cursors:
 def _is_cursor(value: Any) -> bool:
     if issubclass(type(value), io.IOBase):
         with contextlib.suppress(ValueError):  # it has been detached
-            return not value.closed and value.readable() and "r" in str(getattr(value, "mode", "r"))
+            is_written = str(getattr(value, "mode", "")).startswith(("w", "a", "x"))
+            return not value.closed and value.readable() and not is_written
     return inspect.isgenerator(value) or (is_builtin_iterator(value) and operator.length_hint(value) >= _LEAST_ITEMS)
 
 
