@@ -5,7 +5,7 @@ import inspect
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 
 import torch
@@ -22,7 +22,7 @@ _ENDS = (str, bytes, int, float, type(None), torch.Tensor, NumpyArray, ModuleTyp
 _OF_EVERY_MODULE = set(vars(torch.nn.Module()))
 
 
-def reachable(roots: Iterable[object]) -> Iterator[object]:
+def reachable(roots: Iterable[object], is_end: Callable[[object], bool] = lambda _: False) -> Iterator[object]:
     """Nearest first: through attributes, closures, generators' frames, and the globals that the user's code names."""
     seen: dict[int, object] = {}
     pending = deque(roots)
@@ -31,7 +31,7 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
         if id(item) not in seen and not issubclass(type(item), _ENDS) and not lightning_instance(item, "Trainer"):
             seen[id(item)] = item
             yield item
-            pending.extend(held_by(item))
+            pending.extend(() if is_end(item) else held_by(item))
 
 
 def is_users(item: object) -> bool:
@@ -48,7 +48,7 @@ def held_by(item: object) -> Iterable[object]:
         return [*vars(item).values(), *item.__bases__] if is_users(item) else ()
     if isinstance(item, FunctionType):
         cells = [content for cell in item.__closure__ or () for content in gc.get_referents(cell)]
-        names = item.__code__.co_names if is_users_file(item.__code__.co_filename) else ()
+        names = _names_in(item.__code__) if is_users_file(item.__code__.co_filename) else ()
         return [*cells, item.__defaults__, *map(item.__globals__.get, names)]
     if isinstance(item, DataLoader):
         return attributes_without_workers(item).values()
@@ -60,3 +60,9 @@ def held_by(item: object) -> Iterable[object]:
             item = () if "__builtins__" in item else item.values()
         return list(itertools.islice(item, _MOST_ITEMS))  # type: ignore[call-overload]
     return gc.get_referents(item)[:_MOST_ITEMS]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """With those in its comprehensions and inner functions."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *itertools.chain.from_iterable(map(_names_in, inner))]

@@ -46,10 +46,13 @@ class CostBook:
         run.height = Height()
         run.input_elements = 0
         run.has_other_batches = False
+        run.other_loaders.clear()
         run.marked.clear()
         run.weights.append(weight)
         for other in self._course.open_passes() if weight is not None else ():
-            other.has_other_batches |= other is not run and not other.loop.goes_with(run.loop)
+            if other is not run and not other.loop.goes_with(run.loop):
+                other.has_other_batches = True
+                other.other_loaders.add(run.loop)
 
     def close_turn(self, run: Pass, drawn: States, where: str, kept_bytes: int) -> None:
         """``drawn`` has the states, as it began, of the generators that it drew from. It left ``kept_bytes`` more."""

@@ -226,6 +226,7 @@ class Pass:
     height: Height = field(default_factory=Height)
     input_elements: int = 0
     has_other_batches: bool = False
+    other_loaders: set[Loop] = field(default_factory=set)  # that served them
     is_at_mark: bool = False
     is_singled_out: bool = False  # by a test of the loop's counts
     is_rare_by_count: bool = False  # by one that seldom does
@@ -263,6 +264,14 @@ class Pass:
     def turns_to_come(self) -> float:
         """A count of steps can end the run in the middle of a pass."""
         return min([self.turns_left, *(end for end in self.loop.turns_until_ends() if end > 0)])
+
+    @property
+    def is_fed(self) -> bool:
+        """Whether the turn's data is that of another loop. One that only evaluates feeds no training."""
+        loop = self.loop
+        others = self.other_loaders | {inner for inner in loop.inner if inner.worst_count}
+        may_train = (other.trains or not other.works for other in others | loop.inner)
+        return bool(others) and (not loop.trains or any(may_train))
 
     def takes_from(self, other: Pass) -> int:
         """The items in each turn, of a loader's pass that it drives, itself or through a loop over micro-batches."""

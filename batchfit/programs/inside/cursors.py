@@ -24,7 +24,7 @@ class Cursors:
 
     def __init__(self, held: Mapping[str, object], is_schedule: Callable[[FrameType | None], bool]) -> None:
         named = [(name, part) for name, value in held.items() for part in (value, *parts_of(value))]
-        self._cursors = [(name, _reference(part)) for name, part in named if _is_cursor(part)]
+        self._cursors = dict(enumerate((name, _reference(part)) for name, part in named if _is_cursor(part)))
         self._is_schedule = is_schedule
         self._before: dict[int, Any] = {}
         self._moved: set[int] = set()
@@ -33,11 +33,15 @@ class Cursors:
     @property
     def read_on(self) -> str:
         """The name of one. A file that has gone back has been read through, or is read at random."""
-        return next((self._cursors[number][0] for number in sorted(self._moved - self._gone_back)), "")
+        moving_on = self._moved - self._gone_back
+        return next((name for number, (name, _) in self._cursors.items() if number in moving_on), "")
+
+    def drop(self, hides_nothing: Callable[[object], bool]) -> None:
+        self._cursors = {number: named for number, named in self._cursors.items() if not hides_nothing(named[1]())}
 
     def look(self, counts_moves: bool) -> None:
         """Between two turns."""
-        for number, (_, reference) in enumerate(self._cursors):
+        for number, (_, reference) in self._cursors.items():
             cursor = reference()
             if inspect.isgenerator(cursor) and (cursor.gi_running or self._is_schedule(cursor.gi_frame)):
                 continue  # the loop lies inside it, or its counts move with a jump
@@ -50,12 +54,18 @@ class Cursors:
                     self._gone_back.add(number)
 
 
-def _is_cursor(value: Any) -> bool:
+def is_file_being_read(value: Any) -> bool:
     if issubclass(type(value), io.IOBase):
         with contextlib.suppress(ValueError):  # it has been detached
             is_written = str(getattr(value, "mode", "")).startswith(("w", "a", "x"))
             return not value.closed and value.readable() and not is_written
-    return inspect.isgenerator(value) or (is_builtin_iterator(value) and operator.length_hint(value) >= _LEAST_ITEMS)
+    return False
+
+
+def _is_cursor(value: Any) -> bool:
+    if is_builtin_iterator(value):
+        return operator.length_hint(value) >= _LEAST_ITEMS
+    return inspect.isgenerator(value) or is_file_being_read(value)
 
 
 def _reference(cursor: object) -> Callable[[], object]:

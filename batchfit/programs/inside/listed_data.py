@@ -18,6 +18,7 @@ from batchfit.data.reader import load_samples
 from batchfit.programs.inside import containers, indexed_data, length_arrays
 from batchfit.programs.inside.cursors import Cursors
 from batchfit.programs.inside.iterator_parts import parts_of
+from batchfit.programs.inside.known_data import KnownData
 from batchfit.programs.inside.loaders import Loaders
 from batchfit.recording.loops import Loop, Pass
 
@@ -58,26 +59,24 @@ class ListedData:
         self._worst: dict[Loop, list[list[_Layout]]] = defaultdict(list)
         self._reads: dict[Loop, list[tuple[object, list[object]]]] = {}  # each dataset's keys, in the second turn
         self._changes = contextlib.ExitStack()
-        self._cursors: dict[Loop, Cursors] = {}  # of those whose samples have not been found
+        self._cursors: dict[Loop, Cursors] = {}
+        self._known = KnownData()
+        self._laid_out = KnownData()  # the part of it whose samples vary
 
     def find(self, run: Pass, held: Mapping[str, Any]) -> None:
         """After the loop's first turn."""
         loop = run.loop
-        by_id: dict[int, Any] = {id(part): part for value in held.values() for part in (value, *parts_of(value))}
-        values = list(by_id.values())
         self._cursors[loop] = Cursors(held, self._steering.foresight.counters.move_in)
-        has_sliced_list = self._find_lists(run, values)
-        self._find_lengths(run, values)
-        if self._worst[loop]:
-            return
-        if loop.trains and (spread := self._steering.recording.spread_of(loop)):
-            lengths = [len(value) for value in values if containers.may_hide_samples(value)]
-            # Inputs that vary may come from data, wherever that is kept, and a draw may only choose among it.
-            loop.hides_data |= bool(lengths) or spread.inputs_vary
-            loop.draws_samples = bool(lengths) and not any(self._is_sliced(run, length) for length in lengths)
-        if not (has_sliced_list or any(inner.trains for inner in loop.inner)):
-            datasets = (value for value in values if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
-            self._reads[loop] = [(dataset, []) for dataset in datasets]
+        if not run.is_fed:
+            self._find_samples(run, held)
+        self._drop_cursors_in_known_data()
+
+    def is_laid_out_for(self, reader: object) -> bool:
+        return self._laid_out.is_read_by(reader)
+
+    def note_served(self, source: object) -> None:
+        self._known.add_served(source)
+        self._drop_cursors_in_known_data()
 
     def begin_turn(self, loop: Loop, kind: int) -> None:
         for dataset, keys in self._reads.get(loop, ()):
@@ -90,16 +89,35 @@ class ListedData:
         reads = self._reads.pop(loop, ()) if run.index >= 0 else ()
         if reads or self._worst[loop]:
             self._changes.close()
-        for dataset, keys in reads if not run.has_other_batches else ():
+        for dataset, keys in reads if not run.is_fed else ():
             if any(not isinstance(key, str) for key in keys):
                 self._scan(loop, dataset, can_lay_out=all(map(indexed_data.is_position, keys)))
-        if run.has_other_batches or any(one.worst_count for one in (loop, *loop.inner)):
-            self._cursors.pop(loop, None)
-            loop.reads_on_through = ""
-        elif cursors := self._cursors.get(loop):
+                self._known.add_files_of(dataset)
+                self._drop_cursors_in_known_data()
+        if cursors := self._cursors.get(loop):
             # What ``next`` takes from is served from the second turn on, and something else may move between passes.
-            cursors.look(counts_moves=run.index > 1 and run.is_open)
+            cursors.look(counts_moves=run.index > 1 and run.is_open and not run.has_other_batches)
             loop.reads_on_through = cursors.read_on
+
+    def _drop_cursors_in_known_data(self) -> None:
+        for loop, cursors in self._cursors.items():
+            cursors.drop(self._known.is_read_by)
+            loop.reads_on_through = cursors.read_on
+
+    def _find_samples(self, run: Pass, held: Mapping[str, Any]) -> None:
+        loop = run.loop
+        by_id: dict[int, Any] = {id(part): part for value in held.values() for part in (value, *parts_of(value))}
+        values = list(by_id.values())
+        has_sliced_list = self._find_lists(run, values)
+        self._find_lengths(run, values)
+        if loop.trains and not self._worst[loop] and (spread := self._steering.recording.spread_of(loop)):
+            lengths = [len(value) for value in values if containers.may_hide_samples(value)]
+            # Inputs that vary may come from data, wherever that is kept, and a draw may only choose among it.
+            loop.hides_data |= bool(lengths) or spread.inputs_vary
+            loop.draws_samples = bool(lengths) and not any(self._is_sliced(run, length) for length in lengths)
+        if not (has_sliced_list or any(inner.trains for inner in loop.inner)):
+            datasets = (value for value in values if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
+            self._reads[loop] = [(one, []) for one in datasets if not (self._worst[loop] and self.is_laid_out_for(one))]
 
     def _find_lists(self, run: Pass, values: list[Any]) -> bool:
         """True if the loop slices one of them."""
@@ -121,9 +139,11 @@ class ListedData:
         for column in columns:
             is_beside_data = rows[len(column)] > 1 or self._is_sliced(run, len(column))
             if is_beside_data and len(column) >= _LEAST_SAMPLES and length_arrays.has_rare_top(column):
-                self._add_layouts(run.loop, [partial(length_arrays.filled_with_top, column)])
+                self._add_layouts(run.loop, len(column), [partial(length_arrays.filled_with_top, column)])
 
-    def _add_layouts(self, loop: Loop, layouts: list[_Layout]) -> None:
+    def _add_layouts(self, loop: Loop, count: int, layouts: list[_Layout]) -> None:
+        self._known.add_samples(count)
+        self._laid_out.add_samples(count)
         self._worst[loop].append(layouts)
         self._steering.set_worst_count(loop, max(map(len, self._worst[loop])))
 
@@ -132,7 +152,7 @@ class ListedData:
         loader: DataLoader = DataLoader(data, size, shuffle=True, collate_fn=list)
         scan = self._loaders.scan_for(loop, loader, is_indexed=not isinstance(data, _Rows))
         if scan:
-            self._cursors.pop(loop, None)
+            self._known.add_samples(len(data))
         if scan is None or scan.heaviest is None or not len(scan.weights):
             return
         if not can_lay_out:
@@ -155,7 +175,7 @@ class ListedData:
             layouts = [partial(data.filled_with, [loaded[id(saved)] for saved in group]) for group in groups]
         else:
             layouts = [partial(indexed_data.redirected, data, [saved.key for saved in group]) for group in groups]
-        self._add_layouts(loop, layouts)
+        self._add_layouts(loop, len(data), layouts)
 
     def _is_sliced(self, run: Pass, length: int) -> bool:
         size = self._steering.recording.request.size

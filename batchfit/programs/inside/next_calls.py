@@ -13,6 +13,7 @@ from typing import Any
 from batchfit.programs.inside.batch_streams import BatchStreams, is_users_loader, origin_of_source
 from batchfit.programs.inside.frames import Place
 from batchfit.programs.inside.iterator_parts import generator_in, is_endless
+from batchfit.programs.inside.listed_data import ListedData
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.source_lines import Source
 from batchfit.report.text import place
@@ -26,6 +27,7 @@ class _Use:
     origin: object
     has_no_end: bool
     first_takes: int = 0  # until a model ran
+    reads_found_samples: bool = False
     served: Iterator[object] | None = None
 
 
@@ -47,7 +49,10 @@ class _Proxy:
 
 
 class NextCalls:
-    def __init__(self, steering: Steering, streams: BatchStreams, put_back: list[Callable[[], object]]) -> None:
+    def __init__(
+        self, steering: Steering, streams: BatchStreams, listed: ListedData, put_back: list[Callable[[], object]]
+    ) -> None:
+        self._listed = listed
         self._steering = steering
         self._recording = steering.recording
         self._streams = streams
@@ -89,9 +94,13 @@ class NextCalls:
             use.first_takes += 1
             return source
         loops = [run.loop for run in self._recording.course.open_passes() if run.loop.works]
-        # Lists that it reads from have been found by now, and tell more than its batches would.
-        if not loops or any(loop.is_range and loop.worst_count for loop in loops):
+        if not loops:
             return source
+        # Lists that it reads from have been found by now, and tell more than its batches would.
+        if any(loop.is_range and loop.worst_count for loop in loops):
+            use.reads_found_samples = use.reads_found_samples or self._listed.is_laid_out_for(original)
+            if use.reads_found_samples:
+                return source
         if use.first_takes > 1:
             self._taking_samples.add(line)
             return source
@@ -100,6 +109,7 @@ class NextCalls:
             where += "+"
         self._by_loop[where] = source
         use.served = self._streams.serve(source, where, use.origin, use.has_no_end)
+        self._listed.note_served(original)
         return use.served
 
 

@@ -18,10 +18,10 @@ from batchfit.programs.source_lines import Source
 def stand_in_for_loops(order: Order, steering: Steering, tracer: LineTracer, say_busy: Callable[[], None]) -> Loaders:
     loaders = Loaders(order, steering, tracer, say_busy)
     loaders.install()
-    steering.own_data = ListedData(loaders)
+    listed = steering.own_data = ListedData(loaders)
     streams = BatchStreams(loaders)
     for_loops = ForLoops(steering, streams)
-    next_calls = NextCalls(steering, streams, for_loops.put_back)
+    next_calls = NextCalls(steering, streams, listed, for_loops.put_back)
     while_loops = WhileLoops(steering)
 
     def on_line(frame: FrameType, source: Source, line: int) -> None:

@@ -339,8 +339,7 @@ class Steering(Listener):
             course.held_numbers |= {value for value in held.values() if type(value) is int and value > _LEAST_INTERVAL}
             self._draws.chance.include(held)
             self.foresight.counters.include(held)
-            is_fed = run.has_other_batches or loop.driver or any(inner.worst_count for inner in loop.inner)
-            if self.own_data and loop.is_range and not is_fed:
+            if self.own_data and loop.is_range and not loop.driver:
                 self.own_data.find(run, held)
         if self._draws.has_untried_generators(loop):
             self._draws.try_luck(loop, self._has_waiting_branch())
