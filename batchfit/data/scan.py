@@ -32,7 +32,7 @@ _MOST_FIELDS = 3  # whose lengths replays tell apart
 # A length before collation, such as characters before tokenizing, only approximates the length after.
 _APPROXIMATE_CHAMPIONS = 4
 _COLLATING_SECONDS = 20.0  # that exact lengths are worth, unless the user gives the time
-_FIRST_LOOK_SECONDS = 1.0  # at data of one shape
+_FIRST_LOOK_SECONDS, _LATER_LOOK_SECONDS = 1.0, 0.1  # at data of one shape, and at the next epoch's
 _TRIAL_LOOK_SECONDS = 5.0  # through a loader that hides its samples, if its end is out of reach
 _MOST_STREAMED = 10_000_000  # unless the user gives the time: an endless stream would fill the host with weights
 _LONG_RUN_EPOCHS, _LONG_RUN_SAMPLES = 100, 1_000_000  # at least, where the run's length is unknown
@@ -47,6 +47,7 @@ class Scan:
     length: int | None = None
     heaviest: Heaviest | None = None
     weights: Sequence[float] = ()  # empty when all samples are alike
+    top_weight: float = 0  # also then; 0 where it is chance
     fields: tuple[FieldLengths, ...] = ()  # those whose length varies
     axes: tuple[Axis, ...] = ()  # where a batch shows each of them, if samples were measured as collated
     order: Order = "any"
@@ -71,6 +72,11 @@ class Scan:
     def has_independent_draws(self) -> bool:
         return self.replacement is not None and not self.replacement.as_drawn
 
+    @property
+    def outline(self) -> tuple[int | None, float, float]:
+        """The same for the same samples in another order."""
+        return self.length, sum(self.weights), self.top_weight
+
     def heaviest_total(self, size: int) -> float:
         if self.replacement:
             return self.replacement.heaviest_total(size) + self.excess_weight
@@ -90,6 +96,7 @@ def scan_samples(
     trusts_order: bool = False,
     epochs: float | None = None,
     name: str = "the data",
+    had_one_shape: bool = False,
 ) -> Scan:
     """``trusts_order`` says that the run reads the loader as it is, and does not share it out among ranks."""
     dataset = loader.dataset
@@ -97,7 +104,7 @@ def scan_samples(
     is_stream = isinstance(dataset, IterableDataset)
     length = None if is_stream else loaders.length_of(dataset if sampler is None else sampler)
     if type(dataset) is TensorDataset and loader.collate_fn is default_collate:
-        return Scan(length, Heaviest())
+        return Scan(length, Heaviest(), top_weight=sum(math.prod(column.shape[1:]) for column in dataset.tensors))
 
     reader = Reader(loader, ScanClock(name, seconds, epochs))
     pilot = reader.first_samples()
@@ -110,7 +117,7 @@ def scan_samples(
         collate_one = collating.measuring_collate(loader.collate_fn, pilot, reader.count, spare_seconds)
     is_exact = collate_one or loader.collate_fn is default_collate
     reader.measure = Measure(collate_one, 1 if is_exact else _APPROXIMATE_CHAMPIONS)
-    first_look = _FirstLook(reader, pilot[0], is_random)
+    first_look = _FirstLook(reader, pilot[0], is_random, _LATER_LOOK_SECONDS if had_one_shape else _FIRST_LOOK_SECONDS)
     del pilot
 
     reading = reader.read(first_look.is_enough).in_order()
@@ -120,6 +127,7 @@ def scan_samples(
     scan = Scan(length, reader.heaviest, samples_read=len(reading), complete=reading.is_whole or has_one_shape)
     run_samples = _run_samples(length, len(reading), epochs)
     scan.is_augmented = reading.is_whole and randomness.differs_when_reread(reader, reading)
+    scan.top_weight = 0 if scan.is_augmented else max(reading.weights)
     if scan.is_augmented:
         _keep_room(scan, loader, randomness.draw_again(reader, reading, run_samples), math.inf)
     elif not scan.complete:
@@ -233,12 +241,12 @@ class _SeenBatches:
 class _FirstLook:
     """Ends the reading early where shapes cannot vary. Data that is quick to read is read in full all the same."""
 
-    def __init__(self, reader: Reader, sample: object, collates_at_random: bool) -> None:
+    def __init__(self, reader: Reader, sample: object, collates_at_random: bool, seconds: float) -> None:
         self._reader = reader
         self._sample = sample
         self._collates_at_random = collates_at_random
         is_counted = reader.is_stream and loaders.length_of(reader.loader.dataset) is None
-        self._until = reader.clock.after(COUNTING_SECONDS if is_counted else _FIRST_LOOK_SECONDS)
+        self._until = reader.clock.after(COUNTING_SECONDS if is_counted else seconds)
 
     def is_enough(self, reading: Reading) -> bool:
         if self._reader.clock.seconds > self._until:

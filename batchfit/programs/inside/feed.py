@@ -19,7 +19,7 @@ from batchfit.data.one_shot import left_whole
 from batchfit.data.random_state import same_random_state
 from batchfit.data.scan import Scan, add_other_run, has_padded_samples, scan_samples, scan_unpadded
 from batchfit.data.source import BatchSource
-from batchfit.programs.inside.rereading import Rereading
+from batchfit.programs.inside.rereading import Rereading, are_shards
 from batchfit.programs.inside.surveys import plain_values
 from batchfit.recording.loops import SMALL_SIZE, Loop
 
@@ -45,11 +45,12 @@ class Feed:
         self._rereading = Rereading(seconds or AUTOMATIC_SCAN_SECONDS, _RESCAN_SECONDS, _MOST_RESCANS)
         self._has_looked_for_padding = False
         self._is_padded = False
+        self._is_only_shuffled = False  # what seemed to be other data had the same samples, and is slow to scan
         self._dataset: Callable[[], object] = lambda: None
         self._dataset_id = 0
-        self._heaviest_weight = 0
+        self._reread: tuple[int, ...] = ()  # the saved samples' weights, as of the latest scan
         self._most_samples: int | None = None
-        self._stream_state: object = None
+        self._state: object = None
 
     def worst_batches(self, loader: DataLoader) -> list[Callable[[], object]]:
         """Scans first, unless an earlier pass or trial has, and the data is still the same."""
@@ -89,11 +90,8 @@ class Feed:
         return self._rereading.leaves_shards_unread(has_skipped_one or loop.has_unopened_passes)
 
     def is_other_stream(self, loader: DataLoader) -> bool:
-        """Whether it may have moved on to another shard. A long one is not scanned for what is mostly a new seed."""
-        scan = self.scan
-        if scan is None or scan.is_augmented or not scan.complete or scan.took_seconds >= _RESCAN_SECONDS:
-            return False
-        return _state_of(loader) != self._stream_state
+        """Whether it may have moved on to another shard."""
+        return isinstance(loader.dataset, IterableDataset) and self._may_have_other_samples(loader)
 
     def look_past_padding(self, loader: DataLoader) -> bool:
         """For steps that differ though their batches do not. True if the data is then to be scanned again."""
@@ -117,7 +115,7 @@ class Feed:
         keys: Iterator[list[object]]
         if isinstance(loader.dataset, IterableDataset):
             keys = itertools.repeat([None] * count)
-        elif (heaviest := self._heaviest_keys()) and not isinstance(loader.dataset, Subset):
+        elif (heaviest := _heaviest_keys(self.scan)) and not isinstance(loader.dataset, Subset):
             keys = itertools.repeat((heaviest * count)[:count])
         else:
             assert loader.batch_sampler is not None
@@ -133,10 +131,8 @@ class Feed:
         return short_batches(loaders.as_base_class(loader), size)
 
     @property
-    def top_weight(self) -> int:
-        """Of a stream's samples."""
-        champions = self.scan.heaviest.distinct_champions() if self.scan and self.scan.heaviest else []
-        return max((saved.weight for saved in champions if saved.key is None), default=0)
+    def top_weight(self) -> float:
+        return self.scan.top_weight if self.scan else 0
 
     @property
     def is_scan_likely(self) -> bool:
@@ -149,19 +145,19 @@ class Feed:
     def _scan(self, loader: DataLoader) -> None:
         self.scan = self._scanned(loader)
         self._dataset_id = id(loader.dataset)
-        self._heaviest_weight = self._reread_heaviest(loader)
-        self._stream_state = _state_of(loader)
+        self._reread = self.scan.reread_weights or _reread_saved(loader, self.scan)
+        self._state = _state_of(loader)
         with contextlib.suppress(TypeError):  # a list
             self._dataset = weakref.ref(loader.dataset)
 
     def _scan_again(self, loader: DataLoader) -> None:
-        before = self._heaviest_weight, self.top_weight
+        before = self.scan
         self._scanned_passes.append(self.pass_number)
         self._scan(loader)
-        assert self.scan is not None
+        assert before is not None and self.scan is not None
         self._rereading.add(self.scan.took_seconds)
-        # Under a schedule, none would be lighter. A stream's heaviest sample cannot be read again.
-        self._rereading.has_shards |= (self._heaviest_weight, self.top_weight) < before
+        self._rereading.has_shards |= are_shards([before.top_weight, self.top_weight])
+        self._is_only_shuffled = self.scan.outline == before.outline and self.scan.took_seconds >= _RESCAN_SECONDS
 
     def _scanned(self, loader: DataLoader) -> Scan:
         key = self._key
@@ -183,11 +179,16 @@ class Feed:
         if self.scan and not self.scan.complete:  # it would not be finished this time either
             seconds = (seconds or AUTOMATIC_SCAN_SECONDS) / _MOST_RESCANS
         name = self._name.rpartition(" (")[0] or self._name
-        scan = (scan_unpadded if self._is_padded else scan_samples)(loader, seconds, epochs=self.epochs, name=name)
+        if self._is_padded:
+            scan = scan_unpadded(loader, seconds, self.epochs, name)
+        else:
+            had_one_shape = self.scan is not None and not len(self.scan.weights)
+            scan = scan_samples(loader, seconds, epochs=self.epochs, name=name, had_one_shape=had_one_shape)
         scan.has_keys = loader.dataset is dataset
         if self._holds_batches(loader, scan):
             return scan
-        scan.reread_weights = _reread_saved(loader, scan)
+        if scan.has_keys and scan.complete:  # else no new scan would help
+            scan.reread_weights = _reread_saved(loader, scan)
         if of_other_data:
             add_other_run(scan, of_other_data, loader, self.is_indexed or loaders.batch_sampler_of(loader) is None)
         with contextlib.suppress(Exception):  # a key may not pickle, and then each trial scans
@@ -201,25 +202,24 @@ class Feed:
         return self.trains or any(best[0][0] == self._size for best in scan.heaviest.champions.values())
 
     def _has_changed(self, loader: DataLoader) -> bool:
-        if not self._heaviest_keys():
-            return self.is_other_stream(loader)
-        if self._dataset() is loader.dataset:
-            return self._reread_heaviest(loader) > self._heaviest_weight
-        if hasattr(loader.dataset, "__weakref__") or id(loader.dataset) != self._dataset_id:
+        assert self.scan is not None
+        if not _heaviest_keys(self.scan):
+            return self._may_have_other_samples(loader)
+        if self._is_new(loader.dataset):
             return True
-        with contextlib.suppress(IndexError):  # a new list can take the address of the old
-            return self._reread_heaviest(loader) != self._heaviest_weight
-        return True
+        reread = _reread_saved(loader, self.scan)
+        return reread[:1] > self._reread[:1] or (reread != self._reread and not self._is_only_shuffled)
 
-    def _reread_heaviest(self, loader: DataLoader) -> int:
-        keys = self._heaviest_keys()[:1] if not isinstance(loader.dataset, Subset) else []
-        if not keys or self.scan is None or self.scan.is_augmented:
-            return 0
-        return _weights_at(loader, keys)[0]
+    def _may_have_other_samples(self, loader: DataLoader) -> bool:
+        """Where none can be read again to tell."""
+        scan = self.scan
+        if scan is None or scan.is_augmented or not (scan.complete and scan.has_keys) or self._is_only_shuffled:
+            return False
+        return self._is_new(loader.dataset) or _state_of(loader) != self._state
 
-    def _heaviest_keys(self) -> list[object]:
-        champions = self.scan.heaviest.distinct_champions() if self.scan and self.scan.heaviest else []
-        return [saved.key for saved in sorted(champions, key=lambda saved: -saved.weight) if saved.key is not None]
+    def _is_new(self, dataset: object) -> bool:
+        """A new list can take the address of the old."""
+        return self._dataset() is not dataset if hasattr(dataset, "__weakref__") else id(dataset) != self._dataset_id
 
 
 def batch_size_of(loader: DataLoader) -> int | None:
@@ -227,21 +227,29 @@ def batch_size_of(loader: DataLoader) -> int | None:
 
 
 def _state_of(loader: DataLoader) -> object:
-    """A stream's own numbers and names, such as its epoch or its file."""
-    attributes = getattr(loader.dataset, "__dict__", {}) if isinstance(loader.dataset, IterableDataset) else {}
-    return plain_values(attributes.values())
+    """Which lists a dataset holds, and a stream's own numbers and names, such as its epoch or its file."""
+    attributes = getattr(loader.dataset, "__dict__", {}).values()
+    if isinstance(loader.dataset, IterableDataset):
+        return plain_values(attributes)
+    return [id(value) for value in attributes if isinstance(value, list)]
 
 
 def _as_list(indices: Any) -> Any:
     return indices.tolist() if hasattr(indices, "tolist") else indices
 
 
+def _heaviest_keys(scan: Scan | None) -> list[object]:
+    champions = scan.heaviest.distinct_champions() if scan and scan.heaviest else []
+    return [saved.key for saved in champions if saved.key is not None]
+
+
 def _reread_saved(loader: DataLoader, scan: Scan) -> tuple[int, ...]:
-    """Nothing, where that would show no change of the data, or no new scan would help."""
-    if not (scan.heaviest and len(scan.weights) and scan.has_keys and scan.complete) or scan.is_augmented:
+    """The heaviest comes first. Nothing, where that would show no change of the data."""
+    if not (scan.heaviest and len(scan.weights)) or scan.is_augmented:
         return ()
-    keys = [saved.key for saved in scan.heaviest.by_weight.values() if saved.key is not None][-_MOST_REREAD:]
-    with contextlib.suppress(LookupError):  # this run has fewer samples
+    others = [saved.key for saved in scan.heaviest.by_weight.values() if saved.key is not None]
+    keys = _heaviest_keys(scan)[:1] + others[-_MOST_REREAD:]
+    with contextlib.suppress(LookupError):  # there are fewer samples now
         return _weights_at(loader, keys) if keys else ()
     return ()
 

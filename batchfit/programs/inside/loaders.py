@@ -21,6 +21,7 @@ from batchfit.data.scan import Scan
 from batchfit.programs.inside.feed import Feed, batch_size_of
 from batchfit.programs.inside.frames import outer_frames
 from batchfit.programs.inside.line_tracer import LineTracer
+from batchfit.programs.inside.rereading import are_shards
 from batchfit.programs.inside.steering import Steering
 from batchfit.programs.inside.surveys import Surveyed, Surveys, origin_of
 from batchfit.programs.records import Order
@@ -31,6 +32,7 @@ from batchfit.trial.host_queues import note_queue
 from batchfit.trial.kernel_tuning import tuning_anew
 
 _WATCHED_TURNS = 24  # of a pass; a program that still has half of their batches keeps them
+_LEAST_SHARDS = 3  # loaders that one line opens only once; fewer are stages
 
 
 class Loaders:
@@ -112,7 +114,7 @@ class Loaders:
         top_before = feed.top_weight
         with self.scanning() if feed.is_scan_likely else self.fetching():
             worst = feed.worst_batches(loader)
-        if feed.top_weight > top_before > 0:  # a stream's small batches would not show it
+        if feed.top_weight > top_before > 0 and isinstance(loader.dataset, IterableDataset):  # as no small batch shows
             loop.prove()
         self.steering.set_worst_count(loop, len(worst))
         return worst
@@ -126,6 +128,18 @@ class Loaders:
         if feed.error or (feed.scan and len(feed.scan.weights)):
             self.feeds.setdefault(loop.name, feed)
         return feed.scan
+
+    def has_unread_shards(self, loop: Loop) -> bool:
+        """After the last pass. Shards that differ in length are loops of their own, on one line."""
+        feed = self.feeds.get(loop.name)
+        if self.surveys.has_unread_shards(loop) or (feed and feed.has_unread_shards(loop)):
+            return True
+        beside = [one for one in self._loops.values() if one.where == loop.where and one.is_over_data_loader]
+        lone = [one for one in beside if one.trains and len(one.passes) == 1]
+        if len(lone) < _LEAST_SHARDS or loop is not lone[0]:
+            return False
+        has_skipped = any(one.skipped_passes or one.has_unopened_passes for one in lone)
+        return has_skipped and are_shards(self.feeds[one.name].top_weight for one in lone)
 
     def _feed(self, name: str) -> Feed:
         return Feed(name, self.scans, self._order.settings.scan_seconds, self.steering.recording.request.size)

@@ -1,5 +1,7 @@
 """How long a trial goes on scanning, where each pass of a loop reads other data than the one before."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 
@@ -28,3 +30,8 @@ class Rereading:
 
     def leaves_shards_unread(self, has_skipped_pass: bool) -> bool:
         return self.has_shards and (self.has_missed_pass or has_skipped_pass)
+
+
+def are_shards(top_weights: Iterable[float]) -> bool:
+    """By each pass's heaviest sample, where that is known. Under a schedule, none would be lighter."""
+    return any(later < earlier for earlier, later in itertools.pairwise(filter(None, top_weights)))

@@ -152,7 +152,7 @@ class Summary:
                 yield _worst_not_served(loop.where, f"its data could not be scanned ({feed.error})")
             elif feed and feed.scan and not feed.scan.complete:
                 yield partial_scan_warning(loop.where, feed.scan, feed.seconds)
-            elif self._loaders.surveys.has_unread_shards(loop) or (feed and feed.has_unread_shards(loop)):
+            elif self._loaders.has_unread_shards(loop):
                 yield _worst_not_served(loop.where, "its passes read different data, and not all were scanned in time")
         for where in sorted(self._loaders.read_elsewhere):
             yield _worst_not_served(where, "another thread reads it")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -23,6 +24,8 @@ _LONG_RUN = 1_000_000  # batches, where the run's length is not known
 _SECOND_TRY = 1 / 8  # of the time, for batches that an earlier trial could not read to their end
 _SECONDS_FOR_LIKE_PASSES = 3.0  # in each trial; they may read the same data, with another seed
 _OTHER_COUNT = 1.1
+_PLAIN = (int, str, PurePath)
+_MOST_NAMES = 4096  # of files, in a list
 _UNREAD = (
     "The batches at {where} were not read to their end in {seconds:g} s; later ones may be larger. Raise scan_seconds."
 )
@@ -180,4 +183,11 @@ def origin_of(values: Iterable[object]) -> object:
 
 
 def plain_values(values: Iterable[object]) -> list[object]:
-    return [value for value in values if isinstance(value, (int, str, PurePath))]
+    """Numbers and names, and copies of short lists of them."""
+    return [copy.copy(value) for value in values if isinstance(value, _PLAIN) or _is_short_and_plain(value)]
+
+
+def _is_short_and_plain(value: object) -> bool:
+    if not isinstance(value, (list, tuple)) or len(value) > _MOST_NAMES:
+        return False
+    return all(isinstance(item, _PLAIN) for item in value)
