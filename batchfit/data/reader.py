@@ -116,7 +116,7 @@ class Reader:
         self.loader = loader
         self.clock = clock
         self.is_stream = isinstance(loader.dataset, IterableDataset)
-        self.keys: Sequence[object] = () if self.is_stream else _keys(loader)
+        self.keys: Sequence[object] = () if self.is_stream else keys_of(loader)
         self.count = None if self.is_stream else len(self.keys)
         self.measure = Measure(None, 1)
         self.heaviest = Heaviest()
@@ -249,7 +249,7 @@ def _unpickled(chunk: list[tuple[bytes | None, object]]) -> list[object]:
     return [pickle.loads(blob) if blob else sample for blob, sample in chunk]
 
 
-def _keys(loader: DataLoader) -> Sequence[object]:
+def keys_of(loader: DataLoader) -> Sequence[object]:
     """What the dataset will be asked for over the epochs."""
     sampler = loaders.sampler_of(loader)
     length = loaders.length_of(loader.dataset)

@@ -47,12 +47,14 @@ class CostBook:
         run.input_elements = 0
         run.has_other_batches = False
         run.other_loaders.clear()
+        run.has_opened_loader = False
         run.marked.clear()
         run.weights.append(weight)
         for other in self._course.open_passes() if weight is not None else ():
             if other is not run and not other.loop.goes_with(run.loop):
                 other.has_other_batches = True
                 other.other_loaders.add(run.loop)
+                other.has_opened_loader |= run.index == 0
 
     def close_turn(self, run: Pass, drawn: States, where: str, kept_bytes: int) -> None:
         """``drawn`` has the states, as it began, of the generators that it drew from. It left ``kept_bytes`` more."""
@@ -83,7 +85,7 @@ class CostBook:
                 take_forced_turn(loop, run.replayed._replace(cost=cost))
             return
         is_first_proof = loop.turns - loop.surveyed_at <= (loop.worst_count + 3) * loop.turns_per_step + 2 * loop.lag
-        if any(one.worst_count for one in (loop, *loop.inner)) and is_first_proof and not is_replay:
+        if loop.has_worst_batches and is_first_proof and not is_replay:
             costs.of_worst_batch = max(cost, costs.of_worst_batch or 0)
         if run.kinds[-1] == 0 and not is_replay:
             costs.least_of_worst_batch = min(cost, costs.least_of_worst_batch)
@@ -194,7 +196,7 @@ class CostBook:
 
 def _steady_weight(run: Pass, has_drawn: bool) -> Hashable | None:
     """None where the batches differ, or may: what the one before has left counts too."""
-    if run.loop.is_range and any(loop.worst_count for loop in (run.loop, *run.loop.inner)):
+    if run.loop.is_range and run.loop.has_worst_batches:
         return ANY_BATCH if has_drawn and run.kinds[-1] < 0 else None
     if run.loop.is_range:
         return 0

@@ -159,6 +159,16 @@ class Loop:
         return self.turns + self.skipped_turns
 
     @property
+    def real_pass_number(self) -> int:
+        return len(self.passes) - 1 + self.skipped_passes
+
+    @property
+    def has_worst_batches(self) -> bool:
+        """For its own turns. Those of an evaluation inside it explain nothing of what its training steps cost."""
+        feeding = (inner for inner in self.inner if inner.trains or not self.trains)
+        return any(loop.worst_count for loop in (self, *feeding))
+
+    @property
     def steps(self) -> int:
         return self.turns // self.turns_per_step
 
@@ -227,6 +237,7 @@ class Pass:
     input_elements: int = 0
     has_other_batches: bool = False
     other_loaders: set[Loop] = field(default_factory=set)  # that served them
+    has_opened_loader: bool = False  # one of those began its pass
     is_at_mark: bool = False
     is_singled_out: bool = False  # by a test of the loop's counts
     is_rare_by_count: bool = False  # by one that seldom does

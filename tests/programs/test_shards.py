@@ -43,6 +43,7 @@ EPOCHS = {
     "a new stream over other files": ("", "data = Stream([number])"),
     "a stream that is given other files": ("data = Stream([])", "data.numbers = [number]"),
 }
+QUICK = ("a dataset that loads the next in place", "the first has one shape", "a stream that is given other files")
 SLOW_SCANS = "import batchfit.programs.inside.feed as feed; feed._RESCAN_SECONDS = 0.0\n"
 
 
@@ -55,7 +56,7 @@ for number in range({count}):
 """
 
 
-@pytest.mark.parametrize("kind", EPOCHS)
+@pytest.mark.parametrize("kind", [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in EPOCHS])
 def test_the_lone_long_sample_of_a_later_shard_is_served(script, kind):
     program = script(epochs(*EPOCHS[kind]))
     assert (program.size().validated, max(widths(program))) == (True, 9)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, TensorDataset, default_collate
 
 from batchfit.core.users_code import is_users_file
 from batchfit.data import batches
@@ -38,6 +38,8 @@ class BatchStreams:
             return _Listed(
                 value, lambda: self._go_through(iter(value), where, length_of(value), origin_of_source(value))
             )
+        if _hands_out_indices(value):
+            return _Listed(value, lambda: self._go_through_indices(value, where))
         if type(value) not in (list, tuple) or len(value) < _LEAST_LISTED:
             return value
         if _are_indices(value):  # the loop makes its own batches from them, as it would from a range's slices
@@ -49,6 +51,11 @@ class BatchStreams:
     def serve(self, source: Iterator[object], where: str, origin: object, has_no_end: bool) -> Iterator[object]:
         """For as long as the program keeps ``source`` alive."""
         return self._go_through(_Unheld(source), where, None, origin, has_no_end)
+
+    def _go_through_indices(self, source: Any, where: str) -> Iterator[object]:
+        """The loop makes its own batches from them, and any will do for a turn that it jumps to."""
+        indices = self._loaders.original(source) if isinstance(source, DataLoader) else iter(source)
+        return (batch for _, batch in zip(go_through(range(len(source)), where, self._steering), indices, strict=False))
 
     def _go_through(
         self, items: Iterator[object], where: str, length: int | None, origin: object, has_no_end: bool = False
@@ -142,6 +149,21 @@ def is_users_loader(value: Any) -> bool:
     method = inspect.getattr_static(type(value), "__iter__", None)
     is_other = isinstance(value, (DataLoader, torch.nn.Module, Mapping))
     return inspect.isfunction(method) and is_users_file(method.__code__.co_filename) and not is_other
+
+
+def _hands_out_indices(value: Any) -> bool:
+    """A batch sampler, or a loader over the numbers from 0 up."""
+    if type(value) is BatchSampler:
+        return bool(length_of(value))
+    if type(value) is not DataLoader or value.collate_fn is not default_collate or not value.batch_size:
+        return False
+    numbers: Any = value.dataset
+    if type(numbers) is TensorDataset and len(numbers.tensors) == 1:
+        numbers = numbers.tensors[0]
+    if type(numbers) in (torch.Tensor, NumpyArray) and numbers.ndim == 1:
+        numbers = numbers[:_LEAST_LISTED].tolist()
+    is_counted = type(numbers) in (list, range) and all(type(one) is int for one in numbers[:_LEAST_LISTED])
+    return is_counted and list(numbers[:_LEAST_LISTED]) == list(range(_LEAST_LISTED)) and bool(length_of(value))
 
 
 def _are_indices(items: Sequence[Any]) -> bool:

@@ -1,5 +1,6 @@
 """Tell, among the values that a program holds, those that may hold its samples."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ from batchfit.data.numpy_if_present import NumpyArray
 from batchfit.programs.inside.length_arrays import are_offsets
 
 _LEAST_HIDDEN_SAMPLES = 1000  # a smaller dict or tuple may be a model's weights
+_LOOKED_AT = 32  # samples
 
 
 def has_extent(sample: object, counts_text: bool) -> bool:
@@ -19,7 +21,7 @@ def has_extent(sample: object, counts_text: bool) -> bool:
 
 def may_hide_samples(value: Any) -> bool:
     """In a form in which no worst batch can be laid out."""
-    is_table = any(kind.__name__ in ("DataFrame", "Series") for kind in type(value).__mro__)
+    is_table = _is_table(value)
     is_array = type(value) in (torch.Tensor, NumpyArray) and value.ndim == 1
     if not (is_table or is_array or type(value) in (tuple, dict)) or len(value) < _LEAST_HIDDEN_SAMPLES:
         return False
@@ -30,7 +32,19 @@ def may_hide_samples(value: Any) -> bool:
     return has_extent(next(iter(value.values() if type(value) is dict else value)), counts_text=False)
 
 
+def may_vary(hiding: Any) -> bool:
+    """Of a list, or what may hide samples. A vocabulary's numbers or vectors do not."""
+    if _is_table(hiding) or are_offsets(hiding):
+        return True
+    first = itertools.islice(hiding.values() if type(hiding) is dict else hiding, _LOOKED_AT)
+    return len({batches.extents(sample)[1] for sample in first}) > 1
+
+
 def are_keys(items: list[object], held: Iterable[Any]) -> bool:
     """Of a dict that has the samples themselves."""
     tables = (value for value in held if type(value) is dict and may_hide_samples(value))
     return isinstance(items[0], str) and any(items[0] in table for table in tables)
+
+
+def _is_table(value: object) -> bool:
+    return any(kind.__name__ in ("DataFrame", "Series") for kind in type(value).__mro__)

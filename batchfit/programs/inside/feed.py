@@ -4,10 +4,7 @@ import contextlib
 import itertools
 import pickle
 import weakref
-import zlib
-from array import array
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Subset
@@ -19,12 +16,11 @@ from batchfit.data.one_shot import left_whole
 from batchfit.data.random_state import same_random_state
 from batchfit.data.scan import Scan, add_other_run, has_padded_samples, scan_samples, scan_unpadded
 from batchfit.data.source import BatchSource
+from batchfit.programs.inside.data_marks import heaviest_keys, reread_saved, selection_of, state_of
 from batchfit.programs.inside.rereading import Rereading, are_shards
-from batchfit.programs.inside.surveys import plain_values
 from batchfit.recording.loops import SMALL_SIZE, Loop
 
 _MOST_RESCANS, _RESCAN_SECONDS = 8, 10.0  # data that is made anew in every epoch is scanned so often, or for so long
-_MOST_REREAD = 12  # samples of different weights, which other data does not match by chance
 
 
 class Feed:
@@ -51,6 +47,7 @@ class Feed:
         self._reread: tuple[int, ...] = ()  # the saved samples' weights, as of the latest scan
         self._most_samples: int | None = None
         self._state: object = None
+        self._selection = 0
 
     def worst_batches(self, loader: DataLoader) -> list[Callable[[], object]]:
         """Scans first, unless an earlier pass or trial has, and the data is still the same."""
@@ -115,7 +112,7 @@ class Feed:
         keys: Iterator[list[object]]
         if isinstance(loader.dataset, IterableDataset):
             keys = itertools.repeat([None] * count)
-        elif (heaviest := _heaviest_keys(self.scan)) and not isinstance(loader.dataset, Subset):
+        elif (heaviest := heaviest_keys(self.scan)) and not isinstance(loader.dataset, Subset):
             keys = itertools.repeat((heaviest * count)[:count])
         else:
             assert loader.batch_sampler is not None
@@ -143,10 +140,11 @@ class Feed:
         return f"{self._name} {self._scanned_passes[-1]}"
 
     def _scan(self, loader: DataLoader) -> None:
+        self._selection = selection_of(loader)
         self.scan = self._scanned(loader)
         self._dataset_id = id(loader.dataset)
-        self._reread = self.scan.reread_weights or _reread_saved(loader, self.scan)
-        self._state = _state_of(loader)
+        self._reread = self.scan.reread_weights or reread_saved(loader, self.scan)
+        self._state = state_of(loader)
         with contextlib.suppress(TypeError):  # a list
             self._dataset = weakref.ref(loader.dataset)
 
@@ -162,15 +160,16 @@ class Feed:
     def _scanned(self, loader: DataLoader) -> Scan:
         key = self._key
         dataset = loader.dataset
-        split = zlib.crc32(array("q", _as_list(dataset.indices))) if isinstance(dataset, Subset) else 0
+        split: int | None = self._selection
         of_other_data = None
         if key in self._scans:
             scanned_split, scan = pickle.loads(self._scans[key])
             if scanned_split not in (split, None) and len(scan.weights):
                 # Each run splits the data anew, so the real one can get any sample.
-                assert isinstance(dataset, Subset)
-                loader = DataLoader(dataset.dataset, SMALL_SIZE, True, collate_fn=loader.collate_fn)
-            elif scan.reread_weights and scan.reread_weights != _reread_saved(loader, scan):
+                whole = dataset.dataset if isinstance(dataset, Subset) else dataset
+                loader = DataLoader(whole, SMALL_SIZE, True, collate_fn=loader.collate_fn)
+                split = None
+            elif scan.reread_weights and scan.reread_weights != reread_saved(loader, scan):
                 of_other_data = scan
             else:
                 return scan
@@ -188,11 +187,11 @@ class Feed:
         if self._holds_batches(loader, scan):
             return scan
         if scan.has_keys and scan.complete:  # else no new scan would help
-            scan.reread_weights = _reread_saved(loader, scan)
+            scan.reread_weights = reread_saved(loader, scan)
         if of_other_data:
             add_other_run(scan, of_other_data, loader, self.is_indexed or loaders.batch_sampler_of(loader) is None)
         with contextlib.suppress(Exception):  # a key may not pickle, and then each trial scans
-            self._scans[key] = pickle.dumps((split if loader.dataset is dataset else None, scan))
+            self._scans[key] = pickle.dumps((split, scan))
         return scan
 
     def _holds_batches(self, loader: DataLoader, scan: Scan) -> bool:
@@ -203,11 +202,13 @@ class Feed:
 
     def _has_changed(self, loader: DataLoader) -> bool:
         assert self.scan is not None
-        if not _heaviest_keys(self.scan):
+        if self._selection and selection_of(loader) != self._selection:
+            return True
+        if not heaviest_keys(self.scan):
             return self._may_have_other_samples(loader)
         if self._is_new(loader.dataset):
             return True
-        reread = _reread_saved(loader, self.scan)
+        reread = reread_saved(loader, self.scan)
         return reread[:1] > self._reread[:1] or (reread != self._reread and not self._is_only_shuffled)
 
     def _may_have_other_samples(self, loader: DataLoader) -> bool:
@@ -215,7 +216,7 @@ class Feed:
         scan = self.scan
         if scan is None or scan.is_augmented or not (scan.complete and scan.has_keys) or self._is_only_shuffled:
             return False
-        return self._is_new(loader.dataset) or _state_of(loader) != self._state
+        return self._is_new(loader.dataset) or state_of(loader) != self._state
 
     def _is_new(self, dataset: object) -> bool:
         """A new list can take the address of the old."""
@@ -224,43 +225,3 @@ class Feed:
 
 def batch_size_of(loader: DataLoader) -> int | None:
     return getattr(loaders.unwrapped(loader.batch_sampler), "batch_size", None) or loader.batch_size
-
-
-def _state_of(loader: DataLoader) -> object:
-    """Which lists a dataset holds, and a stream's own numbers and names, such as its epoch or its file."""
-    attributes = getattr(loader.dataset, "__dict__", {}).values()
-    if isinstance(loader.dataset, IterableDataset):
-        return plain_values(attributes)
-    return [id(value) for value in attributes if isinstance(value, list)]
-
-
-def _as_list(indices: Any) -> Any:
-    return indices.tolist() if hasattr(indices, "tolist") else indices
-
-
-def _heaviest_keys(scan: Scan | None) -> list[object]:
-    champions = scan.heaviest.distinct_champions() if scan and scan.heaviest else []
-    return [saved.key for saved in champions if saved.key is not None]
-
-
-def _reread_saved(loader: DataLoader, scan: Scan) -> tuple[int, ...]:
-    """The heaviest comes first. Nothing, where that would show no change of the data."""
-    if not (scan.heaviest and len(scan.weights)) or scan.is_augmented:
-        return ()
-    others = [saved.key for saved in scan.heaviest.by_weight.values() if saved.key is not None]
-    keys = _heaviest_keys(scan)[:1] + others[-_MOST_REREAD:]
-    with contextlib.suppress(LookupError):  # there are fewer samples now
-        return _weights_at(loader, keys) if keys else ()
-    return ()
-
-
-def _weights_at(loader: DataLoader, keys: list[object]) -> tuple[int, ...]:
-    """With workers, a read in this process could open files that they would then share."""
-    once = loaders.as_base_class(
-        loader, batch_sampler=[keys], collate_fn=_weights, num_workers=min(1, loader.num_workers)
-    )
-    return tuple(next(iter(loaders.altered(once, persistent_workers=False, pin_memory=False))))
-
-
-def _weights(samples: list[object]) -> list[int]:
-    return [batches.extents(sample)[1] for sample in samples]

@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from batchfit.data.loaders import length_of
 from batchfit.programs.inside.batch_streams import BatchStreams
@@ -106,8 +106,14 @@ class ForLoops:
 
         def zipping(*iterables: Any, strict: bool = False) -> Iterator[object]:
             """A count that jumps would leave behind the data beside it."""
-            if strict or len(iterables) <= 1 or not is_steered(iterables[0]):
+            if strict or len(iterables) <= 1:
                 return zip(*iterables, strict=strict)
+            if not is_steered(iterables[0]):
+                following: list[Any] = [
+                    self._streams.stand_in(one, f"{where} (zip {number})") if inspect.isgenerator(one) else one
+                    for number, one in enumerate(iterables[1:], 1)
+                ]
+                return zip(iterables[0], *following, strict=False)
             counts, *others = iterables
             data: Any = others[0] if len(others) == 1 else zip(*others, strict=False)
             served: Any = self._streams.stand_in(data, f"{where} (zip)")
@@ -128,7 +134,8 @@ class ForLoops:
         is_function = inspect.isfunction(function)
         if is_function and function.__name__ == "trange" and (bar := function.__globals__.get("tqdm")):
             return calling(lambda *bounds, **named: bar(SkippingRange(range(*bounds), where, steering), **named))
-        makes_batches = _is_splitter(callee) or (is_function and steering.is_users(function.__code__))
+        is_users = is_function and steering.is_users(function.__code__)
+        makes_batches = is_users or _is_splitter(callee) or callee is DataLoader or callee is BatchSampler
         if not makes_batches and not inspect.isgeneratorfunction(function):
             return callee
 

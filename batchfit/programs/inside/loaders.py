@@ -110,7 +110,7 @@ class Loaders:
         feed = self.feeds[loop.name]
         feed.epochs = self._epochs_of(loop)
         feed.trains = loop.trains
-        feed.pass_number = len(loop.passes) - 1 + loop.skipped_passes
+        feed.pass_number = loop.real_pass_number
         top_before = feed.top_weight
         with self.scanning() if feed.is_scan_likely else self.fetching():
             worst = feed.worst_batches(loader)
@@ -119,15 +119,19 @@ class Loaders:
         self.steering.set_worst_count(loop, len(worst))
         return worst
 
-    def scan_for(self, loop: Loop, loader: DataLoader, is_indexed: bool) -> Scan | None:
-        """Of data that the loop reads with no loader."""
-        feed = self._feed(f"{loop.name} ({describe_loader(loader)})")
-        feed.is_indexed = is_indexed
+    def own_feed(self, loop: Loop, loader: DataLoader) -> Feed:
+        """For data that the loop reads with no loader."""
+        return self._feed(f"{loop.name} ({describe_loader(loader)})")
+
+    def new_scan(self, loop: Loop, feed: Feed, loader: DataLoader) -> Scan | None:
+        """Of such data. None if it failed, or the time for the loop's later data is spent."""
+        before = feed.scan
+        feed.pass_number = loop.real_pass_number if before else 0
         with self.scanning():
             feed.worst_batches(loader)
         if feed.error or (feed.scan and len(feed.scan.weights)):
             self.feeds.setdefault(loop.name, feed)
-        return feed.scan
+        return None if feed.scan is before else feed.scan
 
     def has_unread_shards(self, loop: Loop) -> bool:
         """After the last pass. Shards that differ in length are loops of their own, on one line."""

@@ -51,6 +51,8 @@ class OwnData(Protocol):
 
     def find(self, run: Pass, held: Mapping[str, object]) -> None: ...
 
+    def find_again(self, run: Pass, held: Callable[[], Mapping[str, object]]) -> None: ...
+
     def begin_turn(self, loop: Loop, kind: int) -> None: ...
 
     def end_turn(self, run: Pass) -> None: ...
@@ -341,6 +343,8 @@ class Steering(Listener):
             self.foresight.counters.include(held)
             if self.own_data and loop.is_range and not loop.driver:
                 self.own_data.find(run, held)
+        elif self.own_data and run.index < 0:
+            self.own_data.find_again(run, lambda: held_values(self._tracer.sources))
         if self._draws.has_untried_generators(loop):
             self._draws.try_luck(loop, self._has_waiting_branch())
         self._draws.seek_bound(loop)

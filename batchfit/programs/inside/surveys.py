@@ -85,7 +85,7 @@ class Surveys:
         """Once the program's counts have shown where the loop ends. Until then, no loop around it jumps."""
         loop = run.loop
         # Shards, or the like, are no batches: what a loop inside takes from them is.
-        if self._by_loop[loop].is_read or not loop.works or run.has_other_batches:
+        if self._by_loop[loop].is_read or not loop.works or run.has_opened_loader:
             return False
         around = self._passes_around(loop) if loop.driver else []
         is_unread = loop.is_being_read or any(one.loop.is_being_read and not one.length for one in around)
@@ -98,7 +98,7 @@ class Surveys:
     def see(self, run: Pass, batch: object) -> None:
         """One that is served before the survey, and cannot be read again."""
         found = self._by_loop[run.loop]
-        if not found.is_read and not run.has_other_batches and run.index < _MOST_UNSURVEYED:
+        if not found.is_read and not run.has_opened_loader and run.index < _MOST_UNSURVEYED:
             found.batches.add(batch)
 
     def read(self, run: Pass, items: Iterator[object], is_endless: bool) -> int | None:
