@@ -22,8 +22,9 @@ def pytest_addoption(parser):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
-        pytest.skip("pass --slow")
+    for mark in () if item.config.getoption("--slow") else item.iter_markers("slow"):
+        if not any(part in item.name.partition("[")[2] for part in mark.kwargs.get("unless", ())):
+            pytest.skip("pass --slow")
 
 
 @pytest.fixture(scope="session")

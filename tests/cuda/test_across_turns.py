@@ -142,6 +142,7 @@ def written(folder, text):
         pytest.param(PILE_IN_LAST_STEPS, id="pile in the last steps"),
     ],
 )
+@pytest.mark.slow(unless=["snapshots", "pile in the last", "sum left"])
 def test_the_size_is_validated_survives_and_is_near_the_largest(gpu, tmp_path, body):
     script = written(tmp_path, HEAD + body)
     result = gpu.run(MEMORY_MIB, size, script)
@@ -151,6 +152,7 @@ def test_the_size_is_validated_survives_and_is_near_the_largest(gpu, tmp_path, b
 
 
 @pytest.mark.parametrize("body", [HISTORY_FROM_LATE_ON, GENERATED_FURTHER], ids=["history", "generated"])
+@pytest.mark.slow(unless=["history"])
 def test_where_fragmentation_sets_the_limit_the_size_survives_and_fills_the_memory(gpu, tmp_path, body):
     """It leaps from size to size, so a much larger one can survive too."""
     script = written(tmp_path, HEAD + body)

@@ -64,6 +64,7 @@ def test_the_size_survives_a_generators_long_batches_that_grow_slowly(emulated_g
         (4492, "random: rare long step", 55),  # it comes while sorted data is still short
     ],
 )
+@pytest.mark.slow(unless=["4416"])
 def test_the_size_survives_rare_work_in_the_cache_that_other_batches_leave(
     emulated_gpu, tmp_path, seed, surprise, least
 ):

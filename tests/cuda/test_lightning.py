@@ -87,6 +87,7 @@ def test_a_long_sample_late_in_validation_is_sized_in_a_full_batch(gpu):
         ),
     ],
 )
+@pytest.mark.slow(unless=["gradients outlive"])
 def test_a_size_that_lightnings_own_loop_ends_in_its_second_epoch_is_refused(emulated_gpu, workload, size):
     assert emulated_gpu.survives(4096, full_run, replace(workload, epochs=1), size)
     assert not emulated_gpu.survives(4096, full_run, workload, size)
@@ -102,6 +103,7 @@ def test_a_size_that_fails_after_a_short_last_batch_opened_a_step_is_refused(emu
 
 
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
+@pytest.mark.slow(unless=["accumulation", "heavy-validation"])
 def test_the_fit_survives_at_85_percent_of_the_most(gpu, workload):
     workload = replace(workload, trainer_options=workload.trainer_options or dict)
     result = gpu.run(workload.memory_mib, find_and_fit, workload)

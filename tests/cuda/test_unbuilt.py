@@ -40,6 +40,7 @@ def written(folder, logging):
 
 
 @pytest.mark.parametrize("logging", ["Record(output.detach())", "record = Record(output.detach())"])
+@pytest.mark.slow(unless=["record = "])
 def test_a_cycle_is_named_and_the_size_leaves_room_for_it(gpu, tmp_path, logging):
     script = written(tmp_path, logging)
     result = gpu.run(2048, size, script)
@@ -49,6 +50,7 @@ def test_a_cycle_is_named_and_the_size_leaves_room_for_it(gpu, tmp_path, logging
 
 
 @pytest.mark.parametrize("logging", ["Record(output.detach().mean())", "Record(output.detach()); gc.collect()"])
+@pytest.mark.slow(unless=["gc.collect"])
 def test_a_tiny_cycle_or_one_that_the_program_collects_costs_nothing(gpu, tmp_path, logging):
     script = written(tmp_path, logging)
     result = gpu.run(2048, size, script)

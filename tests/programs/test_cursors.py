@@ -45,10 +45,8 @@ def reading(opening, fetch, steps=1250):
     return f"{BATCHES}{SAMPLES}{opening}\nfor _ in range({steps}):\n    step({fetch})\n"
 
 
-QUICK = ("a reader that alone has the file", "several calls of next")
-
-
-@pytest.mark.parametrize("kind", [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in FETCHES])
+@pytest.mark.slow(unless=["alone has the file", "several calls"])
+@pytest.mark.parametrize("kind", FETCHES)
 def test_a_lone_long_sample_is_met_though_all_before_it_have_one_shape(script, kind):
     program = script(reading(*FETCHES[kind]))
     assert program.size().validated and max(widths(program)) == 9

@@ -21,7 +21,7 @@ def slow_step(x):
     step(x)
     time.sleep(0.0005)  # or the loop is too quick to be worth cutting
 """
-QUICK = {
+FORMS = {
     "a loader of indices": """
 rows = samples()
 for indices in DataLoader(range(len(rows)), size, shuffle=True):
@@ -59,8 +59,6 @@ for start in range(0, len(rows), size):
     slow_step(join([rows[row] for row in range(start, start + size)]))
 evaluate([join(side[:size])])
 """,
-}
-SLOW = {
     "a batch sampler": """
 rows = samples()
 for indices in BatchSampler(RandomSampler(rows), size, False):
@@ -125,9 +123,10 @@ for number in range(1250):
 }
 
 
-@pytest.mark.parametrize("form", [*QUICK, *(pytest.param(one, marks=pytest.mark.slow) for one in SLOW)])
+@pytest.mark.slow(unless=["loader of indices", "slices two lists", "folds", "sampler's split", "a dict"])
+@pytest.mark.parametrize("form", FORMS)
 def test_the_long_sample_is_served_at_full_size(script, form):
-    program = script(BATCHES + HELD_OUT + DATA + (QUICK | SLOW)[form])
+    program = script(BATCHES + HELD_OUT + DATA + FORMS[form])
     assert (program.size().unseen, max(widths(program))) == ([], 90)
 
 

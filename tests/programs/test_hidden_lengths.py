@@ -41,6 +41,7 @@ def test_a_rare_long_sample_is_found_under_the_padding_that_a_step_trims(script)
         ("{f'id{n}': one for n, one in enumerate(samples)}; keys = list(data)", "map(data.get, keys[start:][:size])"),
     ],
 )
+@pytest.mark.slow(unless=["tuple("])
 def test_a_pass_is_run_whole_where_its_samples_vary_and_cannot_be_chosen(script, data, rows):
     program = script(f"""
         samples = (torch.ones(150 if n == 23_456 else 1 + n * n % 53, 4) for n in range(40_000))

@@ -81,6 +81,7 @@ while done < 4000:
 
 
 @pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.slow(unless=["replaced", "told its"])
 def test_a_later_shard_is_met_with_a_full_batch(script, loop):
     program = script(BATCHES + SHARDS + LOOPS[loop])
     result = program.size()

@@ -188,6 +188,7 @@ for x in DataLoader(Stream(), batch_size=None):
 @pytest.mark.parametrize(
     "fetch", ["torch.ones(size, int(file.readline()), 4)", "pad([next(rows) for _ in range(size)])"]
 )
+@pytest.mark.slow(unless=["readline"])
 def test_a_loop_whose_inputs_vary_with_data_that_cannot_be_chosen_runs_every_turn(script, fetch):
     program = script(f"""{BATCHES}
 import io

@@ -43,7 +43,6 @@ EPOCHS = {
     "a new stream over other files": ("", "data = Stream([number])"),
     "a stream that is given other files": ("data = Stream([])", "data.numbers = [number]"),
 }
-QUICK = ("a dataset that loads the next in place", "the first has one shape", "a stream that is given other files")
 SLOW_SCANS = "import batchfit.programs.inside.feed as feed; feed._RESCAN_SECONDS = 0.0\n"
 
 
@@ -56,7 +55,8 @@ for number in range({count}):
 """
 
 
-@pytest.mark.parametrize("kind", [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in EPOCHS])
+@pytest.mark.slow(unless=["loads the next in place", "first has one shape", "given other files"])
+@pytest.mark.parametrize("kind", EPOCHS)
 def test_the_lone_long_sample_of_a_later_shard_is_served(script, kind):
     program = script(epochs(*EPOCHS[kind]))
     assert (program.size().validated, max(widths(program))) == (True, 9)
@@ -76,6 +76,7 @@ def test_a_slow_stream_that_only_gets_a_new_seed_is_scanned_twice_and_no_more(sc
 
 
 @pytest.mark.parametrize("length", ["3000", "3000 + number"])
+@pytest.mark.slow(unless=["+ number"])
 def test_shards_of_one_shape_each_that_were_passed_over_are_said(script, length):
     change = f"data = TensorDataset(torch.ones({length}, 9 if number == 137 else 4 - number % 3, 4)); time.sleep(0.1)"
     text = epochs("", change, count=400).replace(", collate_fn=pad", "").replace("for x in D", "for (x,) in D")

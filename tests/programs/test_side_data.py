@@ -1,7 +1,5 @@
 """A loop with no loader keeps its own data in view, whatever it evaluates on. On the CPU, up to size 16."""
 
-import itertools
-
 import pytest
 
 from tests.programs.test_cursors import SAMPLES
@@ -58,19 +56,11 @@ SIDES = {
     ),
     "a list, at the end": ("side = held_out()", "number == 1249", "evaluate([join(side[:size])])"),
 }
-QUICK = {
-    ("slices", "a loader, from the first step"),
-    ("an indexed dataset", "a list, at the end"),
-    ("a file", "a loader, early"),
-    ("a generator of samples", "a list, from the first step"),
-    ("a generator of batches", "a list, at the end"),
-}
 
 
-@pytest.mark.parametrize(
-    ("own", "side"),
-    [pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow) for pair in itertools.product(OWN, SIDES)],
-)
+@pytest.mark.slow(unless=["slices-a loader, from", "dataset-a list, at", "file-a loader, early", "batches-a list, at"])
+@pytest.mark.parametrize("side", SIDES)
+@pytest.mark.parametrize("own", OWN)
 def test_the_lone_long_training_sample_is_met(script, own, side):
     (opening, fetch), (held, is_due, evaluation) = OWN[own], SIDES[side]
     program = script(f"""{BATCHES}{SAMPLES}{HELD_OUT}{opening}
@@ -116,6 +106,7 @@ fetch = items.__next__
 
 
 @pytest.mark.parametrize("reader", READERS)
+@pytest.mark.slow(unless=["indices"])
 def test_a_generator_over_data_that_was_read_ahead_leaves_the_loop_to_its_jumps(script, reader):
     program = script(f"""{BATCHES}{HELD_OUT}{OWN["slices"][0]}{READERS[reader]}
 for number in range(1_000_000):
