@@ -45,7 +45,7 @@ def reading(opening, fetch, steps=1250):
     return f"{BATCHES}{SAMPLES}{opening}\nfor _ in range({steps}):\n    step({fetch})\n"
 
 
-@pytest.mark.slow(unless=["alone has the file", "several calls"])
+@pytest.mark.slow(unless=["alone has the file", "several calls", "a schedule"])
 @pytest.mark.parametrize("kind", FETCHES)
 def test_a_lone_long_sample_is_met_though_all_before_it_have_one_shape(script, kind):
     program = script(reading(*FETCHES[kind]))

@@ -29,6 +29,7 @@ class _Use:
     first_takes: int = 0  # until a model ran
     reads_found_samples: bool = False
     served: Iterator[object] | None = None
+    unconfirmed_loop: str = ""  # it gets one only if it gives batches, and not a schedule's numbers, say
 
 
 class _Proxy:
@@ -89,6 +90,9 @@ class NextCalls:
             self._uses[source] = _Use(self._recording.work, origin_of_source(original), is_endless(original))
         use = self._uses[source]
         if use.served:
+            if use.unconfirmed_loop in self._recording.course.loops:
+                use.unconfirmed_loop = ""
+                self._listed.note_served(original)
             return use.served
         if self._recording.work == use.first_work:  # it may be no data, as in ``next(model.parameters())``
             use.first_takes += 1
@@ -109,7 +113,7 @@ class NextCalls:
             where += "+"
         self._by_loop[where] = source
         use.served = self._streams.serve(source, where, use.origin, use.has_no_end)
-        self._listed.note_served(original)
+        use.unconfirmed_loop = where
         return use.served
 
 
