@@ -93,7 +93,7 @@ def is_limited_by_steps(loop: Loop) -> bool:
 
 
 def passes_in_run(loop: Loop, course: Course) -> int | None:
-    so_far = len(loop.passes) + loop.skipped_passes
+    so_far = loop.real_pass_number + 1
     if course.reached_end:
         return so_far
     around = [outer.open_pass for outer in course.working_loops if loop in outer.inner and outer.open_pass]

@@ -29,12 +29,14 @@ def selection_of(loader: DataLoader) -> int:
     """A checksum of the indices that a subset or a sampler picks, or 0 if they pick no part."""
     dataset = loader.dataset
     if isinstance(dataset, Subset):
-        return zlib.crc32(array("q", _as_list(dataset.indices)))  # in order, since they are the samples' keys
+        return _checksum(_as_list(dataset.indices))  # in order, since they are the samples' keys
     if isinstance(dataset, IterableDataset) or loaders.sampler_of(loader) is None:
         return 0
     keys = keys_of(loader)
     with contextlib.suppress(TypeError):  # they are no numbers
-        return 0 if type(keys) is range and len(keys) == loaders.length_of(dataset) else _checksum(keys)
+        return (
+            0 if type(keys) is range and len(keys) == loaders.length_of(dataset) else _checksum(sorted(_as_list(keys)))
+        )
     return 0
 
 
@@ -66,8 +68,8 @@ def _weights(samples: list[object]) -> list[int]:
     return [batches.extents(sample)[1] for sample in samples]
 
 
-def _checksum(keys: Any) -> int:
-    return zlib.crc32(array("q", sorted(_as_list(keys))))
+def _checksum(indices: Any) -> int:
+    return zlib.crc32(array("q", indices))
 
 
 def _as_list(indices: Any) -> Any:

@@ -51,8 +51,12 @@ class _OwnData:
     reads: list[tuple[object, list[object]]] = field(default_factory=list)  # each dataset's keys, in the next turn
 
     @property
+    def found(self) -> list[_Found]:
+        return self.sliced + self.others
+
+    @property
     def worst(self) -> list[list[_Layout]]:
-        return [found.layouts for found in self.sliced + self.others if found.layouts]
+        return [found.layouts for found in self.found if found.layouts]
 
 
 class ListedData:
@@ -80,7 +84,7 @@ class ListedData:
         values = _values_in(held())
         # By now the program also holds its logs, such as a list of losses.
         has_sliced_list = self._find_lists(run, values, lambda rows: not own.sliced and rows.vary)
-        known = {id(found.data) for found in own.sliced + own.others}
+        known = {id(found.data) for found in own.found}
         datasets = [] if has_sliced_list else self._datasets_among(run, values)
         own.reads = [(dataset, []) for dataset in datasets if id(dataset) not in known]
 
@@ -137,7 +141,7 @@ class ListedData:
         """But for those whose samples are in a list that is laid out."""
         datasets = (value for value in values if indexed_data.is_indexed_in_python(value, _LEAST_SAMPLES))
         own = self._by_loop[run.loop]
-        has_lists = any(found.layouts and isinstance(found.data, Rows) for found in own.sliced + own.others)
+        has_lists = any(found.layouts and isinstance(found.data, Rows) for found in own.found)
         return [dataset for dataset in datasets if not (has_lists and self.is_laid_out_for(dataset))]
 
     def _find_lists(self, run: Pass, values: list[Any], may_draw_from: Callable[[Rows], bool]) -> bool:
@@ -147,7 +151,7 @@ class ListedData:
         own = self._by_loop[run.loop]
         for rows in sliced or filter(may_draw_from, found):
             fingerprint = rows.fingerprint()
-            if same := [known for known in own.sliced + own.others if known.fingerprint == fingerprint]:
+            if same := [known for known in own.found if known.fingerprint == fingerprint]:
                 same[0].data.columns = rows.columns  # they may be a shuffled copy
             # Strings that are not sliced are as likely a vocabulary, and are not worth a scan.
             elif any(containers.has_extent(sample, counts_text=bool(sliced)) for sample in rows[0]):
